@@ -7,10 +7,10 @@ from functools import partial
 from lumabri.engine.layers import LocalLayers
 from lumabri.engine.pack import Pack
 from lumabri.engine.seams import Carry, Experts, Feed, State
-from lumabri.engine.tape import row_count
 from lumabri.swarm.pipeline import Outcome
 from lumabri.swarm.route import Leg
 from lumabri.swarm.survey import Survey
+from lumabri.swarm.tape import row_count
 from lumabri.telemetry import Tally
 
 

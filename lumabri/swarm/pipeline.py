@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from lumabri.engine.seams import Carry, Feed, State, between_layers
-from lumabri.engine.tape import Tape, end_to_end, part
 from lumabri.limits import MAX_SPAN_FEEDS
 from lumabri.swarm.costs import Timing, charge
 from lumabri.swarm.route import Leg
+from lumabri.swarm.tape import Tape, end_to_end, part
 from lumabri.telemetry import Tally
 
 PIPELINE_ROWS = 64

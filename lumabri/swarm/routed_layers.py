@@ -8,7 +8,6 @@ from contextlib import suppress
 
 from lumabri.engine.pack import Pack
 from lumabri.engine.seams import Carry, Experts, Feed
-from lumabri.engine.tape import Tape, end_to_end, part
 from lumabri.errors import Unavailable
 from lumabri.rpc.audits import Audits
 from lumabri.settings import Settings
@@ -23,6 +22,7 @@ from lumabri.swarm.span import Lost, Span
 from lumabri.swarm.span_audits import Court, Shadow
 from lumabri.swarm.survey import Survey
 from lumabri.swarm.table import ReplicaTable
+from lumabri.swarm.tape import Tape, end_to_end, part
 from lumabri.telemetry import Tally
 
 _log = logging.getLogger(__name__)

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from lumabri.engine.pack import Pack
 from lumabri.engine.seams import Carry, Experts
-from lumabri.engine.tape import Tape, end_to_end, row_count
 from lumabri.rpc.audits import Audits
 from lumabri.rpc.verification import agree
 from lumabri.swarm.local_stage import LocalStage
@@ -19,6 +18,7 @@ from lumabri.swarm.route import ALONE, Leg, plan
 from lumabri.swarm.span import Lost, Span
 from lumabri.swarm.survey import Survey
 from lumabri.swarm.table import ReplicaTable
+from lumabri.swarm.tape import Tape, end_to_end, row_count
 from lumabri.telemetry import Tally
 
 

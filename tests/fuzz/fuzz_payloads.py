@@ -15,7 +15,6 @@ from lumabri import kernels
 from lumabri.engine.experts import LocalExperts
 from lumabri.engine.layers import LocalLayers
 from lumabri.engine.seams import ExpertCall, Feed
-from lumabri.engine.tape import end_to_end, part
 from lumabri.errors import LumabriError
 from lumabri.kernels.library import native
 from lumabri.peer.batcher import Batcher
@@ -24,6 +23,7 @@ from lumabri.peer.span_service import SpanService
 from lumabri.rpc.expert_wire import Codec
 from lumabri.rpc.span_wire import Boundary
 from lumabri.settings import Settings
+from lumabri.swarm.tape import end_to_end, part
 from lumabri.v1.span_pb2 import SpanFeed, SpanFork, SpanReply, SpanRequest
 from tests.fuzz.mutation import damage, overwritten, rounds, spliced
 from tests.support.builds import load_builds
