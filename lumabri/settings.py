@@ -1,12 +1,13 @@
 """Settings, read in one place: flags win over variables, and variables over the config file."""
 
+import datetime
 import os
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from lumabri.config_file import read_config, read_text
 from lumabri.errors import BadInput
 
 
@@ -17,6 +18,13 @@ def typed_path(text: str | Path) -> Path:
 
 def _path(text: str) -> Path:
     return typed_path(text).absolute()
+
+
+def iso_date(text: str) -> str:
+    try:
+        return datetime.date.fromisoformat(text).isoformat()
+    except ValueError:
+        raise ValueError("write it as YYYY-MM-DD") from None
 
 
 def _switch(text: str) -> bool:
@@ -60,9 +68,9 @@ class Settings:
     tracker: str | None = _setting(str, show=False)  # an invitation may hold a token
     model: str | None = _setting(str)
     role: str | None = _setting(str.lower)
-    role_listen: str | None = _setting(str)
+    role_listen: str | None = _setting(str)  # as `listen`, for a chat's donor alone
     engines: Path | None = _setting(_path)
-    date: str | None = _setting(str)
+    date: str | None = _setting(iso_date)
     api_key: str | None = _setting(str, show=False)
 
     pubkey: str | None = _setting(str)
@@ -90,50 +98,39 @@ class Settings:
     cas: Path | None = _setting(_path)
     prefetch: int | None = _setting(_number(int, 0, 1024))
 
+    listen: str | None = _setting(str)
+
     @classmethod
     def load(cls, environment: Mapping[str, str] = os.environ, **flags: Any) -> "Settings":
-        """Read every source. A flag that is `None` was not given."""
+        """Read every source. A flag that is `None` was not given; an empty one is the default."""
         home = _path(flags.pop("home", None) or environment.get("LUMABRI_HOME") or "~/.lumabri")
-        config = read_config(home / "config")
+        parsers = {setting.name: setting.metadata["parse"] for setting in fields(cls)[1:]}
+        if unknown := flags.keys() - parsers.keys():
+            raise BadInput(f"there is no setting {min(unknown)}; use one of: {', '.join(parsers)}")
+        config = read_config(home / "config", list(parsers))
         values: dict[str, Any] = {}
-        for setting in fields(cls)[1:]:
-            name, variable = setting.name, f"LUMABRI_{setting.name.upper()}"
-            if text := environment.get(variable, "").strip():
+        for name, parse in parsers.items():
+            variable = f"LUMABRI_{name.upper()}"
+            if flags.get(name) is not None:
+                origin, text = name, str(flags[name])
+            elif text := environment.get(variable, "").strip():
                 origin = variable
-            elif text := config.get(name, ""):
-                origin = f"{name} in {home / 'config'}"
             else:
-                continue
+                origin, text = f"{name} in {home / 'config'}", config.get(name, "")
             try:
-                values[name] = setting.metadata["parse"](text)
+                if text:
+                    values[name] = parse(text)
             except ValueError as error:
                 raise BadInput(f"{origin} is {text!r}; {error}") from None
-        return cls(home, **(values | {k: v for k, v in flags.items() if v is not None}))
+        return cls(home, **values)
+
+    @property
+    def ram_bytes(self) -> int | None:
+        return None if self.ram_gb is None else int(self.ram_gb * 1e9)
 
 
 def read_lines(path: Path) -> list[tuple[int, str]]:
-    """The numbered lines of a file that people edit, less `#` comments and blank lines."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise BadInput(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}; check the path") from None
+    """The numbered lines of a list that people edit, less `#` comments and blank lines."""
+    text = read_text(path)
     lines = (f" {line.expandtabs(1)}".partition(" #")[0].strip() for line in text.splitlines())
     return [(number, line) for number, line in enumerate(lines, start=1) if line]
-
-
-def read_config(path: Path) -> dict[str, str]:
-    """The `name=value` lines of a config file, which need not exist."""
-    known = [setting.name for setting in fields(Settings)[1:]]
-    config: dict[str, str] = {}
-    for number, line in read_lines(path) if path.exists() else ():
-        name, equals, value = (part.strip() for part in line.partition("="))
-        name, value = name.lower(), re.sub(r"""^(["'])(.*)\1$""", r"\2", value)
-        if not equals or name not in known:
-            raise BadInput(
-                f"{path}, line {number}: write name=value, with one of: {', '.join(known)}"
-            )
-        if config.setdefault(name, value) != value:
-            raise BadInput(f"{path}, line {number}: {name} is set twice; keep one line")
-    return config

@@ -56,3 +56,32 @@ def test_a_tilde_is_expanded_as_a_shell_would(tmp_path):
     settings = load(tmp_path, "cache=~/mirrors\ncas=~nobody-here/index")
     assert settings.cache == Path.home() / "mirrors"
     assert settings.cas == Path.cwd() / "~nobody-here/index"
+
+
+@pytest.mark.parametrize(
+    ("line", "token"),
+    [
+        ('token="s3cret #42"', "s3cret #42"),
+        ("token = 's3cret #42'\t# it's \"mine\"", "s3cret #42"),
+        ('token="s3cret" # not "this"', "s3cret"),
+        ("token=#s3cret#42 # mine", "#s3cret#42"),
+        ("token= # none", None),
+    ],
+)
+def test_a_comment_begins_after_a_space_and_outside_quotes(tmp_path, line, token):
+    assert load(tmp_path, line).token == token
+
+
+def test_overrides_are_read_as_variables_are(tmp_path):
+    given = {"allow_codegen_skew": "0", "spread": False, "cache": "/x", "threads": 2, "model": ""}
+    expected = Settings(tmp_path, cache=Path("/x"), threads=2)
+    assert load(tmp_path, "spread=1\nmodel=tiny", **given) == expected
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [({"verify": -5}, "verify is '-5'; use a number"), ({"treads": 2}, "no setting treads")],
+)
+def test_a_bad_override_is_named(tmp_path, overrides, message):
+    with pytest.raises(BadInput, match=message):
+        load(tmp_path, "", **overrides)

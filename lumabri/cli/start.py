@@ -4,9 +4,8 @@ import functools
 import os
 import shutil
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 import click
 
@@ -15,7 +14,7 @@ from lumabri.cli import chat
 from lumabri.cli.chat_options import ROLES, Extras, Talk, extra_options, talk_options
 from lumabri.cli.donation import DEFAULT_DONATE_GB
 from lumabri.cli.options import ModelChoice, model_options
-from lumabri.disk import disk_errors, write_whole
+from lumabri.config_file import remember
 from lumabri.errors import BadInput
 from lumabri.rpc.invitation import parse_trackers
 from lumabri.settings import Settings, typed_path
@@ -145,14 +144,3 @@ def _size(text: str) -> str:
     except ValueError:
         pass
     raise BadInput(f"{text!r} is not a size; write a number of gigabytes, such as 20")
-
-
-def remember(path: Path, answers: Mapping[str, str]) -> None:
-    """Set these lines of the config file and leave the rest. An empty answer removes its line."""
-    if not answers:
-        return
-    with disk_errors(path):
-        lines = path.read_text("utf-8-sig").splitlines() if path.exists() else []
-        lines = [line for line in lines if line.partition("=")[0].strip().lower() not in answers]
-        lines += [f"{name}={answer}" for name, answer in answers.items() if answer]
-        write_whole(path.resolve(), "".join(f"{line}\n" for line in lines).encode(), mode=0o600)

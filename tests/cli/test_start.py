@@ -2,13 +2,14 @@
 
 import pytest
 
-from lumabri.cli.start import remember
+from lumabri.config_file import read_config, remember
 from lumabri.rpc.invitation import Invitation
-from lumabri.settings import Settings, read_config
+from lumabri.settings import Settings
 from tests.support.swarm import Swarm, wait_until
 from tests.support.terminal import Terminal, is_alive
 
 TOKEN = "not-for-screens"
+ASKED = ("tracker", "pubkey", "role", "donate_gb")
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +40,8 @@ def test_the_second_start_is_enter_enter(origin, config):
         assert "can read this conversation" in start.text
         start.type("\x04")
         assert start.exit_status() == 0
-    assert read_config(config) == {"tracker": origin.invitation, "role": "all", "donate_gb": "0.5"}
+    answers = {"tracker": origin.invitation, "role": "all", "donate_gb": "0.5"}
+    assert read_config(config, ASKED) == answers
     assert config.stat().st_mode & 0o077 == 0
 
     with Terminal() as start:
@@ -74,7 +76,7 @@ def test_a_bare_address_needs_the_key_once_and_a_wrong_one_is_not_kept(origin, c
         start.answer("Operator's public key", key.upper())
         start.answer("Role", "")
         start.wait_for_prompt()
-    assert read_config(config) == {"tracker": origin.address, "pubkey": key, "role": "chat"}
+    assert read_config(config, ASKED) == {"tracker": origin.address, "pubkey": key, "role": "chat"}
 
 
 def test_flags_win_and_scripts_are_never_asked(origin, config, tmp_path):
@@ -87,7 +89,7 @@ def test_flags_win_and_scripts_are_never_asked(origin, config, tmp_path):
     assert piped.returncode == 0
     assert "tok/s" in piped.stderr
     assert "Lending" not in piped.stderr
-    assert read_config(config) == before
+    assert read_config(config, ASKED) == before
 
 
 def test_the_chat_outlasts_its_donor(origin):
@@ -100,7 +102,21 @@ def test_the_chat_outlasts_its_donor(origin):
         assert "can read this conversation" not in chat.text
 
 
+def test_a_donor_listens_where_any_server_would(origin, config):
+    flags = ("--tracker", f"@{origin.home}/invitation", "--role", "compute")
+    with Terminal("chat", *flags, LUMABRI_ROLE_LISTEN="", LUMABRI_LISTEN="127.0.0.2") as chat:
+        chat.wait_for_prompt()
+        wait_until(lambda: "ready " in (config.parent / "donor.log").read_text())
+        assert "executor=127.0.0.2:" in (config.parent / "donor.log").read_text()
+
+
 def test_remembering_keeps_the_rest_of_the_file(config):
     config.write_bytes(b"\xef\xbb\xbf# mine\r\nTracker = old\r\npubkey=old\r\nthreads=2")
     remember(config, {"tracker": "new", "pubkey": ""})
     assert config.read_text() == "# mine\nthreads=2\ntracker=new\n"
+
+
+@pytest.mark.parametrize("answer", ["@/swarms/club #2", '"quoted"', 'a" #b', " padded "])
+def test_an_answer_is_remembered_whole(config, answer):
+    remember(config, {"tracker": answer})
+    assert Settings.load().tracker == answer
