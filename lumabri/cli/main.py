@@ -2,10 +2,12 @@
 
 import importlib
 import sys
+from pathlib import Path
 
 import click
 
 from lumabri.chat.inert import inert
+from lumabri.disk import with_remedy
 from lumabri.errors import LumabriError
 
 VERBS = (
@@ -42,8 +44,7 @@ def _run(verb: str | None) -> None:
     except OSError as error:  # even asking whether a path exists can fail
         if error.filename is None:
             raise
-        problem = f"cannot use {error.filename}: {error.strerror}; check it and its permissions"
-        sys.exit(inert(f"error: {problem}"))
+        sys.exit(inert(f"error: {with_remedy(error, Path(error.filename))}"))
 
 
 @click.group(cls=_Verbs)

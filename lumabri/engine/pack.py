@@ -20,7 +20,7 @@ from lumabri.engine.layout import (
     expert_file,
 )
 from lumabri.engine.tensor_file import DTYPES, read_header
-from lumabri.engine.weights import Tensor, Weights
+from lumabri.engine.weights import Tensor, Weights, stacked_shape
 from lumabri.errors import BadInput
 from lumabri.kernels import Format, Matrix
 from lumabri.kernels.tiles import matrix_bytes
@@ -96,7 +96,7 @@ class _MappedFile:
         self._entries = read_header(name, len(view), lambda at, size: bytes(view[at : at + size]))
 
     def matrix(self, key: str, format: Format, parts: tuple[Tensor, ...]) -> Matrix:
-        rows, cols = sum(len(part.rows) for part in parts), parts[0].cols
+        rows, cols = stacked_shape(parts)
         panels = self.array(Tensor(key, (matrix_bytes(format, rows, cols),)), "U8")
         return Matrix(format, rows, cols, panels)
 

@@ -6,7 +6,7 @@ and what they asked for becomes the plan for packing, sizing and random checkpoi
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -64,6 +64,11 @@ class Tensor:
             part = part[:, cols.start : cols.stop : cols.step]
         rows = self.picked
         return part if rows is None else part[rows.start : rows.stop : rows.step]
+
+
+def stacked_shape(parts: Sequence[Tensor]) -> tuple[int, int]:
+    """The rows and columns of the matrix that has all the parts' rows."""
+    return sum(len(part.rows) for part in parts), parts[0].cols
 
 
 class Shelf(Protocol):

@@ -2,7 +2,8 @@
 
 import re
 
-from lumabri.engine.packing import ensure_pack, is_checkpoint
+from lumabri import kernels
+from lumabri.engine.packing import ensure_pack, is_checkpoint, model_name
 from lumabri.errors import BadInput
 from lumabri.limits import MAX_MODEL_NAME_BYTES
 from lumabri.settings import Settings, typed_path
@@ -20,6 +21,7 @@ def model_folder(
     """What `--model` publishes: the pack of a checkpoint or hub id, or else the folder itself."""
     path = typed_path(source)
     if not as_files and (quant or not path.is_dir() or is_checkpoint(path)):
+        kernels.configure(settings.isa, settings.threads)
         try:
             path = ensure_pack(source, quant, settings.home, progress)
         except BadInput as error:
@@ -32,8 +34,6 @@ def model_folder(
 def default_name(source: str) -> str:
     """The last part of the folder's path or of the hub id."""
     path = typed_path(source).absolute()
-    name = path.resolve().name if path.name == ".." else path.name
-    if path.parent.name == "snapshots":
-        name = path.parent.parent.name.rpartition("--")[2]
+    name = model_name(path.resolve() if path.name == ".." else path)
     name = re.sub(r"[^\w.+:@-]+", "-", name, flags=re.ASCII).lstrip(".+:@-")
     return name[:MAX_MODEL_NAME_BYTES] or "model"

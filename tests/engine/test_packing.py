@@ -1,4 +1,7 @@
+import fcntl
+import hashlib
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -79,11 +82,45 @@ def test_a_pack_is_kept_until_its_checkpoint_changes(copy, make):
         make(first, "q4")
 
 
+def test_only_the_files_that_packing_reads_count_as_a_change(copy, make):
+    first = make(copy)
+    for stray in ("nohup.out", "replies.json"):
+        (copy / stray).write_text("{}")
+    assert make(copy) == first
+    for read in (SHARD, "model.safetensors.index.json", "tokenizer.json", "LICENSE"):
+        (copy / read).touch()
+        assert first != (first := make(copy))
+
+
+def test_a_pack_named_after_every_file_of_its_folder_is_found(copy, make):
+    (copy / "README.md").touch()
+    stamps = [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in sorted(copy.iterdir())]
+    version = hashlib.sha256(ascii((str(copy.resolve()), stamps)).encode()).hexdigest()
+    made = make(copy)
+    assert made.rename(made.with_name(f"checkpoint-{version[:12]}-q8")) == make(copy)
+
+
 def test_neighbours_that_pack_at_once_get_one_pack(checkpoint, pack_dir, make):
     with ThreadPoolExecutor(3) as threads:
         (folder,) = set(threads.map(make, [checkpoint] * 3))
     assert files(folder) == files(pack_dir)
     assert list(folder.parent.iterdir()) == [folder]
+
+
+def test_a_writer_that_waited_for_one_who_gave_up_still_excludes_others(tmp_path, monkeypatch):
+    folder = writer.unfinished(tmp_path / "out")
+
+    def flock_after_a_neighbour(*arguments):
+        monkeypatch.undo()
+        folder.rmdir()
+        fcntl.flock(*arguments)
+
+    monkeypatch.setattr(fcntl, "flock", flock_after_a_neighbour)
+    with writer.working_on(tmp_path / "out"):
+        newcomer = os.open(folder, os.O_RDONLY)
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(newcomer, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.close(newcomer)
 
 
 def test_a_killed_pack_is_not_finished_and_resumes(checkpoint, pack_dir, make, tmp_path):
@@ -166,6 +203,13 @@ def test_a_bad_checkpoint_is_refused_by_name(copy, make, tmp_path, message):
     with pytest.raises(BadInput, match=message):
         make(copy, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+    is_found_half_way = message.startswith(NORM)
+    assert (tmp_path / ".out.unfinished").exists() == is_found_half_way
+
+
+def test_a_pack_is_not_taken_for_a_broken_checkpoint(pack_dir, make, tmp_path):
+    with pytest.raises(BadInput, match="is a pack already"):
+        make(pack_dir, out=tmp_path / "out")
 
 
 def test_a_config_saved_on_windows(copy, pack_dir, make):
@@ -178,12 +222,14 @@ def test_nothing_is_overwritten(checkpoint, copy, make):
     with pytest.raises(BadInput, match="already exists"):
         make(checkpoint, out=copy)
     assert files(copy) == files(checkpoint)
+    assert list(copy.parent.iterdir()) == [copy]
 
 
-def test_free_disk_is_checked_first(checkpoint, make, monkeypatch):
+def test_free_disk_is_checked_first(checkpoint, make, monkeypatch, tmp_path):
     monkeypatch.setattr(writer, "free_bytes", lambda _: 1000)
     with pytest.raises(LumabriError, match="make room"):
         make(checkpoint, progress=lambda *_: pytest.fail("it began to write"))
+    assert not list(tmp_path.rglob("*.unfinished"))
 
 
 PACK_DAMAGE = {

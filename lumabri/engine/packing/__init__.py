@@ -4,7 +4,6 @@ import json
 import re
 from pathlib import Path
 
-from lumabri.disk import disk_errors, locked
 from lumabri.engine.layout import DESCRIPTION_FILE, PACK_VERSION, QUANTS
 from lumabri.engine.packing.shards import FolderShards, Shards
 from lumabri.errors import BadInput
@@ -17,6 +16,13 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 def is_checkpoint(folder: Path) -> bool:
     """Whether the folder is meant for our engine. Any other can be served as plain files."""
     return (folder / "config.json").is_file() and any(folder.glob("model*.safetensors*"))
+
+
+def model_name(folder: Path) -> str:
+    """The folder's own, unless it is a revision in the hub's cache."""
+    if folder.match("models--*/snapshots/*"):
+        return folder.parent.parent.name.rpartition("--")[2]
+    return folder.name
 
 
 def ensure_pack(
@@ -40,19 +46,18 @@ def ensure_pack(
     if quant not in QUANTS:
         raise BadInput(f"there is no format {quant!r}; use one of: {', '.join(QUANTS)}")
     if out is None:
-        label = source.replace("/", "--")
-        if not _is_hub_id(source):
-            label = f"{folder.resolve().name[:80]}-{open_shards(source).version[:12]}"
-        out = home / "packs" / f"v{PACK_VERSION}" / f"{label}-{quant}"
-        if out.exists():
-            return out
+        packs = home / "packs" / f"v{PACK_VERSION}"
+        places = [packs / f"{label}-{quant}" for label in _labels(source)]
+        if found := next(filter(Path.exists, places), None):
+            return found
+        out = places[0]
 
     # Imported here, so that a start with a pack at hand does not pay for them.
     from lumabri.engine.packing.packer import pack
-    from lumabri.engine.packing.writer import unfinished
+    from lumabri.engine.packing.writer import working_on
 
     shards, existed = open_shards(source, progress, discard), (out / DESCRIPTION_FILE).exists()
-    with disk_errors(out), locked(unfinished(out)):
+    with working_on(out):
         if existed or not (out / DESCRIPTION_FILE).exists():  # else a neighbour made it meanwhile
             pack(shards, quant, out, progress)
     return out
@@ -63,9 +68,23 @@ def open_shards(source: str, progress: Progress = no_progress, discard: bool = F
         from lumabri.engine.packing.hub import HubShards
 
         return HubShards(source, progress, discard)
-    if not typed_path(source).is_dir():
+    return _open_folder(source)
+
+
+def _open_folder(source: str) -> FolderShards:
+    if not (folder := typed_path(source)).is_dir():
         raise BadInput(f"there is no folder {source}; give a model's folder, or a hub id: org/name")
-    return FolderShards(typed_path(source))
+    if (folder / DESCRIPTION_FILE).is_file():
+        raise BadInput(f"{source} is a pack already; use or copy it as it is, or give a checkpoint")
+    return FolderShards(folder)
+
+
+def _labels(source: str) -> list[str]:
+    """What to call a new pack, and then what a stored one may be called too."""
+    if _is_hub_id(source):
+        return [source.replace("/", "--")]
+    shards, name = _open_folder(source), typed_path(source).resolve().name[:80]
+    return [f"{name}-{version[:12]}" for version in (shards.version, shards.stamp(["*"]))]
 
 
 def _is_hub_id(source: str) -> bool:

@@ -14,7 +14,7 @@ from lumabri.engine import families
 from lumabri.engine.config import unsupported
 from lumabri.engine.packing import storage
 from lumabri.engine.packing.files import keep_tensors
-from lumabri.engine.packing.shards import Shards, path_of, read_json
+from lumabri.engine.packing.shards import INDEX_FILE, Shards, path_of, read_json
 from lumabri.engine.packing.storage import FP8_BLOCK, Mxfp4, Stored
 from lumabri.engine.tensor_file import DTYPES, Entry, read_header
 from lumabri.engine.weights import Tensor
@@ -22,7 +22,7 @@ from lumabri.errors import BadInput
 from lumabri.kernels import Floats
 from lumabri.kernels.tiles import BLOCK
 
-_INDEX, _ONLY_SHARD = "model.safetensors.index.json", "model.safetensors"
+_ONLY_SHARD = "model.safetensors"
 _PLAIN = ("BF16", "F16", "F32", "F64", "I32", "I64")
 
 
@@ -34,10 +34,10 @@ class Checkpoint:
         self.config = read_json(shards, "config.json")
         self._family = families.from_config(self.config)
         self._headers: dict[str, dict[str, Entry]] = {}
-        if _INDEX in shards.sizes:
-            places = read_json(shards, _INDEX).get("weight_map")
+        if INDEX_FILE in shards.sizes:
+            places = read_json(shards, INDEX_FILE).get("weight_map")
             if not isinstance(places, dict) or not all(isinstance(f, str) for f in places.values()):
-                raise BadInput(f"{_INDEX} in {shards.name} lists no tensors; download it again")
+                raise BadInput(f"{INDEX_FILE} in {shards.name} lists no tensors; download it again")
         else:
             places = dict.fromkeys(self._header(_ONLY_SHARD), _ONLY_SHARD)
         self._places = {self._family.respell(name): (name, file) for name, file in places.items()}

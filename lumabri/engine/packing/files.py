@@ -1,21 +1,12 @@
-"""Writing files larger than memory, so that each is whole or as it was."""
+"""Cutting down a shard that may be larger than memory."""
 
-import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from lumabri.disk import write_whole
 from lumabri.engine.tensor_file import Entry, make_header
 
 _PIECE_BYTES = 1 << 24
-
-
-def write_pieces(path: Path, pieces: Iterable[bytes | memoryview], draft: Path) -> None:
-    """A crash leaves only `draft`, which the next call overwrites."""
-    with draft.open("wb") as opened:
-        opened.writelines(pieces)
-        opened.flush()
-        os.fsync(opened.fileno())
-    draft.replace(path)
 
 
 def keep_tensors(path: Path, kept: Mapping[str, Entry]) -> None:
@@ -29,4 +20,4 @@ def keep_tensors(path: Path, kept: Mapping[str, Entry]) -> None:
                 for done in range(0, entry.size, _PIECE_BYTES):
                     yield opened.read(min(_PIECE_BYTES, entry.size - done))
 
-    write_pieces(path, pieces(), path.with_name("draft"))
+    write_whole(path, pieces(), draft=path.with_name("draft"))

@@ -9,15 +9,9 @@ from lumabri.engine.packing.checkpoint import Checkpoint
 from lumabri.engine.packing.contents import Quantizer
 from lumabri.engine.packing.plan import Plan
 from lumabri.engine.packing.schedule import SHARDS_AHEAD, schedule
-from lumabri.engine.packing.shards import Shards, read_json
+from lumabri.engine.packing.shards import COMPANIONS, Shards, matches, read_json
 from lumabri.engine.packing.writer import Writer, require_room
 from lumabri.telemetry import Progress
-
-# What a conversation needs, and the licence that the weights travel under.
-_COMPANIONS = (
-    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "tiktoken.model",
-    "chat_template.*", "generation_config.json", "LICENSE*", "NOTICE*",
-)  # fmt: skip
 
 
 def plan_for(checkpoint: Checkpoint, quant: str) -> Plan:
@@ -49,7 +43,7 @@ def pack(shards: Shards, quant: str, out: Path, progress: Progress) -> None:
     require_room(out, writer.missing_bytes + peak_bytes)
 
     for file in shards.sizes:
-        if any(fnmatch.fnmatchcase(file, pattern) for pattern in _COMPANIONS):
+        if matches(file, COMPANIONS):
             writer.add(file, [shards.get(file).read_bytes()])
     with contextlib.ExitStack() as stack:
         downloader = ThreadPoolExecutor(SHARDS_AHEAD)

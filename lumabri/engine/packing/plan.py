@@ -13,8 +13,7 @@ from lumabri.engine.family import Expert
 from lumabri.engine.layout import ENDS_FILE, QUANTS, dense_file, expert_file
 from lumabri.engine.pack import lay_out_experts
 from lumabri.engine.tensor_file import DTYPES, make_header
-from lumabri.engine.weights import Tensor, Weights
-from lumabri.errors import BadInput
+from lumabri.engine.weights import Tensor, Weights, stacked_shape
 from lumabri.kernels import Format, Matrix
 from lumabri.kernels.tiles import matrix_bytes
 
@@ -33,7 +32,7 @@ class Recorder:
     arrays: dict[Tensor, str] = field(default_factory=dict)
 
     def matrix(self, key: str, format: Format, parts: tuple[Tensor, ...]) -> Matrix:
-        rows, cols = sum(len(part.rows) for part in parts), parts[0].cols
+        rows, cols = stacked_shape(parts)
         self.matrices[key] = Stack(format, parts, size := matrix_bytes(format, rows, cols))
         return Matrix(format, rows, cols, np.broadcast_to(np.uint8(0), size))
 
@@ -60,8 +59,6 @@ class Plan:
     def __init__(
         self, config: Mapping[str, Any], quant: str, names: Container[str] = (), mxfp4: bool = False
     ) -> None:
-        if quant not in QUANTS:
-            raise BadInput(f"there is no format {quant!r}; use one of: {', '.join(QUANTS)}")
         self.config, self.quant, self._names = config, quant, names
         self.family = family = families.from_config(config)
         dense_format, expert_format = QUANTS[quant]

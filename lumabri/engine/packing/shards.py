@@ -1,13 +1,22 @@
 """Where a checkpoint's files come from: a folder, or the Hugging Face hub."""
 
+import fnmatch
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
 from lumabri.disk import disk_errors
 from lumabri.errors import BadInput
+
+# What a conversation needs, and the licence that the weights travel under.
+COMPANIONS = (
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "tiktoken.model",
+    "chat_template.*", "generation_config.json", "LICENSE*", "NOTICE*",
+)  # fmt: skip
+INDEX_FILE = "model.safetensors.index.json"
+_PACKED = ("config.json", INDEX_FILE, "*.safetensors", *COMPANIONS)
 
 
 class Shards(Protocol):
@@ -17,7 +26,7 @@ class Shards(Protocol):
 
     @property
     def version(self) -> str:
-        """Changes whenever a file does."""
+        """Changes whenever a file that goes into the pack does."""
 
     @property
     def sizes(self) -> Mapping[str, int]: ...
@@ -42,10 +51,15 @@ class FolderShards:
     def __init__(self, folder: Path) -> None:
         self.name, self._folder = str(folder), folder
         with disk_errors(folder):
-            stats = {path.name: path.stat() for path in sorted(folder.iterdir()) if path.is_file()}
-        self.sizes = {name: stat.st_size for name, stat in stats.items()}
-        stamps = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
-        self.version = hashlib.sha256(ascii((str(folder.resolve()), stamps)).encode()).hexdigest()
+            self._stats = {p.name: p.stat() for p in sorted(folder.iterdir()) if p.is_file()}
+        self.sizes = {name: stat.st_size for name, stat in self._stats.items()}
+        self.version = self.stamp(_PACKED)
+
+    def stamp(self, patterns: Iterable[str]) -> str:
+        """A digest of the folder's path, and of the sizes and times of these files."""
+        stats = self._stats.items()
+        stamps = [(name, s.st_size, s.st_mtime_ns) for name, s in stats if matches(name, patterns)]
+        return hashlib.sha256(ascii((str(self._folder.resolve()), stamps)).encode()).hexdigest()
 
     def prepare(self, files: list[str], scratch: Path, pack_bytes: int) -> None:
         """The files are here already."""
@@ -61,6 +75,10 @@ class FolderShards:
 
     def stop(self) -> None:
         """Nothing is downloading."""
+
+
+def matches(file: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(file, pattern) for pattern in patterns)
 
 
 def path_of(shards: Shards, file: str) -> Path:

@@ -5,14 +5,15 @@ folder gets its name once all are.
 """
 
 import json
+import os
 import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from lumabri.disk import write_whole
+from lumabri.disk import disk_errors, locked, write_whole
 from lumabri.engine.layout import DESCRIPTION_FILE, PACK_VERSION
 from lumabri.engine.packing.contents import Values, contents
-from lumabri.engine.packing.files import write_pieces
 from lumabri.engine.packing.plan import Plan
 from lumabri.errors import BadInput, LumabriError
 from lumabri.kernels import NUMERICS_VERSION
@@ -20,7 +21,7 @@ from lumabri.telemetry import Progress
 
 
 class Writer:
-    """The caller holds the lock on `unfinished(out)`. `source` names what is being packed."""
+    """For use within `working_on(out)`. `source` names what is being packed."""
 
     def __init__(self, plan: Plan, out: Path, source: str, progress: Progress) -> None:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -46,7 +47,7 @@ class Writer:
         self.add(file, self._counted(contents(self._plan, file, values)))
 
     def add(self, file: str, pieces: Iterable[bytes | memoryview]) -> None:
-        write_pieces(self._folder / file, pieces, self._folder.parent / "draft")
+        write_whole(self._folder / file, pieces, draft=self._folder.parent / "draft")
 
     def finish(self) -> None:
         description = {
@@ -68,6 +69,23 @@ class Writer:
 
 def unfinished(out: Path) -> Path:
     return out.with_name(f".{out.name}.unfinished")
+
+
+@contextmanager
+def working_on(out: Path) -> Iterator[None]:
+    """Exclude other writers of this pack, and leave behind only work that can be resumed."""
+    folder = unfinished(out)
+    while True:
+        with disk_errors(out), locked(folder) as held:
+            is_ours = folder.exists() and os.path.samestat(os.fstat(held), folder.stat())
+            if not is_ours and not (out / DESCRIPTION_FILE).exists():
+                continue  # the writer before us gave up, and deleted what we waited to lock
+            try:
+                yield
+            finally:
+                if not any(path.is_file() for path in folder.glob("*/**/*")):
+                    shutil.rmtree(folder, ignore_errors=True)
+            return
 
 
 def free_bytes(path: Path) -> int:
