@@ -190,6 +190,28 @@ def test_harmony_takes_a_preamble_and_a_recipient_after_the_channel(tmp_path):
     assert (joined(events, Answer), calls_of(events)) == ("Looking.", cases.CALLS[1:])
 
 
+@pytest.mark.parametrize(
+    ("answered", "expected"),
+    [
+        ([], "book get_weather"),
+        ([0], "book 0 get_weather"),
+        ([1], "book get_weather 1"),
+        ([0, 1], "book 0 get_weather 1"),
+    ],
+)
+@pytest.mark.parametrize("last", [[], ["Well?"]])
+def test_harmony_keeps_a_call_that_got_no_result(tmp_path, answered, expected, last):
+    template = (
+        "{# <|channel|> #}{% for m in messages %}"
+        "{{ m.tool_calls[0].function.name if m.tool_calls else m.content }} {% endfor %}"
+    )
+    results = [{"role": "tool", "tool_call_id": f"call_{n}", "content": f"{n}"} for n in answered]
+    questions = [{"role": "user", "content": text} for text in last]
+    with open_model(tmp_path, GPT_OSS, template) as format:
+        prompt = write(format, [cases.calling(cases.CALLS), *results, *questions], cases.TOOLS)
+    assert prompt.split() == expected.split() + last
+
+
 def test_an_effort_that_the_model_lacks_is_refused(tmp_path):
     with open_model(tmp_path, "Kimi-K3") as format:
         assert "`thinking_effort=low`" in write(format, cases.MULTI_TURN, effort="low")

@@ -17,19 +17,25 @@ def _read_calls(text: str, schemas: Schemas) -> Iterator[Call]:
 
 def _one_call_each(messages: list[Message]) -> Iterator[Message]:
     """The template shows only a message's first call, and gives results to the latest call."""
-    calls: dict[str, Message] = {}
+    waiting: list[Message] = []  # each goes before its result, or in its turn if it has none
     for message in messages:
         if thinking := message.get("reasoning_content"):
             message = message | {"thinking": thinking}
-        if message["role"] == "tool" and message["tool_call_id"] in calls:
-            yield calls.pop(message["tool_call_id"])
+        due = len(waiting)
+        if message["role"] == "tool":
+            ids = [held["tool_calls"][0]["id"] for held in waiting]
+            due = ids.index(message["tool_call_id"]) + 1 if message["tool_call_id"] in ids else 0
+        yield from waiting[:due]
+        del waiting[:due]
         if "tool_calls" not in message:
             yield message
             continue
         # Before a call it takes reasoning or content, but not both.
         said = {"thinking": thinking} if thinking else {"content": message["content"]}
         for call in message["tool_calls"]:
-            calls[call["id"]], said = {"role": "assistant", "tool_calls": [call]} | said, {}
+            waiting.append({"role": "assistant", "tool_calls": [call]} | said)
+            said = {}
+    yield from waiting
 
 
 def _adapt(conversation: Conversation) -> Conversation:
