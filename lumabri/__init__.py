@@ -30,24 +30,23 @@ def load(
 ) -> "Model":
     """Open a checkpoint's folder, a hub id or a pack on this machine, packing it on first use."""
     from lumabri import kernels
-    from lumabri.engine.device import open_experts, spare_vram_bytes
+    from lumabri.engine.device import check_device, open_experts
     from lumabri.engine.layers import LocalLayers
     from lumabri.engine.model import Model
     from lumabri.engine.pack import Pack
-    from lumabri.engine.packing import ensure_pack
+    from lumabri.engine.packing import ensure_pack, model_name
     from lumabri.store.folder import Folder
 
     settings = settings or Settings.load()
     settings = replace(settings, device=(device or settings.device).lower())
     kernels.configure(settings.isa, settings.threads)
-    spare_vram_bytes(settings)  # packing may take hours, so fail before it
+    check_device(settings, quant)
     folder = ensure_pack(os.fspath(source), quant, settings.home, progress)
-    ram_bytes = None if settings.ram_gb is None else int(settings.ram_gb * 1e9)
     with ExitStack() as stack:
         pack = Pack(stack.enter_context(closing(Folder(folder, settings.home, progress=progress))))
-        experts = stack.enter_context(closing(open_experts(pack, settings, ram_bytes)))
+        experts = stack.enter_context(closing(open_experts(pack, settings, settings.ram_bytes)))
         layers = stack.enter_context(closing(LocalLayers(pack, experts)))
-        name = Path(os.path.normpath(Path(source).absolute())).name
+        name = model_name(Path(os.path.normpath(Path(source).absolute())))
         opened = ExitStack()
         model = Model(name, pack, layers, settings, context=context, release=opened.close)
         opened.push(stack.pop_all())

@@ -35,6 +35,13 @@ def spare_vram_bytes(settings: Settings) -> int:
     return card.room_bytes
 
 
+def check_device(settings: Settings, quant: str | None) -> None:
+    """Packing and fetching may take hours, so refuse before them what would fail after."""
+    if settings.device == "cuda" and (quant or "").lower() == "f32":
+        raise BadInput("a GPU runs no f32 experts; use --quant q8 or q4, or --device cpu")
+    spare_vram_bytes(settings)
+
+
 def open_experts(
     pack: Pack, settings: Settings, ram_bytes: int | None
 ) -> "LocalExperts | DeviceExperts":

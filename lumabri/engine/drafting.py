@@ -20,8 +20,8 @@ class Drafter(Protocol):
     def propose(self, ids: Sequence[int], limit: int) -> list[int]:
         """Up to `limit` tokens that may follow `ids`. Each call's `ids` extend the last one's."""
 
-    def observe(self, drafted: int, accepted: int, pass_s: float) -> None:
-        """How the last proposal fared, and how long its pass took."""
+    def observe(self, drafted: int, pass_s: float) -> None:
+        """How many tokens a pass had drafted, and how long it took."""
 
 
 class RowCost:
@@ -98,7 +98,7 @@ class LookupDrafter:
             draft.append(ids[self._source + ahead % (len(ids) - self._source)])
         return draft
 
-    def observe(self, drafted: int, accepted: int, pass_s: float) -> None:
+    def observe(self, drafted: int, pass_s: float) -> None:
         self._cost.record(drafted, pass_s)
 
     def _step(self, ids: Sequence[int], end: int) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from typing import Self
 
 from lumabri.engine.drafting import LookupDrafter
+from lumabri.engine.errors import ContextFull
 from lumabri.engine.pack import Pack
 from lumabri.engine.sampler import Sampling, check_whole
 from lumabri.engine.scheduler import Job, Scheduler, Token
@@ -14,9 +15,15 @@ from lumabri.errors import BadInput
 from lumabri.kernels import Floats
 from lumabri.telemetry import Progress, no_progress
 
-__all__ = ["Generation", "Generator", "Token"]
+__all__ = ["Generation", "Generator", "Token", "list_ids"]
 
 DEFAULT_CONTEXT = 8192
+
+
+def list_ids(ids: Iterable[int]) -> list[int]:
+    if not isinstance(ids, Iterable):
+        raise BadInput(f"the prompt is {ids!r:.40}; give a list of token ids")
+    return list(ids)
 
 
 class Generation:
@@ -87,7 +94,7 @@ class Generator:
     def __init__(
         self, pack: Pack, layers: Layers, context: int | None = None, speculate: bool = True
     ) -> None:
-        check_whole("context", context or 0)
+        check_whole("context", 0 if context is None else context)
         if context is not None and not 1 < context <= pack.max_context:
             raise BadInput(
                 f"a context of {context} tokens does not suit this model; "
@@ -111,9 +118,11 @@ class Generator:
     ) -> Generation:
         ids = self._prompt(prompt_ids, self.context - 1)
         self._check_ids(sampling.logit_bias)
-        check_whole("max_new", max_new or 0)
+        check_whole("max_new", 0 if max_new is None else max_new)
         if max_new is not None and max_new < 1:
             raise BadInput(f"max_new is {max_new}; ask for at least one token")
+        if not callable(progress):
+            raise BadInput(f"progress is {progress!r:.40}; give a function of label, done, total")
         last = min(self.context, len(ids) + (max_new or self.context))
         drafter = LookupDrafter() if self._speculate else None
         job = Job(ids, len(ids), last, sampling, stop_ids, drafter, progress)
@@ -123,14 +132,11 @@ class Generator:
         self._scheduler.close()
 
     def _prompt(self, ids: Iterable[int], longest: int) -> list[int]:
-        prompt = list(ids)
+        prompt = list_ids(ids)
         if not prompt:
             raise BadInput("the prompt is empty; give at least one token")
         if len(prompt) > longest:
-            raise BadInput(
-                f"the prompt has {len(prompt)} tokens, which leaves no room in the context of "
-                f"{self.context}; shorten it, or raise --ctx"
-            )
+            raise ContextFull(f"{len(prompt)} tokens", self.context)
         self._check_ids(prompt)
         return list(map(int, prompt))
 

@@ -1,22 +1,28 @@
 """A model that is ready to use, wherever its layers run."""
 
-import datetime
 import secrets
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lumabri.engine.generation import Generator
+from lumabri.engine.errors import ContextFull
+from lumabri.engine.generation import Generator, list_ids
 from lumabri.engine.pack import Pack
 from lumabri.engine.reply import Prompt, Reply
 from lumabri.engine.sampler import Sampling, check_whole
 from lumabri.engine.seams import Layers
 from lumabri.engine.text.format import Format
-from lumabri.engine.text.messages import Conversation, check_messages, check_text, check_tools
+from lumabri.engine.text.messages import (
+    Conversation,
+    check_date,
+    check_messages,
+    check_text,
+    check_tools,
+)
 from lumabri.engine.text.reader import Reader
 from lumabri.errors import BadInput
 from lumabri.limits import MAX_LOGPROBS, MAX_STOP_CHARS, MAX_STOP_STRINGS
@@ -31,16 +37,6 @@ __all__ = ["ContextFull", "Model", "Options", "Reply"]
 MAX_CHARS_PER_TOKEN = 32  # on average; a longer prompt is refused before it is tokenized
 
 Objects = Sequence[Mapping[str, Any]]
-
-
-class ContextFull(BadInput):
-    """The prompt leaves no room for a reply."""
-
-    def __init__(self, length: str, context: int) -> None:
-        super().__init__(
-            f"the prompt has {length}, and the context holds {context} tokens; "
-            "shorten the prompt, or ask for a longer context with --ctx"
-        )
 
 
 class Options(TypedDict, total=False):
@@ -81,7 +77,7 @@ class Model:
         self.tally = swarm.tally if swarm else Tally()
         self._replied = False
         self._pack, self._release = pack, release
-        self._date = settings.date and _check_date(settings.date)
+        self._date = settings.date and check_date(settings.date)
         self._generator = Generator(pack, layers, context, settings.speculate)
         self.context = self._generator.context
         try:
@@ -128,7 +124,9 @@ class Model:
         """Begin the assistant's next message. `thinking` is a switch, or the name of an effort."""
         conversation = self._conversation(messages, tools, date, thinking)
         text, dropped = self._format.write(conversation), 0
-        room = min(options.get("max_new") or 512, self.context // 4)
+        max_new = options.get("max_new") or 512
+        check_whole("max_new", max_new)
+        room = min(max_new, self.context // 4)
         if drop_oldest and not self._fits(text, self.context - room):
             text, dropped = self._shorten(conversation)
         ids = self._format.vocabulary.encode_prompt(self._check_length(text))
@@ -139,9 +137,10 @@ class Model:
 
     def complete(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Reply:
         """Continue raw text or ids, with no template."""
-        ids = self.encode(self._check_length(prompt)) if isinstance(prompt, str) else list(prompt)
+        if isinstance(prompt, str):
+            prompt = self.encode(self._check_length(prompt))
         reader = Reader(self._format, _check_stop(options.get("stop")))
-        return self._reply(Prompt(ids), reader, options)
+        return self._reply(Prompt(list_ids(prompt)), reader, options)
 
     def close(self) -> None:
         self._generator.close()
@@ -161,11 +160,10 @@ class Model:
         date: str | None,
         thinking: bool | str | None,
     ) -> Conversation:
-        today = datetime.datetime.now(datetime.UTC).date().isoformat()
         return Conversation(
             check_messages(messages),
             check_tools(tools or []),
-            _check_date(date or self._date or today),
+            check_date(date or self._date),
             thinking=None if isinstance(thinking, str) else thinking,
             effort=thinking if isinstance(thinking, str) else None,
         )
@@ -194,8 +192,6 @@ class Model:
         return text_from(start), start - kept
 
     def _reply(self, prompt: Prompt, reader: Reader, options: Options) -> Reply:
-        if len(prompt.ids) >= self.context:
-            raise ContextFull(f"{len(prompt.ids)} tokens", self.context)
         if unknown := options.keys() - Options.__annotations__:
             known = ", ".join(Options.__annotations__)
             raise BadInput(f"there is no option {min(unknown)}; use one of: {known}")
@@ -223,16 +219,13 @@ class Model:
         )
 
 
-def _check_date(text: str) -> str:
-    try:
-        return datetime.date.fromisoformat(text).isoformat()
-    except ValueError:
-        raise BadInput(f"the date is {text!r:.40}; write it as YYYY-MM-DD") from None
-
-
 def _check_stop(stop: str | Sequence[str] | None) -> Sequence[str]:
     strings = [stop] if isinstance(stop, str) else stop or []
-    if len(strings) > MAX_STOP_STRINGS or not all(0 < len(s) <= MAX_STOP_CHARS for s in strings):
+    if not (
+        isinstance(strings, Collection)
+        and len(strings) <= MAX_STOP_STRINGS
+        and all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_CHARS for s in strings)
+    ):
         raise BadInput(
             f"stop is out of bounds; give up to {MAX_STOP_STRINGS} strings, "
             f"of 1 to {MAX_STOP_CHARS} characters"

@@ -46,6 +46,7 @@ class Reply:
     """Iterate over it for the answer's text, or over `events()` for everything.
 
     One thread reads it, once. Its attributes always describe what has been read so far.
+    After a failure, reading it or taking its `message` raises the same error again.
     """
 
     def __init__(
@@ -69,17 +70,19 @@ class Reply:
         self._tally, self._model_root = tally, model_root
         self._counts_before = counts_before
         self._counts_after: Counts | None = None
+        self._error: Exception | None = None
         self._events = self._run()
 
     def __iter__(self) -> Iterator[str]:
-        return (event.text for event in self._events if isinstance(event, Answer))
+        return (event.text for event in self.events() if isinstance(event, Answer))
 
     def events(self) -> Iterator[Event]:
+        self._check_sound()
         return self._events
 
     def read(self) -> str:
         """Wait for the end, and return the whole answer."""
-        for _ in self._events:
+        for _ in self.events():
             pass
         return self.text
 
@@ -113,6 +116,7 @@ class Reply:
     @property
     def message(self) -> dict[str, Any]:
         """The reply as the next message of its conversation."""
+        self._check_sound()
         message: dict[str, Any] = {"role": "assistant", "content": self.text}
         if self.reasoning:
             message["reasoning_content"] = self.reasoning
@@ -141,6 +145,10 @@ class Reply:
             decode_tok_s=_rate(len(token_ids) - 1, generation.decode_s),  # prefill gave the first
         )
 
+    def _check_sound(self) -> None:
+        if self._error:
+            raise self._error
+
     def _run(self) -> Iterator[Event]:
         try:
             for token in self._generation:
@@ -152,6 +160,9 @@ class Reply:
             yield from map(self._note, self._reader.finish())
             reason = "stop" if self._reader.stopped else self._generation.finish_reason
             self.finish_reason = "tool_calls" if self.tool_calls and reason == "stop" else reason
+        except Exception as error:
+            self._error, self.finish_reason = error, "error"
+            raise
         finally:
             self.close()
 

@@ -8,6 +8,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 
 import numpy as np
 
@@ -35,6 +36,11 @@ def check_whole(name: str, value: object) -> None:
         raise BadInput(f"{name} is {value!r:.40}; use a whole number")
 
 
+def _check_range(name: str, value: float, low: float, high: float) -> None:
+    if not isinstance(value, Real) or not low <= value <= high:
+        raise BadInput(f"{name} is {value!r:.40}; use a number from {low} to {high}")
+
+
 @dataclass(frozen=True)
 class Sampling:
     """Applied in this order: bias and penalties, temperature, top-k, top-p, min-p."""
@@ -53,12 +59,11 @@ class Sampling:
         check_whole("top_k", self.top_k)
         check_whole("seed", self.seed)
         for name, (low, high) in _RANGES.items():
-            if not low <= getattr(self, name) <= high:
-                raise BadInput(
-                    f"{name} is {getattr(self, name)}; use a number from {low} to {high}"
-                )
-        if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
-            raise BadInput("a logit_bias is out of range; use numbers from -100 to 100")
+            _check_range(name, getattr(self, name), low, high)
+        if not isinstance(self.logit_bias, Mapping):
+            raise BadInput(f"logit_bias is {self.logit_bias!r:.40}; map token ids to numbers")
+        for bias in self.logit_bias.values():
+            _check_range("a logit_bias", bias, -100, 100)
 
     def draw(self, logits: Floats, ids: Sequence[int], prompt_length: int) -> int:
         """The token that follows `ids`, of which the first `prompt_length` are the prompt."""

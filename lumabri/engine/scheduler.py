@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lumabri.engine.drafting import Drafter
+from lumabri.engine.errors import ModelClosed
 from lumabri.engine.family import Ends
 from lumabri.engine.prefixes import Conversation, Prefixes
 from lumabri.engine.sampler import Sampling
@@ -26,7 +27,6 @@ CHUNK_ROWS = 512  # of a prompt, in one pass
 _BATCH_JOBS = 16
 _LEAD_TOKENS = 4  # how far a job may run ahead of its reader
 _PATIENCE_S = 0.5  # a pass over a cancelled prompt may take this long, to save its state
-_CLOSED = "the model is closed; load it again"
 
 
 class Token(NamedTuple):
@@ -54,13 +54,16 @@ class Job:
         return self.ids[self.conversation.state.length if self.conversation else 0 :]
 
     @property
-    def has_long_prompt(self) -> bool:
-        """Whether it is still reading a prompt that is worth a progress bar."""
-        return len(self.ids) == self.prompt_length > self.reused + CHUNK_ROWS
-
-    @property
     def prefilling(self) -> bool:
         return self.conversation is None or self.conversation.state.length < len(self.ids) - 1
+
+    def report(self, done: int) -> None:
+        """Follow a prompt that is worth a progress bar. If that fails, so does this job alone."""
+        if len(self.ids) == self.prompt_length > self.reused + CHUNK_ROWS and not self.error:
+            try:
+                self.progress("Reading the prompt", done, self.prompt_length)
+            except Exception as error:
+                self.error, self.end = error, "error"
 
 
 class _Turn(NamedTuple):
@@ -146,12 +149,12 @@ class Scheduler:
         with self._exclusive():
             with self._changed:  # so that a job is either refused or discarded
                 self._closed = True
-            self._discard(self._jobs, LumabriError(_CLOSED))
+            self._discard(self._jobs, ModelClosed())
             self._prefixes.clear()
 
     def _check_open(self) -> None:
         if self._closed:
-            raise LumabriError(_CLOSED)
+            raise ModelClosed()
 
     def _exclusive(self) -> AbstractContextManager[None]:
         with self._changed:
@@ -226,8 +229,7 @@ class Scheduler:
             job.conversation = self._prefixes.take(job.ids, running)
             job.reused = job.conversation.state.length
         unseen = job.unseen
-        if job.has_long_prompt:
-            job.progress("Reading the prompt", len(job.ids) - len(unseen), len(job.ids))
+        job.report(len(job.ids) - len(unseen))
         if len(unseen) > CHUNK_ROWS:
             return _Turn(job, job.conversation, unseen[:CHUNK_ROWS], [], 0)
         room = min(EXACT_REWIND - 1, job.last_length - len(job.ids) - 1)
@@ -236,11 +238,10 @@ class Scheduler:
 
     def _accept(self, turn: _Turn, logits: list[Floats], pass_s: float) -> None:
         """Draw as if there were no draft. A guess that matches has its next logits ready."""
-        job, before = turn.job, len(turn.job.ids)
+        job = turn.job
         if not logits:
             return
-        if job.has_long_prompt:
-            job.progress("Reading the prompt", before, before)
+        job.report(job.prompt_length)
         for row, guess in zip(logits, [*turn.draft, None], strict=True):
             token = job.sampling.draw(row, job.ids, job.prompt_length)
             job.ids.append(token)
@@ -251,7 +252,7 @@ class Scheduler:
                 break
         turn.conversation.state.rewind(len(job.ids) - 1)
         if job.drafter and len(turn.rows) == turn.wanted:
-            job.drafter.observe(len(turn.draft), len(job.ids) - before - 1, pass_s)
+            job.drafter.observe(len(turn.draft), pass_s)
 
     def _run_turns(self, turns: list[_Turn], give_up_at: float) -> Carry:
         ids = [token for turn in turns for token in turn.rows]

@@ -25,7 +25,7 @@ def spend(prompt, reply, row_cost, limit=15):
         assert len(draft) <= room
         wrong = (n for n, guess in enumerate(draft) if guess != text[length + n])
         accepted = next(wrong, len(draft))
-        drafter.observe(len(draft), accepted, 1 + row_cost * len(draft))
+        drafter.observe(len(draft), 1 + row_cost * len(draft))
         length, passes, rows = length + accepted + 1, passes + 1, rows + len(draft) + 1
     return Spent(passes, rows, passes + row_cost * (rows - passes))
 

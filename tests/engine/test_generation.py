@@ -135,6 +135,19 @@ def test_a_failed_pass_spares_a_reply_that_only_ran_it_for_another(pack, generat
         next(first)
 
 
+@pytest.mark.parametrize("fails_at", [0, 600])
+def test_a_progress_that_raises_fails_only_its_own_reply(pack, generator, fails_at):
+    def progress(label, done, total):
+        if done == fails_at:
+            raise ZeroDivisionError
+
+    bystander = generator.generate([9, 9], WARM, 12)
+    next(bystander)
+    with pytest.raises(ZeroDivisionError):
+        next(generator.generate(PROMPT * 6, WARM, progress=progress))
+    assert finish(bystander) == alone(pack, [9, 9])
+
+
 @pytest.mark.parametrize("kind", [Unavailable, Tainted])
 def test_a_failed_reply_does_not_keep_its_model_alive(pack, kind):
     layers = WatchedLayers(pack)
@@ -173,7 +186,7 @@ def test_a_failed_audit_discards_every_state(generator, layers):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "message"), [([], "empty"), ([288], "no token 288"), ([1] * 50, "raise --ctx")]
+    ("prompt", "message"), [([], "empty"), ([288], "no token 288"), ([1] * 50, "with --ctx")]
 )
 def test_a_bad_prompt(pack, prompt, message):
     with pytest.raises(BadInput, match=message):

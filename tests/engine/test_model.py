@@ -1,5 +1,6 @@
 import hashlib
 import json
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import pytest
 
 import lumabri
 from lumabri.engine.fixture import write_fixture
+from lumabri.engine.layers import LocalLayers
 from lumabri.engine.model import ContextFull
 from lumabri.engine.text.events import Scored
 from tests.support.conversations import MULTI_TURN, TOOLS
@@ -133,6 +135,15 @@ def test_a_full_context_drops_whole_turns_and_keeps_the_system_message(model):
         ({"logprobs": 2.0}, "logprobs is 2.0; use a whole number"),
         ({"seed": 1.0}, "seed is 1.0; use a whole number"),
         ({"logit_bias": {"5": 1}}, "a token id is '5'; use a whole number"),
+        ({"temperature": "1"}, "temperature is '1'; use a number"),
+        ({"logit_bias": {5: "1"}}, "logit_bias is '1'; use a number"),
+        ({"logit_bias": [5]}, "map token ids to numbers"),
+        ({"stop": 5}, "give up to 16 strings"),
+        ({"stop": [5]}, "give up to 16 strings"),
+        ({"max_new": "5"}, "max_new is '5'; use a whole number"),
+        ({"date": 5}, "YYYY-MM-DD"),
+        ({"progress": True}, "give a function"),
+        ({"tools": 5}, "give a list"),
         ({"tools": TOOLS}, "tools are not supported for this granitemoe model"),
         ({"thinking": True}, "cannot be turned on"),
         ({"thinking": "high"}, "no reasoning effort 'high'"),
@@ -142,6 +153,31 @@ def test_a_full_context_drops_whole_turns_and_keeps_the_system_message(model):
 def test_a_bad_option_is_named(model, options, cause):
     with pytest.raises(lumabri.BadInput, match=cause):
         model.chat(HELLO, **options)
+
+
+@pytest.mark.parametrize("method", ["complete", "encode", "logits"])
+def test_a_prompt_of_the_wrong_type_is_refused(model, method):
+    with pytest.raises(lumabri.BadInput, match="is 5; give"):
+        getattr(model, method)(5)
+
+
+def test_logits_fill_the_context_and_no_more(model):
+    assert len(model.logits([1] * 400)) == 400
+    with pytest.raises(ContextFull, match="401 tokens"):
+        model.logits([1] * 401)
+
+
+def test_a_failed_reply_never_passes_for_a_finished_one(model, monkeypatch):
+    def confirm(self):
+        monkeypatch.undo()
+        raise lumabri.Tainted("a liar")
+
+    monkeypatch.setattr(LocalLayers, "confirm", confirm)
+    reply = model.chat(HELLO, max_new=3, **ENDLESS)
+    for use in (reply.read, reply.read, reply.events, lambda: list(reply), lambda: reply.message):
+        with pytest.raises(lumabri.Tainted):
+            use()
+    assert reply.summary().finish_reason == "error"
 
 
 def test_a_huge_prompt_is_refused_or_dropped_without_being_tokenized(model):
@@ -177,3 +213,23 @@ def test_the_publisher_sets_the_default_sampling(tmp_path, model):
         default = tuned.chat(HELLO, max_new=20, **ENDLESS).read()
     assert default == model.chat(HELLO, max_new=20, temperature=5, top_k=40, **ENDLESS).read()
     assert default != model.chat(HELLO, max_new=20, **ENDLESS).read()
+
+
+@pytest.mark.parametrize(
+    ("published", "meant"),
+    [({"top_k": -1, "top_p": 0.5}, {"top_p": 0.5}), ({"top_k": 2.0, "top_p": 9}, {"top_k": 2})],
+)
+def test_a_default_that_the_sampler_would_refuse_fails_no_reply(tmp_path, model, published, meant):
+    folder = write_fixture(tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps(published))
+    with lumabri.load(folder) as tuned:
+        default = tuned.chat(HELLO, max_new=20, **ENDLESS).read()
+    assert default == model.chat(HELLO, max_new=20, **meant, **ENDLESS).read()
+
+
+@pytest.mark.parametrize(
+    ("path", "name"), [("models--o--tiny/snapshots/abc123", "tiny"), ("my/snapshots/May", "May")]
+)
+def test_a_snapshot_in_the_hubs_cache_has_its_models_name(pack_dir, tmp_path, path, name):
+    with lumabri.load(shutil.copytree(pack_dir, tmp_path / path)) as model:
+        assert model.name == name

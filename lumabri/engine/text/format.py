@@ -3,9 +3,11 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from lumabri.engine.sampler import Sampling
 from lumabri.engine.text.dialects import choose_dialect
 from lumabri.engine.text.messages import Conversation, check_text, map_strings
 from lumabri.engine.text.template import Template
@@ -30,13 +32,9 @@ class Format:
     """Writes prompts, and knows the publisher's stop tokens and sampling."""
 
     def __init__(self, files: Bytes, family: str, config: Mapping[str, Any]) -> None:
-        settings = _read_json(files, "tokenizer_config.json")
-        generation = _read_json(files, "generation_config.json")
-        self.sampling = {
-            name: generation[name]
-            for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-            if isinstance(generation.get(name), int | float)
-        }
+        settings = read_json(files, "tokenizer_config.json")
+        generation = read_json(files, "generation_config.json")
+        self.sampling = _usable_sampling(generation)
         self._family = family
         self._named_tokens = _named_tokens(settings)
         source = _template_source(files, settings)
@@ -128,13 +126,27 @@ def _read(files: Bytes, name: str, limit_bytes: int = MAX_HEADER_BYTES) -> bytes
     return files.read(Extent(name, 0, size))
 
 
-def _read_json(files: Bytes, name: str) -> dict[str, Any]:
+def read_json(files: Bytes, name: str) -> dict[str, Any]:
+    """A model's file of bounded size. One that is missing is empty."""
     try:
         if isinstance(value := json.loads(_read(files, name) or b"{}"), dict):
             return value
     except (ValueError, RecursionError):
         pass
     raise BadInput(f"{name} is not a JSON object; fetch it again")
+
+
+def _usable_sampling(generation: Mapping[str, Any]) -> dict[str, Any]:
+    """The publisher's defaults, less any that only another engine takes, such as a top_k of -1."""
+    usable = {}
+    for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"):
+        value: Any = generation.get(name)
+        if name == "top_k" and isinstance(value, float) and value.is_integer():
+            value = int(value)
+        with suppress(BadInput):
+            Sampling(**{name: value})
+            usable[name] = value
+    return usable
 
 
 def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
@@ -149,7 +161,7 @@ def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
 def _template_source(files: Bytes, settings: Mapping[str, Any]) -> str | None:
     if (source := _read(files, "chat_template.jinja")) is not None:
         return source.decode("utf-8-sig", "replace")
-    stored = _read_json(files, "chat_template.json") or settings
+    stored = read_json(files, "chat_template.json") or settings
     templates = stored.get("chat_template")
     for entry in templates if isinstance(templates, list) else [templates]:
         match entry:

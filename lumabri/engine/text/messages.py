@@ -1,5 +1,6 @@
 """Conversations in OpenAI's shape: checked, and brought to the one form that templates expect."""
 
+import datetime
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 
 from lumabri.errors import BadInput
 from lumabri.limits import MAX_CONVERSATION_BYTES, MAX_NESTING
+from lumabri.settings import iso_date
 
 Message = dict[str, Any]
 Tool = dict[str, Any]
@@ -32,7 +34,17 @@ class Conversation:
     effort: str | None = None
 
 
+def check_date(date: str | None) -> str:
+    """By default, today in UTC."""
+    try:
+        return iso_date(str(date or datetime.datetime.now(datetime.UTC).date()))
+    except ValueError as error:
+        raise BadInput(f"the date is {date!r:.40}; {error}") from None
+
+
 def check_text(text: str) -> str:
+    if not isinstance(text, str):
+        raise BadInput(f"the text is {text!r:.40}; give a string")
     try:
         size_bytes = len(text.encode())
     except UnicodeEncodeError:
@@ -58,6 +70,8 @@ def map_strings(value: Any, change: Callable[[str], str], depth: int = 0) -> Any
 
 
 def check_tools(tools: Sequence[Mapping[str, Any]]) -> list[Tool]:
+    if not isinstance(tools, list | tuple):
+        raise BadInput('tools is not a list; give a list like [{"function": {"name": …}}]')
     checked: list[Tool] = map_strings(tools, check_text)
     for index, tool in enumerate(checked):
         _function(tool, f"tools[{index}]")

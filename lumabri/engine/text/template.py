@@ -9,8 +9,9 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from lumabri.engine.errors import ModelClosed
 from lumabri.engine.text.controls import QUOTE
-from lumabri.errors import BadInput, LumabriError
+from lumabri.errors import BadInput
 from lumabri.limits import MAX_CONVERSATION_BYTES, MAX_TEMPLATE_CPU_S, MAX_TEMPLATE_MEMORY_BYTES
 
 
@@ -32,7 +33,7 @@ class Template:
         """The prompt. `date` is what `strftime_now` takes for today."""
         with self._lock:
             if self._closed:
-                raise LumabriError("the model is closed; load it again")
+                raise ModelClosed()
             if self._process.poll() is not None:
                 self._stop()
                 self._start()
