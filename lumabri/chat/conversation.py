@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from lumabri.chat.voice import Message, Outcome
+from lumabri.chat.voice import Outcome
+from lumabri.engine.text.messages import Message
 
 
 @dataclass
@@ -39,7 +40,7 @@ class Conversation:
 
     def take_back(self) -> str | None:
         """The last question, with its answer forgotten."""
-        while self.unanswered is None and self.turns:
+        while self.unanswered is None and any(turn["role"] == "user" for turn in self.turns):
             if (message := self.turns.pop())["role"] == "user":
                 self.unanswered = message["content"]
         return self.unanswered

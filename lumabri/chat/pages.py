@@ -9,7 +9,8 @@ from rich.text import Text
 from lumabri.chat.inert import inert
 from lumabri.chat.markdown import Block
 from lumabri.chat.report import facts, footer, time_spent
-from lumabri.chat.voice import Message, Outcome
+from lumabri.chat.voice import Outcome
+from lumabri.engine.text.messages import Message
 
 _BAR_WIDTH = 24
 _KEYS = {

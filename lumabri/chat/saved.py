@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from lumabri.chat.voice import Message
 from lumabri.disk import disk_errors, write_whole
+from lumabri.engine.text.messages import Message
 from lumabri.errors import BadInput
 from lumabri.settings import typed_path
 

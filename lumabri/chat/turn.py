@@ -6,8 +6,9 @@ import threading
 from lumabri.chat.display import Display
 from lumabri.chat.keyboard import on_interrupt
 from lumabri.chat.report import count, footer, peers_used
-from lumabri.chat.voice import Message, Outcome, Speech, Voice
+from lumabri.chat.voice import Outcome, Speech, Voice
 from lumabri.engine.text.events import Answer, Reasoning
+from lumabri.engine.text.messages import Message
 
 _TICK_S = 0.1
 

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from lumabri.engine.text.events import Answer, Event
+from lumabri.engine.text.messages import Message
 from lumabri.telemetry import Progress
 
 if TYPE_CHECKING:
@@ -12,8 +13,6 @@ if TYPE_CHECKING:
     from lumabri.engine.reply import Summary
     from lumabri.mount.colibri import Engine
     from lumabri.swarm.connect import Swarm
-
-Message = dict[str, Any]
 
 
 @dataclass(frozen=True)
