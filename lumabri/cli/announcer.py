@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import click
 
-from lumabri.cli.invite import save_invitations
+from lumabri.cli.own_swarm import save_invitations
 from lumabri.peer.node import Node
 from lumabri.peer.publisher import Publisher
 from lumabri.peer.role import Role

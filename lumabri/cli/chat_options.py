@@ -20,14 +20,14 @@ _TALK_FLAGS = (
 )
 _SAMPLING_FLAGS = {
     "max-new": (click.IntRange(1), "N", "The most tokens in a reply."),
-    "temperature": (click.FloatRange(0), "T", "0 always takes the likeliest token."),
-    "top-p": (click.FloatRange(0, 1, min_open=True), "P", "Draw from this much probability."),
-    "top-k": (click.IntRange(0), "N", "Draw from this many tokens; 0 is all."),
-    "min-p": (click.FloatRange(0, 1), "P", "Skip tokens below this share of the likeliest."),
+    "temperature": (click.FLOAT, "T", "0 always takes the likeliest token."),
+    "top-p": (click.FLOAT, "P", "Draw from this much probability."),
+    "top-k": (click.INT, "N", "Draw from this many tokens; 0 is all."),
+    "min-p": (click.FLOAT, "P", "Skip tokens below this share of the likeliest."),
     "presence-penalty": (click.FLOAT, "X", "Discourage tokens that have appeared."),
     "frequency-penalty": (click.FLOAT, "X", "Discourage tokens for each appearance."),
     "repetition-penalty": (click.FLOAT, "X", "Scale down tokens that have appeared; 1 is off."),
-    "seed": (click.IntRange(0), "N", "With the same --date, gives the same reply anywhere."),
+    "seed": (click.INT, "N", "With the same --date, gives the same reply anywhere."),
     "thinking": (click.STRING, "on|off|EFFORT", "Whether a model that can reason does."),
 }
 _EXTRA_FLAGS = (
@@ -85,6 +85,7 @@ def talk_options(function: Callback) -> Callback:
     ) -> None:
         names = (name.replace("-", "_") for name in _SAMPLING_FLAGS)
         sampling = {name: value for name in names if (value := flags.pop(name)) is not None}
+        _check_sampling(sampling)
         if thinking := sampling.get("thinking", "").lower():
             sampling["thinking"] = {"on": True, "off": False}.get(thinking, thinking)
         function(talk=Talk(prompt, system, json, plain, sampling), **flags)
@@ -94,6 +95,13 @@ def talk_options(function: Callback) -> Callback:
         for name, (kind, metavar, purpose) in _SAMPLING_FLAGS.items()
     ]
     return with_flags(command, [*_TALK_FLAGS, *sampling_flags])
+
+
+def _check_sampling(given: dict[str, Any]) -> None:
+    """Opening the model may take hours, so have the sampler refuse its options before that."""
+    from lumabri.engine.sampler import Sampling
+
+    Sampling(**{field.name: given[field.name] for field in fields(Sampling) if field.name in given})
 
 
 def extra_options(function: Callback) -> Callback:

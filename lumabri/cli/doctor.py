@@ -3,7 +3,8 @@
 import click
 
 from lumabri.chat.inert import inert
-from lumabri.cli.invite import swarm_settings
+from lumabri.cli.options import pubkey_option
+from lumabri.cli.own_swarm import swarm_settings
 from lumabri.cli.progress import show_progress
 from lumabri.errors import LumabriError
 from lumabri.swarm.checkup import check_up
@@ -12,7 +13,7 @@ from lumabri.swarm.checkup import check_up
 @click.command()
 @click.option("--tracker", metavar="H:P", help="The swarm.  [default: the one served here]")
 @click.option("--model", metavar="NAME", help="Which of the swarm's models.")
-@click.option("--pubkey", metavar="SPEC", help="The operator's keys: hex, a list or a file.")
+@pubkey_option
 def command(tracker: str | None, model: str | None, pubkey: str | None) -> None:
     """Try each step of joining a swarm, and name any that fails, with its remedy."""
     failed = []

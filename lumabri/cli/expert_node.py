@@ -6,7 +6,13 @@ import click
 
 from lumabri.cli import serve
 from lumabri.cli.holding import holding_options
-from lumabri.cli.options import device_option
+from lumabri.cli.options import (
+    device_option,
+    lenient_quant_option,
+    listen_option,
+    metrics_option,
+    pubkey_option,
+)
 from lumabri.errors import BadInput
 from lumabri.peer.budget import Holding
 from lumabri.rpc.address import Address
@@ -21,14 +27,14 @@ _PORT = click.IntRange(_LOWEST_PORT, 65535)
 @click.option("--tracker", metavar="TRACKERS", help="Addresses or invitations, or @FILE of them.")
 @click.option("--model-name", metavar="NAME", help="The model's name in the swarm.")
 @click.option("--model", metavar="DIR", help="A copy of the model, to read instead of fetching.")
-@click.option("--quant", metavar="Q", help="The swarm's weight format, if DIR must be packed.")
-@click.option("--pubkey", metavar="SPEC", help="The operator's keys: hex, a list or a file.")
+@lenient_quant_option
+@pubkey_option
 @holding_options
 @device_option
 @click.option("--port", type=_PORT, metavar="P", help="Serve experts here.  [default: a free port]")
-@click.option("--listen", metavar="ADDR", help="Accept connections here only.  [default: all]")
+@listen_option
 @click.option("--advertise", metavar="HOST[:P]", help="This port, as others reach it.")
-@click.option("--metrics", metavar="[HOST:]PORT", help="Serve Prometheus metrics.")
+@metrics_option
 def command(
     tracker: str | None, holding: Holding, port: int | None, advertise: str | None, **flags: object
 ) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from lumabri.cli.pack import quant_option
+from lumabri.cli.options import quant_option
 from lumabri.cli.progress import show_progress
 from lumabri.engine.fixture import real, tiny, write_fixture
 from lumabri.engine.fixture.random_pack import write_random_pack

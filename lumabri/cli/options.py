@@ -1,4 +1,4 @@
-"""The flags by which `chat` and `api` choose a model, here or on a swarm."""
+"""The flags that verbs share, and those by which `chat` and `api` choose a model."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import lumabri
+from lumabri.engine.layout import QUANTS
 from lumabri.errors import BadInput
 from lumabri.settings import Settings
 from lumabri.telemetry import Progress
@@ -22,18 +23,27 @@ device_option = click.option(
     type=click.Choice(["cpu", "cuda"], case_sensitive=False),
     help="What runs this machine's experts; cuda is experimental.  [default: cpu]",
 )
+pubkey_option = click.option(
+    "--pubkey", metavar="SPEC", help="The operator's keys: hex, a list or a file."
+)
+listen_option = click.option(
+    "--listen", metavar="ADDR", help="Accept connections here only.  [default: all]"
+)
+metrics_option = click.option("--metrics", metavar="[HOST:]PORT", help="Serve Prometheus metrics.")
+_quant = functools.partial(
+    click.option, "--quant", help="The format to pack weights in.  [default: q8]"
+)
+quant_option = _quant(type=click.Choice(list(QUANTS), case_sensitive=False))
+# `sign` and `expert_node` take any word, which matters only if they come to pack.
+lenient_quant_option = _quant(metavar="Q")
 
 _FLAGS = (
     click.option("--local", metavar="DIR|HUB_ID", help="Run this model on this machine alone."),
-    click.option(
-        "--quant",
-        type=click.Choice(["q8", "q4", "f32"], case_sensitive=False),
-        help="The weight format of a --local model.  [default: q8]",
-    ),
+    quant_option,
     device_option,
     click.option("--tracker", metavar="H:P", help="The swarm: an address or an invitation."),
     click.option("--model", metavar="NAME", help="Which of the swarm's models."),
-    click.option("--pubkey", metavar="SPEC", help="The operator's keys: hex, a list or a file."),
+    pubkey_option,
     click.option(
         "--experts",
         type=click.Choice(["auto", "remote", "local"], case_sensitive=False),

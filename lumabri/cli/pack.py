@@ -5,16 +5,10 @@ from pathlib import Path
 import click
 
 from lumabri import kernels
+from lumabri.cli.options import quant_option
 from lumabri.cli.progress import show_progress
-from lumabri.engine.layout import QUANTS
 from lumabri.engine.packing import ensure_pack
 from lumabri.settings import Settings
-
-quant_option = click.option(
-    "--quant",
-    type=click.Choice(list(QUANTS), case_sensitive=False),
-    help="The weights' format.  [default: q8]",
-)
 
 
 @click.command()

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from lumabri.cli.options import pubkey_option
 from lumabri.cli.progress import show_progress
 from lumabri.errors import BadInput
 from lumabri.mount.command import run_command
@@ -17,7 +18,7 @@ from lumabri.telemetry import Tally, no_progress
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--tracker", metavar="H:P", help="The swarm: an address or an invitation.")
 @click.option("--model", metavar="NAME", help="Which of the swarm's models.")
-@click.option("--pubkey", metavar="SPEC", help="The operator's keys: hex, a list or a file.")
+@pubkey_option
 @click.option(
     "--vroot",
     type=click.Path(file_okay=False, path_type=Path),

@@ -11,10 +11,16 @@ import click
 
 from lumabri.cli.announcer import Announcer
 from lumabri.cli.holding import holding_options
-from lumabri.cli.options import device_option
+from lumabri.cli.options import (
+    device_option,
+    listen_option,
+    metrics_option,
+    pubkey_option,
+    quant_option,
+)
 from lumabri.cli.progress import show_progress
 from lumabri.cli.service import allow_many_connections, export_metrics, start_log, stop_on_signals
-from lumabri.engine.device import spare_vram_bytes
+from lumabri.engine.device import check_device
 from lumabri.errors import BadInput
 from lumabri.peer.budget import Holding
 from lumabri.peer.duties import Donating, Publishing
@@ -35,15 +41,11 @@ log = logging.getLogger(__name__)
 @click.command()
 @click.option("--model", metavar="DIR|HUB_ID", help="What to serve; with --donate, where to store.")
 @click.option("--model-name", metavar="NAME", help="The model's name in the swarm.")
-@click.option(
-    "--quant",
-    type=click.Choice(["q8", "q4", "f32"], case_sensitive=False),
-    help="The weight format.  [default: q8]",
-)
+@quant_option
 @click.option("--as-files", is_flag=True, help="Serve a checkpoint as it is, without packing.")
 @click.option("--key", type=_FILE, multiple=True, help="Sign with this secret key; repeatable.")
 @click.option("--signature", type=_FILE, multiple=True, help="From `lumabri sign`; repeatable.")
-@click.option("--pubkey", metavar="SPEC", help="The operator's keys: hex, a list or a file.")
+@pubkey_option
 @click.option("--no-exec", is_flag=True, help="Serve the model's bytes, and run no expert.")
 @click.option("--tracker-only", is_flag=True, help="Run a tracker and its relay, with no model.")
 @click.option("--join", metavar="TRACKERS", help="Addresses or invitations, or @FILE of them.")
@@ -59,9 +61,9 @@ log = logging.getLogger(__name__)
     help="The tracker takes P, bytes P+1 and experts P+2; 0 takes free ports.  "
     f"[default: {DEFAULT_PORT}, or 0 with --join]",
 )
-@click.option("--listen", metavar="ADDR", help="Accept connections here only.  [default: all]")
+@listen_option
 @click.option("--advertise", metavar="HOST[:P]", help="This machine, as others reach it.")
-@click.option("--metrics", metavar="[HOST:]PORT", help="Serve Prometheus metrics.")
+@metrics_option
 def command(
     join: str | None,
     pubkey: str | None,
@@ -84,10 +86,11 @@ def command(
     stop_on_signals()
     start_log()
     allow_many_connections()
-    settings = Settings.load(tracker=refuse_token(join) or None, pubkey=pubkey, device=device)
+    tracker = refuse_token(join) or None
+    settings = Settings.load(tracker=tracker, pubkey=pubkey, device=device, listen=listen)
     duty = _duty(settings, joins=join is not None, **flags)
     if duty and duty.holding is not None:
-        spare_vram_bytes(settings)  # packing and fetching may take hours, so fail before them
+        check_device(settings, duty.quant)
     elif device == "cuda":
         raise BadInput("this server runs no expert; leave out --device, or give a donor --hold")
     if hosts_tracker := join is None and not isinstance(duty, Donating):
@@ -99,7 +102,7 @@ def command(
     if not settings.encrypt:
         log.warning("LUMABRI_ENCRYPT=0: traffic is in clear, and no peer's key is checked")
     port = (DEFAULT_PORT if hosts_tracker else 0) if port is None else port
-    listen = _interface(listen) if listen else EVERY_INTERFACE
+    listen = _interface(settings.listen) if settings.listen else EVERY_INTERFACE
     outside = Address.parse(advertise, port) if advertise else None
 
     with ExitStack() as stack:

@@ -7,7 +7,7 @@ from dataclasses import asdict
 import click
 
 from lumabri.chat.inert import inert
-from lumabri.cli.invite import swarm_settings
+from lumabri.cli.own_swarm import swarm_settings
 from lumabri.cli.progress import show_progress
 from lumabri.errors import Unavailable
 from lumabri.swarm.census import Census, Coverage, take_census

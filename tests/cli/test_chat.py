@@ -119,8 +119,12 @@ def test_a_full_context_drops_the_oldest_turns_and_says_so(pack_dir, run, tmp_pa
         ("--local {pack} --donate 1", "--role disk"),
         ("--local {pack} --engine e --seed 1", "cannot honour --seed"),
         ("--local {pack} --ctx 4", "--ctx"),
-        ("--local {pack} --date tomorrow", "YYYY-MM-DD"),
-        ("--local {pack} --temperature nan", "temperature"),
+        # These are refused before the model is looked for.
+        ("--local ./nowhere --date tomorrow", "YYYY-MM-DD"),
+        ("--local ./nowhere --temperature nan", "temperature is nan"),
+        ("--local ./nowhere --presence-penalty 3", "from -2 to 2"),
+        ("--local ./nowhere --repetition-penalty 0", "from 0.01 to 100"),
+        ("--local ./nowhere --quant f32 --device cuda", "f32"),
     ],
 )
 def test_bad_input_names_its_remedy(pack_dir, run, flags, complaint):
@@ -128,6 +132,11 @@ def test_bad_input_names_its_remedy(pack_dir, run, flags, complaint):
     result = run("chat", "--prompt", "Hello", *flags.format(**values).split())
     assert (result.returncode, result.stdout) == (1, "")
     assert complaint.format(**values) in result.stderr
+
+
+def test_a_negative_seed_repeats_a_reply_as_any_other(pack_dir, run):
+    flags = ("--prompt", "Hi", "--seed", -7, "--max-new", 1, "--json")
+    assert json.loads(run("chat", "--local", pack_dir, *flags).stdout)["seed"] == -7
 
 
 def test_a_script_stops_at_an_unknown_command(pack_dir, run):
