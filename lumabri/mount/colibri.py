@@ -4,8 +4,6 @@ Such an engine streams the model's files through the shim and computes on this m
 runs on a peer, and its arithmetic is its own, outside Lumabri's numeric contract.
 """
 
-import datetime
-import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -15,17 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from lumabri.engine.text.controls import CUT, QUOTE
-from lumabri.engine.text.format import Format
-from lumabri.engine.text.messages import Conversation, Message, check_messages
+from lumabri.engine.text.format import Format, read_json
+from lumabri.engine.text.messages import Conversation, Message, check_date, check_messages
 from lumabri.errors import BadInput
-from lumabri.limits import MAX_HEADER_BYTES
 from lumabri.mount.engine_kinds import choose_kind
 from lumabri.mount.engine_process import EngineProcess
 from lumabri.mount.engine_reply import EngineReply
 from lumabri.mount.mount import mount_model
 from lumabri.settings import Settings
 from lumabri.store.folder import Folder
-from lumabri.store.source import Bytes, Extent
+from lumabri.store.source import Bytes
 from lumabri.telemetry import Progress, Tally, no_progress
 
 _CAP = 16  # experts that the engine keeps in RAM, per layer
@@ -119,14 +116,8 @@ def open_engine(
 
 
 def _read_config(files: Bytes) -> dict[str, Any]:
-    size = files.sizes.get("config.json", 0)
-    try:
-        if 0 < size <= MAX_HEADER_BYTES:
-            match json.loads(files.read(Extent("config.json", 0, size))):
-                case {"model_type": str()} as config:
-                    return dict(config)
-    except (ValueError, RecursionError):
-        pass
+    if isinstance((config := read_json(files, "config.json")).get("model_type"), str):
+        return config
     raise BadInput(
         "the model has no config.json with a model_type; "
         "use a folder that was converted for Colibri, served as plain files"
@@ -135,8 +126,7 @@ def _read_config(files: Bytes) -> dict[str, Any]:
 
 def _template_writer(text_format: Format, date: str | None) -> Callable[[list[Message]], bytes]:
     def write(messages: list[Message]) -> bytes:
-        today = datetime.datetime.now(datetime.UTC).date().isoformat()
-        prompt = text_format.write(Conversation(messages, [], date or today))
+        prompt = text_format.write(Conversation(messages, [], check_date(date)))
         # The engine tokenises for itself. Only a character inside it, here a zero-width space,
         # can keep text that spells a control token from becoming one.
         return prompt.replace(QUOTE, "\u200b").replace(CUT, "").encode()

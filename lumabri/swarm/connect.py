@@ -63,8 +63,7 @@ def open_swarm(
         mirror = open_model(directory, settings.model, settings, tally, progress)
         name = stack.enter_context(closing(mirror)).version.name
         pack = Pack(mirror)
-        ram_bytes = None if settings.ram_gb is None else int(settings.ram_gb * 1e9)
-        local = stack.enter_context(closing(LocalExperts(pack, ram_bytes)))
+        local = stack.enter_context(closing(LocalExperts(pack, settings.ram_bytes)))
         runner: Experts = local
         table = ReplicaTable(directory, name, pack, settings)
         if experts != "local":

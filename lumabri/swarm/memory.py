@@ -14,8 +14,8 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 def spare_ram_bytes(settings: Settings) -> int:
     """The RAM for weights: `LUMABRI_RAM_GB`, or else what is free beyond the owner's share."""
-    if settings.ram_gb is not None:
-        return int(settings.ram_gb * 1e9)
+    if settings.ram_bytes is not None:
+        return settings.ram_bytes
     memory = psutil.virtual_memory()
     free_bytes = memory.available - int(_OWNER_SHARE * memory.total)
     # On a machine that is already short, a little is better than nothing.
