@@ -16,5 +16,9 @@ class Unavailable(LumabriError):
     """Something that the request needs cannot be reached now."""
 
 
+class Misnamed(Unavailable):
+    """Nothing has the name or port that was given, so waiting is unlikely to help."""
+
+
 class Tainted(LumabriError):
     """A peer's result proved wrong, so whatever was computed since may be wrong too."""

@@ -37,6 +37,12 @@ def fingerprint_of(pack: Pack) -> Fingerprint:
     }
 
 
+def required(fingerprint: Fingerprint, allow_skew: bool) -> Fingerprint:
+    """What a chatter asks of an executor: the same, but for the digest if it allows skew."""
+    waived = "digest" if allow_skew else None
+    return {name: value for name, value in fingerprint.items() if name != waived}
+
+
 def check_fingerprint(executor: Fingerprint, chatter: Fingerprint) -> None:
     """Raise `Mismatch` for the first field that differs. A chatter waives one by omitting it."""
     for name, remedy in _REMEDIES.items():

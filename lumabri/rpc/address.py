@@ -6,7 +6,7 @@ import re
 import socket
 from typing import NamedTuple
 
-from lumabri.errors import BadInput, Unavailable
+from lumabri.errors import BadInput, Misnamed
 
 DEFAULT_PORT = 7300
 
@@ -45,7 +45,7 @@ def resolve(host: str) -> list[str]:
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
-        raise Unavailable(f"cannot resolve {host}; check the name, and the network") from None
+        raise Misnamed(f"cannot resolve {host}; check the name, and the network") from None
     return list(dict.fromkeys(str(address[0]) for *_, address in found))
 
 

@@ -8,7 +8,7 @@ import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from lumabri.errors import BadInput, Unavailable
+from lumabri.errors import BadInput, Misnamed, Unavailable
 from lumabri.limits import MAX_MESSAGE_BYTES
 from lumabri.rpc import tls
 from lumabri.rpc.access import Prover, audience, token_proof
@@ -42,7 +42,7 @@ _TRACKER_PATIENCE_MS = 20_000
 _RELAYED_PATIENCE_MS = 100_000
 
 
-class WrongPort(Unavailable):
+class WrongPort(Misnamed):
     """A Lumabri server answered, but not as a tracker."""
 
 
@@ -77,8 +77,8 @@ class Dialer:
     def tracker(self, invitation: Invitation) -> Link:
         """Learn the tracker's key, check it against the pins, and only then speak to it."""
         address = invitation.address
-        with connect(address) as connection:
-            reached = Address(connection.getpeername()[0], address.port)
+        connection, reached = connect(address)
+        with connection:
             if self._settings.encrypt:
                 key = tls.presented_key(connection, address)
                 self._pins.check_tracker(address, key, invitation.pin)
@@ -96,7 +96,14 @@ class Dialer:
     def relayed(self, tracker: Callable[[], Link], target: Target) -> Link:
         key = target.peer_key
         self._pins.check_peer(None, key)
-        relay, tunnel = tracker().address, Tunnel(lambda: tracker().channel, target)
+        relay = tracker().address
+        try:
+            tunnel = Tunnel(lambda: tracker().channel, target)
+        except OSError as error:
+            raise Unavailable(
+                f"cannot open a loopback port for the relay: {_cause(error)}; "
+                "check `ulimit -n`, and that 127.0.0.1 is up"
+            ) from None
         channel = self._channel(tunnel.address, key, _RELAYED_PATIENCE_MS)
         link = Link(channel, key, relay, tunnel)
         return _answering(link, f"peer {short(key)} through {relay}", CONNECT_TIMEOUT_S)
@@ -123,17 +130,22 @@ class Dialer:
         return grpc.intercept_channel(channel, Prover(proof)) if proof else channel
 
 
-def connect(address: Address) -> socket.socket:
-    """A TCP connection to the first of the host's addresses that takes one."""
+def connect(address: Address) -> tuple[socket.socket, Address]:
+    """A TCP connection to the first of the host's addresses that takes one, and that address."""
     for ip in resolve(address.host):
+        reached = Address(ip, address.port)
         try:
-            return socket.create_connection((ip, address.port), CONNECT_TIMEOUT_S)
+            return socket.create_connection(reached, CONNECT_TIMEOUT_S), reached
         except OSError as error:
-            cause = (error.strerror or "no answer").lower()
+            cause = _cause(error)
     raise Unavailable(
         f"cannot reach the tracker at {address}: {cause}; check the address, that "
         "lumabri-server runs there, and that its firewall opens the port"
     )
+
+
+def _cause(error: OSError) -> str:
+    return (error.strerror or "no answer").lower()
 
 
 def _answering(link: Link, who: str, timeout_s: float, service: str = "") -> Link:

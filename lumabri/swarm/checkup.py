@@ -7,10 +7,8 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 
-import psutil
-
 from lumabri import kernels
-from lumabri.engine.fingerprint import Mismatch, check_fingerprint, fingerprint_of
+from lumabri.engine.fingerprint import Mismatch, check_fingerprint, fingerprint_of, required
 from lumabri.engine.pack import Pack, is_expert_file, is_pack
 from lumabri.errors import LumabriError, Unavailable
 from lumabri.rpc import tls
@@ -22,8 +20,10 @@ from lumabri.settings import Settings
 from lumabri.store.mirror import Mirror
 from lumabri.store.source import Extent
 from lumabri.swarm.census import take_census
-from lumabri.swarm.directory import Directory, Peer
+from lumabri.swarm.directory import Directory
 from lumabri.swarm.files import open_model
+from lumabri.swarm.listing import Peer
+from lumabri.swarm.memory import spare_ram_bytes
 from lumabri.swarm.permits import Permits
 from lumabri.swarm.versions import Trust
 from lumabri.telemetry import Tally
@@ -88,11 +88,11 @@ class _TrackerSteps:
         return f"{self._address.host} is {', '.join(resolve(self._address.host))}"
 
     def _port(self) -> str:
-        connect(self._address).close()
+        connect(self._address)[0].close()
         return f"{self._address} accepts connections"
 
     def _tls(self) -> str:
-        with connect(self._address) as connection:
+        with connect(self._address)[0] as connection:
             self._key = tls.presented_key(connection, self._address)
         return f"{self._address} proves the key {self._key.hex()}"
 
@@ -139,9 +139,7 @@ class _ModelSteps:
 
     def _fingerprints(self) -> str:
         self._pack = Pack(self._mirror)
-        asked = dict(fingerprint_of(self._pack))
-        if self._settings.allow_codegen_skew:
-            del asked["digest"]
+        asked = required(fingerprint_of(self._pack), self._settings.allow_codegen_skew)
         mismatches = []
         for peer in self._directory.peers(self._version.name):
             for holding in (h for h in peer.experts if h.version.root == self._version.root):
@@ -167,7 +165,8 @@ class _ModelSteps:
 
     def _ram(self) -> str:
         need = sum(extent.size for extent in self._dense())
-        return _enough(need, psutil.virtual_memory().available, "close programs, or use --spans")
+        remedy = "close programs, raise LUMABRI_RAM_GB, or use --spans"
+        return _enough(need, spare_ram_bytes(self._settings), remedy)
 
     def _disk(self) -> str:
         need = sum(extent.size for extent in self._dense() if not self._mirror.has(extent))
@@ -191,7 +190,7 @@ class _ModelSteps:
 
 
 def _enough(need_bytes: int, free_bytes: int, remedy: str) -> str:
-    sizes = f"the dense weights need {need_bytes / 1e9:.2f} GB, and {free_bytes / 1e9:.2f} are free"
+    sizes = f"the dense weights need {need_bytes / 1e9:.2f} GB, of {free_bytes / 1e9:.2f} to spare"
     if need_bytes > free_bytes:
         raise LumabriError(f"{sizes}; {remedy}")
     return sizes

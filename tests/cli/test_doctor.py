@@ -6,7 +6,6 @@ import socket
 from dataclasses import replace
 from types import SimpleNamespace
 
-import psutil
 import pytest
 from click.testing import CliRunner
 
@@ -87,7 +86,7 @@ def test_coverage_counts_only_trusted_peers(origin):
 
 
 def test_ram_and_disk(origin, monkeypatch):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=0))
+    monkeypatch.setenv("LUMABRI_RAM_GB", "0")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
     assert [step for step, _ in examine(origin.invitation)[1]] == ["RAM", "disk"]
 

@@ -1,5 +1,6 @@
 import os
 import re
+import select
 import socket
 import ssl
 from concurrent.futures import ThreadPoolExecutor
@@ -121,6 +122,22 @@ def test_a_forwarded_port_with_nothing_behind_it_says_to_check_the_server(nodes)
         closed.bind(("127.0.0.1", 0))
         with DelayLine(closed.getsockname()) as line, pytest.raises(Unavailable, match="running"):
             nodes.directory(f"127.0.0.1:{line.port}").versions()
+
+
+@pytest.mark.parametrize("encrypt", [True, False])
+def test_a_reset_just_after_connecting_is_an_outage(nodes, monkeypatch, encrypt):
+    listener, dial = socket.create_server(("127.0.0.1", 0)), socket.create_connection
+    address = Address(*listener.getsockname())
+
+    def dial_and_be_reset(*arguments):
+        connection = dial(*arguments)
+        listener.close()  # which resets those that wait to be accepted
+        assert select.select([connection], [], [], 60)[0]
+        return connection
+
+    monkeypatch.setattr(socket, "create_connection", dial_and_be_reset)
+    with pytest.raises(Unavailable, match=str(address)):
+        Dialer(nodes.settings(encrypt=encrypt)).tracker(Invitation(address))
 
 
 def test_there_is_no_fallback_in_either_direction(nodes):

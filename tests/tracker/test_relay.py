@@ -1,3 +1,4 @@
+import errno
 import queue
 import socket
 import threading
@@ -59,6 +60,19 @@ class Ends:
 
     def accept(self):
         return self.open(self.stub.Accept, tunnel=next(self.knocks).tunnel)
+
+
+def test_a_caller_that_is_out_of_descriptors_can_try_again(nodes, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    tracker = nodes.tracker()
+    hidden, directory = hidden_peer(nodes, tracker), nodes.directory(tracker)
+    with monkeypatch.context() as patch:
+        patch.setattr(socket, "create_server", refuse)
+        with pytest.raises(Unavailable, match="too many open files"):
+            nodes.connect(directory, hidden)
+    assert nodes.connect(directory, hidden).relayed
 
 
 def test_direct_is_preferred_and_the_relay_is_the_fallback(nodes):
