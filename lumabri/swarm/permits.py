@@ -1,12 +1,10 @@
 """Which peers may compute for this chatter: those that the user trusts, less those caught lying."""
 
 import logging
-import re
-from pathlib import Path
 
 from lumabri.errors import BadInput
-from lumabri.settings import Settings, read_lines, typed_path
-from lumabri.trust.keys import parse_public
+from lumabri.settings import Settings
+from lumabri.trust.keys import read_public_file, read_publics
 
 _log = logging.getLogger(__name__)
 
@@ -20,7 +18,7 @@ class Permits:
         if settings.trusted_peers and not settings.encrypt:
             raise BadInput("a trusted peer's key is proved only by TLS; unset LUMABRI_ENCRYPT=0")
         self.bans_path = settings.home / "banned_peers"
-        self.banned = _read_keys(self.bans_path) if self.bans_path.exists() else set()
+        self.banned = set(read_public_file(self.bans_path) if self.bans_path.exists() else ())
         self.trusted = _trusted(settings.trusted_peers) if settings.trusted_peers else None
 
     def __contains__(self, key: bytes) -> bool:
@@ -40,23 +38,6 @@ class Permits:
 
 
 def _trusted(spec: str) -> set[bytes]:
-    """Keys separated by commas, or a file of keys."""
-    if re.fullmatch(r"[0-9a-fA-F,\s]+", spec):
-        keys = {parse_public(word, "LUMABRI_TRUSTED_PEERS") for word in _words(spec)}
-    else:
-        keys = _read_keys(typed_path(spec))
-    if not keys:
+    if not (keys := set(read_publics(spec, "LUMABRI_TRUSTED_PEERS"))):
         raise BadInput("LUMABRI_TRUSTED_PEERS lists no peer; add what `lumabri peer-key` prints")
     return keys
-
-
-def _read_keys(path: Path) -> set[bytes]:
-    return {
-        parse_public(word, f"{path}, line {number},")
-        for number, line in read_lines(path)
-        for word in _words(line)
-    }
-
-
-def _words(text: str) -> list[str]:
-    return text.replace(",", " ").split()

@@ -1,5 +1,6 @@
 """Ed25519 keys, for operators and for peers. A public key is its 32 bytes."""
 
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 
 from lumabri.disk import disk_errors, write_whole
 from lumabri.errors import BadInput
-from lumabri.settings import read_lines
+from lumabri.settings import read_lines, typed_path
 
 KEY_BYTES = 32
 
@@ -73,6 +74,27 @@ def parse_public(text: str, origin: str) -> bytes:
     if not re.fullmatch(r"[0-9a-fA-F]{64}", text):
         raise BadInput(f"{origin} is not a public key; write its 64 hex digits")
     return bytes.fromhex(text)
+
+
+def read_publics(spec: str, origin: str) -> list[bytes]:
+    """Keys separated by commas, or a file of keys. `origin` names the flag or the variable."""
+    path = typed_path(spec)
+    if re.fullmatch(r"[0-9a-fA-F,\s]*", spec) and not os.path.isfile(path):  # noqa: PTH113
+        words = enumerate(_words(spec), start=1)
+        return [parse_public(word, f"key {number} of {origin}") for number, word in words]
+    return read_public_file(path)
+
+
+def read_public_file(path: Path) -> list[bytes]:
+    return [
+        parse_public(word, f"{path}, line {number}")
+        for number, line in read_lines(path)
+        for word in _words(line)
+    ]
+
+
+def _words(text: str) -> list[str]:
+    return text.replace(",", " ").split()
 
 
 def _prefix(purpose: str) -> bytes:

@@ -46,3 +46,9 @@ def test_a_ban_outlasts_the_run_and_beats_trust(tmp_path):
     path.write_text(path.read_text() + "# an editor left no newline here")
     Permits(settings).ban(B)
     assert [key in Permits(settings) for key in (A, B, C)] == [False, False, True]
+
+
+def test_a_file_may_have_a_name_that_looks_like_hex(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "2026").write_text(A.hex())
+    assert Permits(Settings(tmp_path, trusted_peers="2026")).trusted == {A}
