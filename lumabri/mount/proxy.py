@@ -11,10 +11,9 @@ import grpc
 
 from lumabri.errors import BadInput, LumabriError
 from lumabri.rpc.status import code_of
-from lumabri.store.blocks import blocks_of, check_extent
+from lumabri.store.blocks import by_block, check_extent
 from lumabri.store.mirror import Mirror
 from lumabri.store.source import Extent
-from lumabri.trust.manifest import BLOCK_BYTES
 from lumabri.v1.maintainer_pb2 import Chunk, ReadRangeRequest
 from lumabri.v1.maintainer_pb2_grpc import MaintainerServicer, add_MaintainerServicer_to_server
 
@@ -54,10 +53,7 @@ class _Proxy(MaintainerServicer):
         fetch.result()
 
     def _read(self, extent: Extent) -> Iterator[Chunk]:
-        for block in blocks_of(extent):
-            start = max(extent.offset, block * BLOCK_BYTES)
-            stop = min(extent.offset + extent.size, (block + 1) * BLOCK_BYTES)
-            yield Chunk(data=self._mirror.read(Extent(extent.file, start, stop - start)))
+        return (Chunk(data=self._mirror.read(part)) for part in by_block(extent))
 
 
 @contextmanager

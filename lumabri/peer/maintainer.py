@@ -8,7 +8,7 @@ import grpc
 from prometheus_client import Counter
 
 from lumabri.errors import BadInput, LumabriError, Unavailable
-from lumabri.store.blocks import blocks_of, check_extent
+from lumabri.store.blocks import by_block, check_extent
 from lumabri.store.source import Extent
 from lumabri.trust.manifest import BLOCK_BYTES, Manifest
 from lumabri.v1 import maintainer_pb2 as pb
@@ -48,13 +48,11 @@ class Maintainer(pb_grpc.MaintainerServicer):
 
     def ReadRange(self, request: pb.ReadRangeRequest, context: object) -> Iterator[pb.Chunk]:
         stock = self._stock_of(request.root)
-        file, offset, size = extent = Extent(request.file, request.offset, request.size)
+        extent = Extent(request.file, request.offset, request.size)
         check_extent(extent, stock.manifest.sizes)
-        for block in blocks_of(extent):
-            start = max(offset, block * BLOCK_BYTES)
-            stop = min(offset + size, (block + 1) * BLOCK_BYTES)
-            yield pb.Chunk(data=self._read(stock, Extent(file, start, stop - start)))
-            _SENT.inc(stop - start)
+        for part in by_block(extent):
+            yield pb.Chunk(data=self._read(stock, part))
+            _SENT.inc(part.size)
 
     def _stock_of(self, root: bytes) -> Stock:
         if (stock := self._stock()) is None or stock.manifest.root != root:

@@ -25,6 +25,14 @@ def blocks_of(extent: Extent) -> range:
     return range(extent.offset // BLOCK_BYTES, (extent.offset + extent.size - 1) // BLOCK_BYTES + 1)
 
 
+def by_block(extent: Extent) -> Iterator[Extent]:
+    """An extent, cut at the boundaries of its file's blocks."""
+    file, offset, size = extent
+    for block in blocks_of(extent):
+        start = max(offset, block * BLOCK_BYTES)
+        yield Extent(file, start, min(offset + size, (block + 1) * BLOCK_BYTES) - start)
+
+
 def block_hash(hashes: bytes, block: int) -> bytes:
     return hashes[block * HASH_BYTES : (block + 1) * HASH_BYTES]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lumabri.disk import disk_errors, write_whole
 from lumabri.errors import LumabriError
-from lumabri.store.blocks import check_extent
+from lumabri.store.blocks import by_block, check_extent
 from lumabri.store.listing import list_files
 from lumabri.store.mapping import Mappings
 from lumabri.store.source import Extent
@@ -111,11 +111,9 @@ class Folder:
             for file in new:
                 hashes: list[bytes] = []
                 for start in range(0, self.sizes[file], _HASH_STEP_BYTES):
-                    stop = min(start + _HASH_STEP_BYTES, self.sizes[file])
-                    offsets = range(start, stop, BLOCK_BYTES)
-                    blocks = [Extent(file, at, min(BLOCK_BYTES, stop - at)) for at in offsets]
-                    hashes += pool.map(lambda block: digest(self.read(block)), blocks)
-                    done += stop - start
+                    step = Extent(file, start, min(_HASH_STEP_BYTES, self.sizes[file] - start))
+                    hashes += pool.map(lambda block: digest(self.read(block)), by_block(step))
+                    done += step.size
                     self._progress("Hashing the model", done, total)
                 self._hashes[file] = b"".join(hashes)
                 with disk_errors(self._memo):

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lumabri.limits import MIB
 from lumabri.tracker.holdings import FileHolding
+from lumabri.tracker.sets import Grid, set_of, to_grid
 
 _BATCH_BYTES = 256 * MIB
 _LEAST_BATCHES = 8
@@ -46,7 +46,7 @@ def assign_pieces(holdings: Mapping[bytes, FileHolding]) -> dict[bytes, int]:
         candidates = np.flatnonzero(_flags(offered, count))
         rarest = candidates[np.argsort(replicas[candidates], kind="stable")[:batch]]
         replicas[rarest] += 1
-        shares[key] = sum(1 << piece for piece in rarest.tolist())
+        shares[key] = set_of(rarest.tolist())
         under_way |= shares[key]
     return shares
 
@@ -55,6 +55,6 @@ def _room(donor: FileHolding) -> int:
     return max(0, donor.quota_bytes // donor.piece_bytes - donor.held.bit_count())
 
 
-def _flags(pieces: int, count: int) -> NDArray[np.uint8]:
-    raw = (pieces & (1 << count) - 1).to_bytes(-(-count // 8), "little")
-    return np.unpackbits(np.frombuffer(raw, np.uint8), count=count, bitorder="little")
+def _flags(pieces: int, count: int) -> Grid:
+    """Another holder may have stated a larger count."""
+    return to_grid(pieces & (1 << count) - 1, (1, count)).ravel()

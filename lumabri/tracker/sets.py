@@ -1,5 +1,7 @@
 """Sets of experts or layers, each an `int` whose bit `i` says whether `i` is a member."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,6 +11,10 @@ Grid = NDArray[np.bool_]
 
 def members(bits: int) -> list[int]:
     return [member for member in range(bits.bit_length()) if bits >> member & 1]
+
+
+def set_of(numbers: Iterable[int]) -> int:
+    return sum(1 << number for number in set(numbers))
 
 
 def to_grid(experts: int, shape: tuple[int, int]) -> Grid:
