@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Sequence
 
-from lumabri.errors import BadInput, Unavailable
+from lumabri.errors import BadInput, Misnamed, Unavailable
 from lumabri.settings import Settings
 from lumabri.swarm.directory import Directory
-from lumabri.trust.ledger import KnownOperators, Ledger
+from lumabri.trust.ledger import Ledger
+from lumabri.trust.operators import KnownOperators
 from lumabri.trust.ring import Ring, read_ring
 from lumabri.trust.version import Version, check_name, newest
 
@@ -47,9 +48,9 @@ class Trust:
         if not (version := self._best(name, offered)):
             if offered:
                 raise self._refusal(name, offered)
-            raise Unavailable(
-                f"the swarm has no model {name}; it offers {_listed(self.names()) or 'none'}"
-            )
+            if (names := self.names()) and name not in names:  # it may have just come
+                raise Misnamed(f"the swarm has no model {name}; it offers {_listed(names)}")
+            raise Unavailable(f"the swarm has no model {name}; it offers none")
         if offered and version not in offered:
             log.warning(
                 "keeping to the version of %s on this disk, since the swarm's is older or has "

@@ -68,31 +68,20 @@ def newest(versions: Iterable[Version], ring: Ring) -> Version | None:
 
 def read_versions(path: Path) -> list[Version]:
     """Read and check a file that has one `Version.line` for each version."""
-    versions = []
-    for number, line in read_lines(path):
-        if not (match := _LINE.fullmatch(line)):
-            raise BadInput(f"{path}, line {number}: not a signature; make one with `lumabri sign`")
-        name, root, serial, key, signature = match.groups()
-        raw = bytes.fromhex
-        versions.append(Version(name, raw(root), int(serial), raw(key), raw(signature)))
-        if not versions[-1].is_genuine():
-            raise BadInput(f"{path}, line {number}: the signature is wrong; sign the model again")
-    return versions
+    return list(_read_by_line(path).values())
 
 
 def add_version(path: Path, version: Version) -> None:
     """Put a version in a file, in place of its key's earlier ones of that name. The rest stays."""
-    lines: list[str] = []
+    lines: dict[int, str] = {}
     with disk_errors(path):
         if path.exists():
-            replaced = {
-                number
-                for (number, _), old in zip(read_lines(path), read_versions(path), strict=True)
-                if (old.name, old.operator_key) == (version.name, version.operator_key)
-            }
-            numbered = enumerate(path.read_text(encoding="utf-8-sig").splitlines(), start=1)
-            lines = [f"{line}\n" for number, line in numbered if number not in replaced]
-        write_whole(path, "".join([*lines, version.line()]).encode())
+            versions = _read_by_line(path)
+            lines = dict(enumerate(path.read_text(encoding="utf-8-sig").splitlines(), start=1))
+            for number, old in versions.items():
+                if (old.name, old.operator_key) == (version.name, version.operator_key):
+                    del lines[number]
+        write_whole(path, "\n".join([*lines.values(), version.line()]).encode())
 
 
 def check_name(name: str) -> None:
@@ -101,6 +90,19 @@ def check_name(name: str) -> None:
             f"{name[:80]!r} is not a model name; use NAME or OWNER/NAME, of at most "
             f"{MAX_MODEL_NAME_BYTES} letters, digits and _.+:@-"
         )
+
+
+def _read_by_line(path: Path) -> dict[int, Version]:
+    versions = {}
+    for number, line in read_lines(path):
+        if not (match := _LINE.fullmatch(line)):
+            raise BadInput(f"{path}, line {number}: not a signature; make one with `lumabri sign`")
+        name, root, serial, key, signature = match.groups()
+        raw = bytes.fromhex
+        versions[number] = Version(name, raw(root), int(serial), raw(key), raw(signature))
+        if not versions[number].is_genuine():
+            raise BadInput(f"{path}, line {number}: the signature is wrong; sign the model again")
+    return versions
 
 
 def _is_name(name: str) -> bool:
