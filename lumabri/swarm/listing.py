@@ -64,7 +64,10 @@ def read_peer(entry: pb.Peer, tracker: Address, tracker_ip: str) -> Peer:
 
 
 class Listing:
-    """`versions` and `peers` are the last that were heard, and outlast the tracker."""
+    """`versions` and `peers` are the last that were heard, and outlast the tracker.
+
+    With no name it is of all models, and asks again only when hurried.
+    """
 
     def __init__(self, tracker: TrackerClient, name: str, news: threading.Condition) -> None:
         self.versions: tuple[Version, ...] = ()
@@ -105,7 +108,7 @@ class Listing:
                 self._rounds_ended += 1
                 self._news.notify_all()
             if not self._closed:
-                self._wake.wait(pause_s)
+                self._wake.wait(pause_s if self._name else None)
 
     def _locate(self) -> float:
         request = pb.LocateRequest(
@@ -131,7 +134,7 @@ class Listing:
         peers = self._read_peers(reply, tracker_ip)
         if reply.refilling != self._refilling:
             self._refilling = reply.refilling
-            self._awaited = self.peers if reply.refilling else ()
+            self._awaited = self.peers[-MAX_PEERS:] if reply.refilling else ()
         self._awaited = tuple(peer for peer in self._awaited if peer.key not in peers)
         versions += (h.version for peer in self._awaited for h in peer.holdings)
         self.versions = tuple(v for v in dict.fromkeys(versions) if self._name in ("", v.name))

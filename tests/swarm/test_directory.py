@@ -1,6 +1,7 @@
 import itertools
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,7 +9,7 @@ from lumabri.errors import Unavailable
 from lumabri.rpc.address import Address
 from lumabri.rpc.status import Denied
 from lumabri.swarm.census import Coverage, take_census
-from lumabri.swarm.listing import Peer, read_peer
+from lumabri.swarm.listing import Listing, Peer, read_peer
 from lumabri.tracker import wire
 from lumabri.tracker.holdings import Offer, Service
 from lumabri.tracker.leases import Leases
@@ -131,3 +132,23 @@ def test_a_donor_that_is_loading_waits_out_a_restart_of_its_tracker(nodes, tmp_p
 
     peer = nodes.peer(tracker, role=Slow())
     assert keys(nodes.directory(tracker)) == {peer.key}
+
+
+def test_the_list_of_all_models_is_asked_for_only_on_demand(nodes, monkeypatch):
+    asked, locate = [], Listing._locate
+    monkeypatch.setattr(Listing, "_locate", lambda self: asked.append(self._name) or locate(self))
+    directory = nodes.directory(tracker := nodes.tracker())
+    assert directory.versions() == directory.peers("tiny") == ()
+    wait_until(lambda: asked.count("tiny") > 2)
+    assert asked.count("") == 1
+    nodes.peer(tracker)
+    assert directory.versions() == (version(),)
+
+
+def test_a_tracker_that_claims_to_restart_at_every_reply_cannot_pile_up_peers(nodes, monkeypatch):
+    monkeypatch.setattr("lumabri.swarm.listing.MAX_PEERS", 2)
+    monkeypatch.setattr(Listing, "_follow", lambda self: None)
+    listing = Listing(SimpleNamespace(address=Address("origin", 1)), "tiny", threading.Condition())
+    for n in range(1, 10):
+        listing._read(pb.LocateReply(refilling=n, peers=[pb.Peer(key=n.to_bytes(32))]), "127.0.0.1")
+    assert [int.from_bytes(peer.key) for peer in listing.peers] == [7, 8, 9]
