@@ -13,7 +13,7 @@ from lumabri.store.blocks import block_hash, blocks_of, check_extent, runs
 from lumabri.store.cache import Cache
 from lumabri.store.mapping import Mappings
 from lumabri.store.source import Extent
-from lumabri.store.sparse import MISSING
+from lumabri.store.sparse import CLOSED, MISSING
 from lumabri.telemetry import Progress, no_progress
 from lumabri.trust.manifest import BLOCK_BYTES, File, Manifest
 from lumabri.trust.version import Version
@@ -72,6 +72,7 @@ class Mirror:
         self._lock = threading.Lock()
         self._pending: dict[tuple[str, int], _Job] = {}
         self._closed = False
+        self._closing = threading.Lock()
 
     def path(self, file: str) -> Path:
         """The sparse file itself. Only the blocks that `present` lists may be read from it."""
@@ -156,15 +157,17 @@ class Mirror:
             return self._hashes[file]
 
     def close(self) -> None:
-        with self._lock:
-            if self._closed:
-                return
-            self._closed = True
-        self._upstream.close()
-        self._pool.shutdown()
-        self._mappings.close()
-        self._files.close()
-        self._cache.close()
+        """Any thread may call it, and each returns only once the mirror is closed."""
+        with self._closing:
+            with self._lock:
+                if self._closed:
+                    return
+                self._closed = True
+            self._upstream.close()
+            self._pool.shutdown()
+            self._mappings.close()
+            self._files.close()
+            self._cache.close()
 
     def _load_hashes(self, file: File) -> bytes:
         if hashes := self._files.hashes(file):
@@ -180,7 +183,7 @@ class Mirror:
         """The jobs that bring these blocks, of which some may have been started by others."""
         with self._lock:
             if self._closed:
-                raise Unavailable("the model was closed; open it again")
+                raise Unavailable(CLOSED)
             missing = self._files.missing(file, blocks)
             new = [block for block in missing if (file, block) not in self._pending]
             for run in runs(new, _RUN_BLOCKS):

@@ -23,13 +23,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lumabri.disk import disk_errors, locked, write_whole
-from lumabri.errors import LumabriError
+from lumabri.errors import LumabriError, Unavailable
 from lumabri.store.blocks import runs
 from lumabri.trust.manifest import BLOCK_BYTES, File, Manifest, digest
 
 log = logging.getLogger(__name__)
 
 MISSING, DURABLE, WRITTEN = b"\0", b"\1", b"\2"
+CLOSED = "the model was closed; open it again"
 
 _SYNC_DELAY_S = 1.0
 _CLAIM_PATIENCE_S = 10.0
@@ -82,7 +83,10 @@ class SparseFiles:
         if blocks is None:
             blocks = range(self.manifest.files[file].block_count)
         first = self.manifest.first_block[file]
-        return self._table[first + blocks.start : first + blocks.stop]
+        try:
+            return self._table[first + blocks.start : first + blocks.stop]
+        except ValueError:
+            raise Unavailable(CLOSED) from None
 
     def missing(self, file: str, blocks: range) -> list[int]:
         marks = self.marks(file, blocks)
@@ -175,6 +179,7 @@ class SparseFiles:
         try:
             self.sync()
         finally:
+            self._table.close()
             os.close(self._holder)
 
     def _ensure(self, file: File, alone: bool) -> None:

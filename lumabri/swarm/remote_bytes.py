@@ -1,7 +1,6 @@
 """A model's files as the swarm serves them, checked against the root before anybody sees them."""
 
 from collections.abc import Callable, Iterator
-from functools import cache
 
 from lumabri.engine.pack import is_expert_file
 from lumabri.limits import MAX_MANIFEST_BYTES
@@ -30,12 +29,16 @@ class RemoteBytes:
         self.manifest = manifest or self._fetch_manifest()
         self.sizes = self.manifest.sizes
         self._pieces = Pieces(self.manifest)
-        self._kept_hashes = cache(self.hashes)
+        self._kept_hashes: dict[File, bytes] = {}
 
     def read(self, extent: Extent) -> bytes:
         check_extent(extent, self.sizes)
         file, blocks = self.manifest.files[extent.file], blocks_of(extent)
-        data = b"".join(self.blocks(file, blocks, self._kept_hashes(file))) if blocks else b""
+        if not blocks:
+            return b""
+        if file not in self._kept_hashes:
+            self._kept_hashes[file] = self.hashes(file)
+        data = b"".join(self.blocks(file, blocks, self._kept_hashes[file]))
         skipped = extent.offset % BLOCK_BYTES
         return data[skipped : skipped + extent.size]
 

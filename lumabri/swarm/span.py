@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from lumabri.engine.fingerprint import Fingerprint
 from lumabri.engine.pack import Pack
 from lumabri.engine.seams import Carry, Feed, between_layers
 from lumabri.errors import BadInput, LumabriError, Unavailable
@@ -20,6 +21,7 @@ from lumabri.rpc.status import Overloaded
 from lumabri.swarm.costs import Timing
 from lumabri.swarm.pipeline import Outcome
 from lumabri.swarm.remote_experts import LIVENESS_S, SILENCE_S
+from lumabri.swarm.replica import Replica
 from lumabri.swarm.route import Leg
 from lumabri.swarm.survey import Survey
 from lumabri.swarm.table import ReplicaTable
@@ -72,8 +74,34 @@ class SpanState:
         self.span.closed.append(self.number)
 
 
+class _Holder:
+    """The `FarEnd` of a span's lane. It knows no pack, so a lane that lingers keeps no weights."""
+
+    def __init__(self, replica: Replica, fingerprint: Fingerprint) -> None:
+        self.name, self._replica, self._fingerprint = replica.name, replica, fingerprint
+
+    def open_stream(self, requests: Iterator[SpanRequest]) -> Any:
+        if not (link := self._replica.link) or self._replica.barred:
+            raise ValueError("not connected")
+        # Never with the digest waived: nobody could audit a skewed holder.
+        metadata = encode_fingerprint(self._fingerprint)
+        return SpanStub(link.channel).Run(requests, metadata=metadata)
+
+    def greet(self, metadata: Iterable[tuple[str, str | bytes]]) -> None:
+        self._replica.greet(metadata)
+        if self._replica.skewed:
+            raise BadInput(f"{self.name} computes different bits")
+
+    def answered(self, ride: SpanRide, reply: SpanReply) -> None:
+        """Whoever waits for a ride deals with its end."""
+
+    def failed(self, ride: SpanRide, error: LumabriError) -> None: ...
+
+    def abandoned(self, ride: SpanRide) -> None: ...
+
+
 class Span:
-    """A `Stage`, and the `FarEnd` of its own lane."""
+    """A `Stage`."""
 
     def __init__(self, leg: Leg, pack: Pack, table: ReplicaTable, survey: Survey) -> None:
         self.leg = leg
@@ -92,7 +120,7 @@ class Span:
         self._ride: SpanRide | None = None
         self._deadline = 0.0
         self._replica.spans.add(self)
-        self._lane = Lane(self)
+        self._lane = Lane(_Holder(self._replica, table.terms.fingerprint))
 
     def open(self) -> SpanState:
         return SpanState(self, next(self._numbers))
@@ -102,7 +130,7 @@ class Span:
             with self._guard():  # its caller was interrupted, and a lane carries one call at a time
                 self._wait(self._ride)
         if self._lane.error:  # it broke between calls, and the holder may well be back
-            self._lane = Lane(self)
+            self._lane = Lane(self._lane.far_end)
         states: list[Any] = [state for state, _ in feeds]
         request = SpanRequest(
             first_layer=self.leg.layers.start,
@@ -189,22 +217,3 @@ class Span:
                 state.length, state.lapses = position, state.lapses + 1
             if position > state.length or state.lapses > _MAX_LAPSES:
                 raise Overloaded(f"{self.name} cannot keep the conversation")
-
-    def open_stream(self, requests: Iterator[SpanRequest]) -> Any:
-        if not (link := self._replica.link) or self._replica.barred:
-            raise ValueError("not connected")
-        # Never with the digest waived: nobody could audit a skewed holder.
-        metadata = encode_fingerprint(self._table.terms.fingerprint)
-        return SpanStub(link.channel).Run(requests, metadata=metadata)
-
-    def greet(self, metadata: Iterable[tuple[str, str | bytes]]) -> None:
-        self._replica.greet(metadata)
-        if self._replica.skewed:
-            raise BadInput(f"{self.name} computes different bits")
-
-    def answered(self, ride: SpanRide, reply: SpanReply) -> None:
-        """Whoever waits for a ride deals with its end."""
-
-    def failed(self, ride: SpanRide, error: LumabriError) -> None: ...
-
-    def abandoned(self, ride: SpanRide) -> None: ...

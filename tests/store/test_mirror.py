@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from itertools import product
 
+import psutil
 import pytest
 
 from lumabri.errors import LumabriError, Unavailable
@@ -38,6 +39,11 @@ def opened(model, tmp_path):
 
     with ExitStack() as stack:
         yield open_
+
+
+def marks_left_by(mirror):
+    """Those of the weights, as they are on disk."""
+    return (mirror.folder / "present").read_bytes()[mirror.manifest.first_block["weights"] :][:40]
 
 
 def test_fetch_takes_only_what_it_touches_and_only_once(opened):
@@ -105,7 +111,7 @@ def test_blocks_are_marked_durable_only_after_one_shared_sync(opened, monkeypatc
         mirror.fetch(block(number))
     mirror.close()
     assert seen == [sparse.WRITTEN * 40]
-    assert mirror.present("weights") == sparse.DURABLE * 40
+    assert marks_left_by(mirror) == sparse.DURABLE * 40
 
 
 def test_a_power_cut_loses_only_marks_that_were_not_durable(opened, model, tmp_path, monkeypatch):
@@ -134,7 +140,7 @@ def test_a_late_sync_does_not_mark_what_was_found_damaged(opened, tmp_path, monk
     with closing(Cache(Settings(tmp_path))) as cache:
         assert cache.verify(cache.entries()[0]) == {"weights": [0]}
     mirror.close()
-    assert mirror.present("weights")[:2] == sparse.MISSING + sparse.DURABLE
+    assert marks_left_by(mirror)[:2] == sparse.MISSING + sparse.DURABLE
 
 
 def test_damage_found_in_the_middle_of_a_sync_stays_found(opened, monkeypatch):
@@ -167,7 +173,7 @@ def test_a_failed_sync_takes_the_marks_back(opened, monkeypatch, caplog):
 
     monkeypatch.setattr(os, "fdatasync", fdatasync)
     mirror.close()
-    assert not any(mirror.present("weights"))
+    assert not any(marks_left_by(mirror))
     assert "Input/output error" in caplog.text
 
 
@@ -237,3 +243,12 @@ def test_a_mirror_deleted_and_made_anew_while_open_gives_no_zeros(opened, part):
     for use, number in product((mirror.map, mirror.read), range(3)):
         with pytest.raises(LumabriError, match="deleted while in use"):
             use(block(number))
+
+
+def test_a_closed_mirror_keeps_no_file_open_and_says_that_it_is_closed(opened, tmp_path):
+    mirror, _ = opened()
+    mirror.read(block(0))
+    mirror.close()
+    assert not [file for file in psutil.Process().open_files() if str(tmp_path) in file.path]
+    with pytest.raises(Unavailable, match="closed"):
+        mirror.read(block(0))
