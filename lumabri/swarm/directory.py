@@ -16,8 +16,6 @@ from lumabri.trust.version import Version, check_name
 from lumabri.v1 import tracker_pb2
 from lumabri.v1.relay_pb2 import Target
 
-__all__ = ["Directory", "Peer"]
-
 # How long a firewall that drops packets may delay the relay.
 _DIRECT_TIMEOUT_S = 2.0
 # How long a slow tracker is waited for, once another has answered.

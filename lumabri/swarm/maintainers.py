@@ -13,9 +13,11 @@ from typing import NamedTuple
 import grpc
 
 from lumabri.errors import LumabriError, Unavailable
+from lumabri.limits import MAX_DEPARTED_PEERS
 from lumabri.rpc.dialer import Link
 from lumabri.rpc.status import error_of
-from lumabri.swarm.directory import Directory, Peer
+from lumabri.swarm.directory import Directory
+from lumabri.swarm.listing import Peer
 from lumabri.tracker.holdings import Service
 from lumabri.trust.version import Version
 from lumabri.v1.maintainer_pb2_grpc import MaintainerStub as Stub
@@ -68,6 +70,7 @@ class Maintainers:
         self._version = version
         self._spare_origin = spare_origin
         self._contacts: defaultdict[bytes, _Contact] = defaultdict(_Contact)
+        self._listed: tuple[Peer, ...] = ()
         self._changed = threading.Condition()
         self._closed = threading.Event()
 
@@ -111,12 +114,23 @@ class Maintainers:
             self._changed.notify_all()
 
     def _holders(self, pieces: int) -> list[_Holder]:
-        holders = []
-        for peer in self._directory.peers(self._version.name):
+        holders, listed = [], self._directory.peers(self._version.name)
+        if listed is not self._listed:
+            self._relist(listed)
+        for peer in listed:
             same = [holding for holding in peer.files if holding.version.root == self._version.root]
             if same and same[0].held & pieces:
                 holders.append(_Holder(peer, same[0].held, same[0].quota_bytes > 0))
         return random.sample(holders, len(holders))
+
+    def _relist(self, listed: tuple[Peer, ...]) -> None:
+        """Keys are free, so only so many unlisted peers are kept, and liars before others."""
+        keys, contacts = {peer.key for peer in listed}, self._contacts
+        with self._changed:
+            self._listed = listed
+            gone = [k for k, c in contacts.items() if not (k in keys or c.calls or c.dialling)]
+            for key in sorted(gone, key=lambda key: contacts[key].lied)[:-MAX_DEPARTED_PEERS]:
+                _hang_up(contacts.pop(key))
 
     def _take(self, holders: list[_Holder], since: float) -> tuple[_Holder, _Contact, Link] | None:
         """The best holder that has not failed `since`. When dialled, the nearest answers first."""

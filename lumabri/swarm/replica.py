@@ -4,7 +4,8 @@ import enum
 import logging
 import random
 import time
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import wait
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from lumabri.engine.fingerprint import Fingerprint, check_fingerprint
+from lumabri.engine.fingerprint import Fingerprint, check_fingerprint, required
 from lumabri.engine.layout import ExpertLayout
 from lumabri.engine.seams import ExpertCall
 from lumabri.errors import BadInput, LumabriError, Unavailable
@@ -24,7 +25,8 @@ from lumabri.rpc.expert_wire import Codec, decode_fingerprint, encode_fingerprin
 from lumabri.rpc.lanes import Lanes
 from lumabri.rpc.status import Overloaded
 from lumabri.swarm.choice import Pace
-from lumabri.swarm.directory import Directory, Peer
+from lumabri.swarm.directory import Directory
+from lumabri.swarm.listing import Peer
 from lumabri.tracker.holdings import ExpertHolding, Service
 from lumabri.tracker.sets import members
 from lumabri.v1.expert_pb2 import ExecReply, ExecRequest
@@ -64,15 +66,14 @@ class Terms:
 
     @property
     def required(self) -> Fingerprint:
-        waived = "digest" if self.allow_skew else None
-        return {name: value for name, value in self.fingerprint.items() if name != waived}
+        return required(self.fingerprint, self.allow_skew)
 
 
 class Replica:
     """The `FarEnd` of the lanes to one peer. Only the table's threads probe and disconnect it."""
 
     def __init__(self, number: int, listing: Peer, terms: Terms) -> None:
-        self.name = f"peer {number}"
+        self.number, self.name = number, f"peer {number}"
         self.id = listing.key.hex()
         self.listing = listing
         self.holding: ExpertHolding | None = None
@@ -89,7 +90,7 @@ class Replica:
         self._lanes = Lanes(self)
         self._strikes = 0
         self._stall_rest_s = 0.0
-        self._last_ride: ExecRide | None = None
+        self._last_ride: Callable[[], ExecRide | None] = lambda: None  # weak: it may be 32 MiB
         self._probe: ExecRequest | None = None
 
     @property
@@ -113,7 +114,8 @@ class Replica:
         return changed
 
     def send(self, request: ExecRequest) -> ExecRide:
-        self._last_ride = ride = self._lanes.send(request)
+        ride = self._lanes.send(request)
+        self._last_ride = weakref.ref(ride)
         return ride
 
     def is_alive(self, timeout_s: float) -> bool:
@@ -153,7 +155,7 @@ class Replica:
 
     def spare(self) -> None:
         """Give up the connection, unless it has been in use of late."""
-        in_use = self.spans or (self._last_ride and not self._last_ride.done())
+        in_use = self.spans or ((ride := self._last_ride()) and not ride.done())
         if self.status is Status.READY and self.probe_at < time.monotonic() and not in_use:
             self._become(Status.SPARE, _SPARE_S)
             self.disconnect()

@@ -17,15 +17,16 @@ def snapshot(model: str, table: ReplicaTable, route: Route) -> SwarmView:
     donors = {p.key for p in listed if any(h.version.root == table.root for h in p.experts)}
     donors |= {key for key, replica in replicas.items() if replica.held}
     peers = (
-        _peer(table.numbers[key], key in disks, replicas.get(key) if key in donors else None)
-        for key in sorted(disks | donors, key=table.numbers.__getitem__)
+        _peer(number, key in disks, replicas.get(key) if key in donors else None)
+        for key, number in sorted(table.numbers.items(), key=lambda pair: pair[1])
+        if key in disks or key in donors
     )
     layers = (_layer(table, layer) for layer in table.terms.layout.layers)
     return SwarmView(model, tuple(peers), tuple(layers), tuple(_leg(table, leg) for leg in route))
 
 
 def _leg(table: ReplicaTable, leg: Leg) -> LegView:
-    peer = table.numbers[bytes.fromhex(leg.place)] if leg.remote else None
+    peer = table.replicas[leg.place].number if leg.remote else None
     return LegView(leg.layers[0], leg.layers[-1], peer)
 
 

@@ -56,6 +56,9 @@ class Survey:
 
     def terrain(self, current: Route = ()) -> Terrain:
         """A peer on the `current` route counts as usable until a call to it fails."""
+        for known in (self._speeds, self._shunned):
+            for forgotten in set(known).difference(self._table.replicas, [HERE]):
+                known.pop(forgotten, None)
         in_use = {leg.place for leg in current}
         places = {HERE: self._here(in_use), **self._alone(), **self._holders(in_use)}
         return Terrain(places, self._dense_bytes, self._ram_bytes, self._always)

@@ -4,6 +4,7 @@ No call ever waits for a tracker or a handshake: a peer is used only after a pro
 to it, compared fingerprints and timed it.
 """
 
+import itertools
 import threading
 import time
 from collections import defaultdict
@@ -13,10 +14,12 @@ from contextlib import suppress
 from lumabri.engine.fingerprint import fingerprint_of
 from lumabri.engine.pack import Pack
 from lumabri.errors import LumabriError
+from lumabri.limits import MAX_DEPARTED_PEERS
 from lumabri.rpc.expert_wire import Codec
 from lumabri.settings import Settings
 from lumabri.swarm.choice import shortlist
-from lumabri.swarm.directory import Directory, Peer
+from lumabri.swarm.directory import Directory
+from lumabri.swarm.listing import Peer
 from lumabri.swarm.permits import Permits
 from lumabri.swarm.replica import Replica, Status, Terms
 
@@ -27,6 +30,20 @@ _CONNECTED_PER_EXPERT = 4
 _CONNECTED_PER_SPAN = 2
 _QUIET_S = 10.0  # a chatter that has made no call for so long stops measuring healthy peers
 _AILING = (Status.LATE, Status.STALLED, Status.DOWN, Status.REFUSED)
+_ANSWERING = (Status.READY, Status.LATE, Status.STALLED)
+
+
+class _Replicas(dict[str, Replica]):
+    """By key, in hex. A call or an audit may outlast its peer's entry, and then gets a blank."""
+
+    def __init__(self, terms: Terms) -> None:
+        self._terms = terms
+
+    def __missing__(self, peer: str) -> Replica:
+        blank = Replica(0, Peer(bytes.fromhex(peer), (), (), ()), self._terms)
+        blank.name, blank.status = "a peer that left", Status.DOWN
+        blank.skewed = self._terms.allow_skew  # it may have been, which is no ground for a ban
+        return blank
 
 
 class ReplicaTable:
@@ -37,13 +54,14 @@ class ReplicaTable:
         codec = Codec(shape.width, shape.row_bytes)
         self.terms = Terms(pack.experts, codec, fingerprint_of(pack), settings.allow_codegen_skew)
         self.permits = Permits(settings)
-        self.replicas: dict[str, Replica] = {}  # by key, in hex; one that has left holds nothing
-        self.numbers: dict[bytes, int] = {}  # of every peer ever listed, executor or not
+        self.replicas = _Replicas(self.terms)  # one that has left holds nothing
+        self.numbers: dict[bytes, int] = {}  # of executors and others, the longest unlisted first
         self.listed: Sequence[Peer] = ()
         self.used_at = time.monotonic()
         self._by_layer: dict[int, list[tuple[Replica, int]]] = {}
         self.root = pack.store.root
         self._directory, self._name = directory, name
+        self._new_numbers = itertools.count(1)
         self._listed_keys: set[bytes] = set()
         self._wanted: list[Replica] = []
         self._probing: set[Replica] = set()
@@ -124,21 +142,22 @@ class ReplicaTable:
         self._notify()
 
     def _relist(self, listed: Sequence[Peer]) -> None:
-        changed, replicas = False, dict(self.replicas)
+        changed, numbers, replicas = False, dict(self.numbers), _Replicas(self.terms)
+        replicas.update(self.replicas)
         for peer in listed if listed is not self.listed else ():
-            number = self.numbers.setdefault(peer.key, len(self.numbers) + 1)
+            number = numbers[peer.key] = numbers.pop(peer.key, 0) or next(self._new_numbers)
             holding = next((h for h in peer.experts if h.version.root == self.root), None)
             if holding and peer.key.hex() not in replicas:
                 replicas[peer.key.hex()] = self._admit(number, peer)
             if replica := replicas.get(peer.key.hex()):
                 changed |= replica.relist(peer, holding)
-        self.listed, self.replicas = listed, replicas
         self._listed_keys = {peer.key for peer in listed}
+        changed |= self._forget(numbers, replicas)
+        self.numbers, self.replicas, self.listed = numbers, replicas, listed
 
         # A peer that still answers is kept, listed or not: its tracker may have restarted.
         for replica in replicas.values():
-            answers = replica.status in (Status.READY, Status.LATE, Status.STALLED)
-            if not answers and replica.listing.key not in self._listed_keys:
+            if replica.status not in _ANSWERING and replica.listing.key not in self._listed_keys:
                 changed |= replica.relist(replica.listing, None)
                 replica.disconnect()
 
@@ -148,6 +167,18 @@ class ReplicaTable:
                 for layer, experts in replica.by_layer.items():
                     by_layer[layer].append((replica, experts))
             self._by_layer = by_layer
+
+    def _forget(self, numbers: dict[bytes, int], replicas: _Replicas) -> bool:
+        """Keys are free, so only so many unlisted peers are kept. Returns whether any went."""
+        busy = {r.listing.key for r in replicas.values() if r.spans or r in self._probing}
+        answering = {r.listing.key for r in replicas.values() if r.status in _ANSWERING}
+        departed = [key for key in numbers if key not in self._listed_keys and key not in busy]
+        surplus = sorted(departed, key=answering.__contains__)[:-MAX_DEPARTED_PEERS]
+        for key in surplus:
+            del numbers[key]
+            if replica := replicas.pop(key.hex(), None):
+                replica.disconnect()
+        return bool(surplus)
 
     def _admit(self, number: int, peer: Peer) -> Replica:
         replica = Replica(number, peer, self.terms)
@@ -191,11 +222,13 @@ class ReplicaTable:
                 threading.Thread(target=self._probe, args=[replica], daemon=True).start()
 
     def _probe(self, replica: Replica) -> None:
-        replica.probe(self._directory)
-        if self._closed.is_set() or replica.barred:
-            replica.disconnect()
-        self._probing.discard(replica)
-        self._notify()
+        try:
+            replica.probe(self._directory)
+        finally:
+            if self._closed.is_set() or replica.barred:
+                replica.disconnect()
+            self._probing.discard(replica)
+            self._notify()
 
     def _notify(self) -> None:
         with self._changed:

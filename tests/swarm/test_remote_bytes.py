@@ -1,5 +1,6 @@
 """Fetching from maintainers that are partial, far, dead or lying."""
 
+import math
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from lumabri.rpc.status import Overloaded
 from lumabri.store.source import Extent
 from lumabri.swarm import maintainers, remote_bytes
 from lumabri.swarm.directory import Directory
+from lumabri.swarm.listing import Peer
 from lumabri.tracker.holdings import Service
 from lumabri.trust.keys import SecretKey
 from lumabri.trust.version import Version
@@ -202,3 +204,19 @@ def test_read_ahead_keeps_out_of_expert_files(market):
         mirror.read(block(number))
     wait_until(lambda: mirror.has(block(4)))
     assert mirror.tally.read().expert_bytes_fetched == 3 * MIB
+
+
+def test_maintainers_that_left_are_forgotten_and_liars_last(market):
+    market.stall(tamper=flipped)
+    mirror = market.open()
+    with pytest.raises(Unavailable):
+        mirror.fetch(block(0))
+    chooser = mirror._upstream._maintainers
+    [liar] = chooser._contacts
+    holding = chooser._directory.peers("model")[0].files
+    for crowd in (range(300), range(300, 600), range(600, 601)):
+        listed = tuple(Peer(n.to_bytes(32), (), holding, ()) for n in crowd)
+        chooser._directory = SimpleNamespace(peers=lambda _, listed=listed: listed)
+        chooser._take(chooser._holders(1), since=-math.inf)  # all have failed since then
+    assert len(chooser._contacts) < 300
+    assert chooser._contacts[liar].lied
