@@ -167,7 +167,8 @@ class Simulation:
         table = SimpleNamespace(replicas={}, holders=by_layers.__getitem__)
         for key, donor in self.donors.items():
             held = donor.offer.by_layer(self.layout.layers)
-            whole = whole_layers(self.pack, affordable(self.pack, held, donor.room, donor.limits))
+            held = affordable(held, self.layout, donor.room, dense_costs(self.pack), donor.limits)
+            whole = whole_layers(self.pack, held)
             holding = replace(donor.offer, whole_layers=whole)
             listing = Peer(key, (), (), (holding,))
             replica = table.replicas[key.hex()] = Replica(len(table.replicas), listing, terms)

@@ -1,5 +1,6 @@
 """The files of a pack, and where each expert is in them. docs/packs.md describes the format."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -53,6 +54,10 @@ class ExpertLayout:
     def extent(self, layer: int, expert: int) -> Extent:
         size = self.shape.size_bytes
         return Extent(expert_file(layer), len(self.header) + expert * size, size)
+
+    def sponsor(self, layer: int) -> int:
+        """The layer that this one is held with: the first from it on with experts, or the last."""
+        return self.layers[min(bisect_left(self.layers, layer), len(self.layers) - 1)]
 
     def check(self, call: ExpertCall) -> None:
         """Refuse a malformed call."""

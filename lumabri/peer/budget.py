@@ -2,7 +2,7 @@
 
 import shutil
 import sys
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from itertools import accumulate
@@ -84,23 +84,25 @@ def budget(holding: Holding, layout: ExpertLayout, room: Room, dense: Mapping[in
 
 
 def dense_costs(pack: Pack) -> dict[int, int]:
-    """For `budget`. A layer without experts goes with the next that has them, or else the last."""
-    layers = pack.experts.layers
-    costs = dict.fromkeys(layers, 0)
+    """The `dense` of `budget` and `affordable`. A layer without experts is its sponsor's cost."""
+    costs = dict.fromkeys(pack.experts.layers, 0)
     for layer in range(pack.layer_count):
-        sponsor = layers[min(bisect_left(layers, layer), len(layers) - 1)]
-        costs[sponsor] += pack.dense_extent(layer).size
+        costs[pack.experts.sponsor(layer)] += pack.dense_extent(layer).size
     return costs
 
 
-def affordable(pack: Pack, held: Mapping[int, int], room: Room, limits: Budget) -> dict[int, int]:
+def affordable(
+    held: Mapping[int, int],
+    layout: ExpertLayout,
+    room: Room,
+    dense: Mapping[int, int],
+    limits: Budget,
+) -> dict[int, int]:
     """The first whole layers of `held`, as far as their dense weights fit beside the experts."""
-    layout, costs, layers = pack.experts, dense_costs(pack), {}
     left_bytes = room.ram_bytes - min(limits.capacity, limits.resident) * layout.shape.size_bytes
-    for layer, experts in held.items():
-        if experts.bit_count() == layout.count and (left_bytes := left_bytes - costs[layer]) >= 0:
-            layers[layer] = experts
-    return layers
+    whole = [layer for layer in dense if held.get(layer, 0).bit_count() == layout.count]
+    totals = list(accumulate(dense[layer] for layer in whole))
+    return {layer: held[layer] for layer in whole[: bisect_right(totals, left_bytes)]}
 
 
 def _allowed(holding: Holding, layout: ExpertLayout) -> int:

@@ -1,7 +1,6 @@
 """A maintainer that holds what the tracker assigns, and follows the model to each new version."""
 
 import logging
-import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -12,21 +11,22 @@ from pathlib import Path
 
 import grpc
 
-from lumabri.errors import Unavailable
 from lumabri.peer.maintainer import Maintainer
+from lumabri.peer.routine import Routine
 from lumabri.settings import Settings, typed_path
 from lumabri.store.cache import GB, Cache
 from lumabri.store.slice import Slice
 from lumabri.swarm.directory import Directory
-from lumabri.swarm.files import open_model
+from lumabri.swarm.files import open_version
 from lumabri.swarm.versions import Trust
 from lumabri.telemetry import Tally
 from lumabri.tracker.holdings import FileHolding, Service
 from lumabri.tracker.pieces import assign_pieces
+from lumabri.tracker.sets import set_of
+from lumabri.trust.version import Version
 
 log = logging.getLogger(__name__)
 
-_LOOK_S = 1.0
 # After idling this long, a donor with room chooses for itself, and retries what failed. So neither
 # a donor that sits on its share nor one that offers what it lacks can hold the others up.
 _PATIENCE_S = 60.0
@@ -40,7 +40,7 @@ class DiskDonor:
     def __init__(
         self,
         directory: Directory,
-        name: str | None,
+        version: Version,
         quota_bytes: int,
         folder: Path | None,
         settings: Settings,
@@ -50,23 +50,21 @@ class DiskDonor:
         self._directory = directory
         self._trust = Trust(directory, settings)
         self._quota_bytes = quota_bytes
-        self._slice = self._open(name)
-        self._version = self._slice.mirror.version
-        self._name = self._version.name
+        self._slice = self._open(version)
+        self._version, self._name = version, version.name
         self._assigned = (b"", 0)
         self._offer = self._holding(0)
         self._failed = 0  # pieces that were offered, and did not come
         self._busy_at = time.monotonic()
         self._ready = False
-        self._fault: Exception | None = None
-        self._wake, self._stopped = threading.Event(), threading.Event()
+        self._routine = Routine("disk donor")
 
     def attach(self, server: grpc.Server) -> None:
         Maintainer(lambda: self._slice).attach(server)
 
     def start(self, changed: Callable[[], None]) -> None:
         self._changed = changed
-        threading.Thread(target=self._run, name="disk donor", daemon=True).start()
+        self._routine.start(self._step, at_end=self.close)
 
     def holdings(self) -> list[FileHolding]:
         return [self._offer]
@@ -74,35 +72,22 @@ class DiskDonor:
     def assign(self, root: bytes, share: int) -> None:
         if self._assigned != (root, share):
             self._assigned = (root, share)
-            self._wake.set()
+            self._routine.wake()
 
     def ready(self) -> bool:
         """Whether it has been full, or held all that the swarm could give it."""
-        if self._fault:
-            raise self._fault
+        self._routine.check()
         return self._ready
 
     def close(self) -> None:
-        self._stopped.set()
-        self._wake.set()
+        self._routine.stop()
         self._slice.mirror.close()
 
-    def _run(self) -> None:
-        while not self._stopped.is_set():
-            self._wake.clear()
-            try:
-                self._follow_version()
-                if batch := self._next_batch():
-                    self._fill(batch)
-                else:
-                    self._wake.wait(_LOOK_S)
-            except Unavailable as error:
-                if not self._stopped.wait(_LOOK_S):
-                    log.warning("%s", error)
-            except Exception as fault:  # `ready` hands it to the node, which stops
-                self._fault = fault
-                return
-        self._slice.mirror.close()  # one that was being opened during `close`
+    def _step(self) -> None:
+        self._follow_version()
+        if batch := self._next_batch():
+            self._fill(batch)
+            self._routine.wake()
 
     def _next_batch(self) -> int:
         """The tracker's choice, as far as it fits: a tracker is not trusted with the quota."""
@@ -125,7 +110,7 @@ class DiskDonor:
             swarm = [self._holding(0), *sources]
             share = assign_pieces({b"%d" % n: holding for n, holding in enumerate(swarm)})[b"0"]
         fresh = slice_.pieces.members(share & wanted & ~slice_.begun)[: slice_.room]
-        return sum(1 << piece for piece in fresh) | slice_.begun & wanted
+        return set_of(fresh) | slice_.begun & wanted
 
     def _fill(self, batch: int) -> None:
         self._make_room(self._slice, batch)
@@ -170,14 +155,14 @@ class DiskDonor:
         if (best := self._trust.follow(self._version)).root == self._version.root:
             self._version = best
             return
-        old, self._slice = self._slice, self._open(self._name)
+        old, self._slice = self._slice, self._open(best)
         old.mirror.close()
-        self._version, self._failed = self._slice.mirror.version, 0
+        self._version, self._failed = best, 0
         log.info("moving to serial %d of %s", self._version.serial, self._name)
         self._make_room(self._slice, 0)
 
-    def _open(self, name: str | None) -> Slice:
-        mirror = open_model(self._directory, name, self._settings, Tally(), spare_origin=True)
+    def _open(self, version: Version) -> Slice:
+        mirror = open_version(self._directory, version, self._settings, Tally(), spare_origin=True)
         with ExitStack() as on_failure:
             on_failure.callback(mirror.close)
             opened = Slice(mirror, self._quota_bytes)

@@ -1,11 +1,13 @@
 """What a server was asked to do, and the roles that do it."""
 
+import logging
+import time
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
 from lumabri.engine.pack import is_pack
-from lumabri.errors import BadInput
+from lumabri.errors import BadInput, Misnamed, Unavailable
 from lumabri.peer.budget import Holding
 from lumabri.peer.compute_donor import ComputeDonor
 from lumabri.peer.disk_donor import DiskDonor
@@ -13,12 +15,15 @@ from lumabri.peer.executor import Executor
 from lumabri.peer.model_flag import default_name, model_folder
 from lumabri.peer.publisher import Publisher
 from lumabri.peer.role import Role
+from lumabri.peer.routine import LOOK_S
 from lumabri.settings import Settings
 from lumabri.swarm.directory import Directory
 from lumabri.swarm.versions import Trust
 from lumabri.telemetry import Progress
 from lumabri.tracker.holdings import Service
-from lumabri.trust.version import check_name
+from lumabri.trust.version import Version, check_name
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -74,17 +79,16 @@ class Donating:
 
     def roles(self, settings: Settings, progress: Progress, stack: ExitStack) -> list[Role]:
         directory = stack.enter_context(Directory(settings))
-        directory.refresh(self.name or "")  # a donor has no use for working offline
+        trust = Trust(directory, settings)
+        version = self._await_version(directory, trust)
         roles: list[Role] = []
         if self.quota_bytes:
             folder = Path(self.folder) if self.folder else None
-            roles.append(DiskDonor(directory, self.name, self.quota_bytes, folder, settings))
+            roles.append(DiskDonor(directory, version, self.quota_bytes, folder, settings))
         if self.holding is None:
             return roles
         if self.quota_bytes or not self.folder:
-            return [*roles, ComputeDonor(directory, self.name, self.holding, settings, progress)]
-        trust = Trust(directory, settings)
-        version = trust.choose(self.name)
+            return [*roles, ComputeDonor(directory, version, self.holding, settings, progress)]
         copy = stack.enter_context(
             closing(model_folder(self.folder, self.quant, settings, progress))
         )
@@ -95,3 +99,17 @@ class Donating:
             )
         trust.accept(version)
         return [Executor(copy, version, self.holding, settings)]
+
+    def _await_version(self, directory: Directory, trust: Trust) -> Version:
+        """A donor may start before its tracker, and an origin's tracker before its model."""
+        complaint = ""
+        while True:
+            try:
+                directory.refresh(self.name or "")  # a donor has no use for working offline
+                return trust.choose(self.name)
+            except Misnamed:
+                raise
+            except Unavailable as outage:
+                if complaint != (complaint := str(outage)):
+                    log.warning("%s (still trying)", outage)
+            time.sleep(LOOK_S)

@@ -1,7 +1,6 @@
 """The role that runs experts and whole layers, for an origin and for a compute donor alike."""
 
 import logging
-import threading
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,23 +11,22 @@ from lumabri import kernels
 from lumabri.engine.device import open_experts
 from lumabri.engine.fingerprint import fingerprint_of
 from lumabri.engine.pack import Pack
-from lumabri.errors import Unavailable
 from lumabri.peer.batcher import Batcher
 from lumabri.peer.budget import Holding, affordable, budget, dense_costs, spare_room
 from lumabri.peer.expert_service import ExpertService
+from lumabri.peer.routine import Routine
 from lumabri.peer.span_service import SpanService
 from lumabri.settings import Settings
+from lumabri.store.folder import Folder
 from lumabri.store.mirror import Mirror
 from lumabri.store.source import Store
 from lumabri.tracker.holdings import ExpertHolding, Service
-from lumabri.tracker.sets import members
+from lumabri.tracker.sets import members, set_of
 from lumabri.trust.version import Version
 from lumabri.v1.expert_pb2_grpc import add_ExpertServicer_to_server
 from lumabri.v1.span_pb2_grpc import add_SpanServicer_to_server
 
 log = logging.getLogger(__name__)
-
-_RETRY_S = 2.0
 
 
 class Executor:
@@ -45,8 +43,8 @@ class Executor:
         layout = pack.experts
         fetches_to = store.folder if isinstance(store, Mirror) else None
         self._room = room = spare_room(settings, fetches_to)
-        dense = {} if settings.span_gb == 0 else dense_costs(pack)
-        self._budget = budget(holding, layout, room, dense)
+        self._dense = {} if settings.span_gb == 0 else dense_costs(pack)
+        self._budget = budget(holding, layout, room, self._dense)
         allowed, capacity, resident = self._budget
         self._in_vram = room.vram_bytes // layout.shape.size_bytes
         streamed = capacity > resident + self._in_vram
@@ -65,7 +63,7 @@ class Executor:
         placed = capacity < allowed.bit_count()
         self._offer = ExpertHolding(
             version,
-            layers=sum(1 << layer for layer in layout.layers),
+            layers=set_of(layout.layers),
             per_layer=layout.count,
             held=0,
             fingerprint=self.fingerprint,
@@ -75,8 +73,7 @@ class Executor:
         )
         self._share = 0 if placed else allowed
         self._loaded = 0
-        self._fault: Exception | None = None
-        self._wake, self._stopped = threading.Event(), threading.Event()
+        self._routine = Routine("executor")
 
     def attach(self, server: grpc.Server) -> None:
         for add_to_server, servicer in self.servicers.items():
@@ -84,7 +81,7 @@ class Executor:
 
     def start(self, changed: Callable[[], None]) -> None:
         self._changed = changed
-        threading.Thread(target=self._run, name="executor", daemon=True).start()
+        self._routine.start(self._step)
 
     def holdings(self) -> list[ExpertHolding]:
         offer = self._offer
@@ -101,33 +98,23 @@ class Executor:
         fits = not share & ~self._budget.allowed and share.bit_count() <= self._offer.capacity
         if root == self.version.root and fits and share not in (0, self._share):
             self._share = share
-            self._wake.set()
+            self._routine.wake()
 
     def ready(self) -> bool:
-        if self._fault:
-            raise self._fault
+        self._routine.check()
         return 0 != self._offer.held == self._share
 
     def close(self) -> None:
-        self._stopped.set()
-        self._wake.set()
+        self._routine.stop()
         self._service.held = {}
         self._spans.close()
         self.experts.close()
 
-    def _run(self) -> None:
-        while not self._stopped.is_set():
-            self._wake.clear()
-            try:
-                if self._share != self._offer.held:
-                    self._move_to(self._share)
-                self._wake.wait()
-            except Unavailable as error:
-                if not self._stopped.wait(_RETRY_S):
-                    log.warning("still loading experts: %s", error)
-            except Exception as fault:  # `ready` hands it to the node, which stops
-                self._fault = fault
-                return
+    def _step(self) -> None:
+        if isinstance(store := self.pack.store, Folder):
+            store.check_unchanged(*store.sizes)  # they are mapped, so a change would go unnoticed
+        if self._share != self._offer.held:
+            self._move_to(self._share)
 
     def _move_to(self, share: int) -> None:
         """Let go before loading, so that the budget holds throughout."""
@@ -155,7 +142,8 @@ class Executor:
 
     def _publish(self, held: int) -> None:
         experts = self._by_layer(held)
-        whole_layers = self._spans.offer(affordable(self.pack, experts, self._room, self._budget))
+        whole = affordable(experts, self.pack.experts, self._room, self._dense, self._budget)
+        whole_layers = self._spans.offer(whole)
         self._service.held = experts
         self._offer = replace(self._offer, held=held, whole_layers=whole_layers)
         self._changed()

@@ -1,8 +1,8 @@
 """The origin's maintainer: a whole folder, offered under the operator's signatures."""
 
 import logging
-import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -11,6 +11,7 @@ from lumabri.engine.pack import is_pack
 from lumabri.errors import BadInput, LumabriError
 from lumabri.limits import MAX_HOLDINGS_PER_PEER
 from lumabri.peer.maintainer import Maintainer
+from lumabri.peer.routine import Routine
 from lumabri.settings import Settings
 from lumabri.store.folder import Folder
 from lumabri.store.pieces import Pieces
@@ -22,7 +23,6 @@ from lumabri.trust.version import Version, check_name, read_versions
 
 log = logging.getLogger(__name__)
 
-_WATCH_S = 1.0
 _MOST_SIGNATURES = MAX_HOLDINGS_PER_PEER - 1  # the executor needs one
 
 
@@ -54,8 +54,8 @@ class Publisher:
             secrets = [SecretKey.load_or_create(operator_key_path(settings))]
         self._signed_here = [sign_next(key, name, folder.root, settings.home) for key in secrets]
         self._pieces = Pieces(folder.manifest)
-        self._fault: LumabriError | None = None
-        self._stopped = threading.Event()
+        self._routine = Routine("publisher")
+        self._complaint = ""
         self.versions = self._read_versions()
         self.on_rotation: Callable[[Version], None] = lambda version: None
         if self._ring and self.version.operator_key not in self._ring:
@@ -73,7 +73,7 @@ class Publisher:
 
     def start(self, changed: Callable[[], None]) -> None:
         self._announce()
-        threading.Thread(target=self._watch, args=(changed,), name="publisher", daemon=True).start()
+        self._routine.start(partial(self._watch, changed))
 
     def holdings(self) -> list[FileHolding]:
         pieces = self._pieces
@@ -85,12 +85,11 @@ class Publisher:
         """It holds everything already."""
 
     def ready(self) -> bool:
-        if self._fault:
-            raise self._fault
+        self._routine.check()
         return True
 
     def close(self) -> None:
-        self._stopped.set()
+        self._routine.stop()
 
     def _read_versions(self) -> list[Version]:
         """One for each key, the newest key first: by the ring, or else the last to be given."""
@@ -111,27 +110,20 @@ class Publisher:
         return [best[key] for key in keys if key in best]
 
     def _watch(self, changed: Callable[[], None]) -> None:
-        # An executor maps a pack's files, and would compute with changed weights unawares.
-        mapped = self._folder.sizes if is_pack(self._folder.sizes) else {}
-        complaint = ""
-        while not self._stopped.wait(_WATCH_S):
-            try:
-                self._folder.check_unchanged(*mapped)
-            except LumabriError as fault:
-                self._fault = fault
-                changed()
-                return
-            try:
-                versions = self._read_versions()
-            except LumabriError as error:
-                if complaint != (complaint := str(error)):
-                    log.error("keeping the signatures as they were: %s", error)
-                continue
-            if versions != self.versions:
-                self.versions = versions
-                self.on_rotation(self.version)
-                self._announce()
-                changed()
+        if is_pack(self._folder.sizes):  # of no use to anyone without all of its files
+            self._folder.check_unchanged(*self._folder.sizes)
+        try:
+            versions = self._read_versions()
+        except LumabriError as error:
+            if self._complaint != str(error):
+                log.error("keeping the signatures as they were: %s", error)
+            self._complaint = str(error)
+            return
+        if versions != self.versions:
+            self.versions = versions
+            self.on_rotation(self.version)
+            self._announce()
+            changed()
 
     def _announce(self) -> None:
         for version in self.versions:

@@ -25,7 +25,7 @@ from lumabri.rpc.span_wire import Boundary, encode_reach
 from lumabri.rpc.status import Overloaded
 from lumabri.settings import Settings
 from lumabri.swarm.memory import spare_ram_bytes
-from lumabri.tracker.sets import members
+from lumabri.tracker.sets import members, set_of
 from lumabri.v1.span_pb2 import SpanReply, SpanRequest
 from lumabri.v1.span_pb2_grpc import SpanServicer
 
@@ -35,15 +35,9 @@ _RUNNING_CALLS = 8  # their experts take turns; the rest of their work shares th
 
 
 def whole_layers(pack: Pack, held: Mapping[int, int]) -> int:
-    """The set of layers that an executor can run, given its set of experts in each.
-
-    A layer without experts goes with the next one that has them, or else with the last.
-    """
-    layout, whole = pack.experts, 0
-    for layer in range(pack.layer_count):
-        sponsor = next((other for other in layout.layers if other >= layer), layout.layers[-1])
-        whole |= (held.get(sponsor, 0).bit_count() == layout.count) << layer
-    return whole
+    """The set of layers that an executor can run, given its set of experts in each."""
+    layout, layers = pack.experts, range(pack.layer_count)
+    return set_of(i for i in layers if held.get(layout.sponsor(i), 0).bit_count() == layout.count)
 
 
 @dataclass

@@ -11,6 +11,7 @@ from lumabri.swarm.maintainers import Maintainers
 from lumabri.swarm.remote_bytes import RemoteBytes
 from lumabri.swarm.versions import Trust
 from lumabri.telemetry import Progress, Tally, no_progress
+from lumabri.trust.version import Version
 
 _PREFETCH_BLOCKS = 32
 
@@ -21,15 +22,25 @@ def open_model(
     settings: Settings,
     tally: Tally,
     progress: Progress = no_progress,
+) -> Mirror:
+    """Open the newest trusted version."""
+    version = Trust(directory, settings).choose(name)
+    return open_version(directory, version, settings, tally, progress)
+
+
+def open_version(
+    directory: Directory,
+    version: Version,
+    settings: Settings,
+    tally: Tally,
+    progress: Progress = no_progress,
     *,
     spare_origin: bool = False,
 ) -> Mirror:
-    """Open the newest trusted version. Only its manifest is fetched, and only the first time.
+    """Open and accept what `Trust` gave. Only its manifest is fetched, and only the first time.
 
     With `spare_origin`, whatever a donor holds is fetched from a donor.
     """
-    trust = Trust(directory, settings)
-    version = trust.choose(name)
     prefetch = _PREFETCH_BLOCKS if settings.prefetch is None else settings.prefetch
 
     def ahead_blocks(file: str) -> int:
@@ -41,7 +52,7 @@ def open_model(
             closing(Maintainers(directory, version, spare_origin))
         )
         remote = RemoteBytes(maintainers, version.root, tally, cache.manifest(version.root))
-        trust.accept(version)
+        Trust(directory, settings).accept(version)
         mirror = Mirror(version, cache, remote, ahead_blocks, progress)
         on_failure.pop_all()
     return mirror

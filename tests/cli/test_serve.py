@@ -75,9 +75,8 @@ def test_a_port_in_use_is_named_before_the_model_is_read(refusal, offset):
 
 
 def test_an_unreachable_tracker_is_named_before_the_model_is_read(refusal, closed_address):
-    for role in (("--hold", 2), ("--donate", 1), ("--model", "/nonexistent")):
-        message = refusal("--join", closed_address, *role)
-        assert f"cannot reach the tracker at {closed_address}: connection refused" in message
+    message = refusal("--join", closed_address, "--model", "/nonexistent")
+    assert f"cannot reach the tracker at {closed_address}: connection refused" in message
 
 
 def test_a_peer_key_that_cannot_be_read_or_made(refusal, monkeypatch, tmp_path):

@@ -2,11 +2,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from lumabri.engine.layout import ExpertLayout
 from lumabri.errors import BadInput
 from lumabri.peer.budget import Holding, Room, affordable, budget, dense_costs
 
 GB = 10**9
-LAYOUT = SimpleNamespace(layers=(1, 2, 3), count=8, shape=SimpleNamespace(size_bytes=GB))
+LAYOUT = ExpertLayout(layers=(1, 2, 3), count=8, top_k=2, shape=SimpleNamespace(size_bytes=GB))
 DONOR, ORIGIN = Room(6 * GB, 20 * GB), Room(6 * GB, None)
 
 
@@ -74,6 +75,6 @@ def test_only_the_layers_whose_dense_part_fits_are_run_whole(ram_gb, layers):
     pack = SimpleNamespace(
         experts=LAYOUT, layer_count=4, dense_extent=lambda i: SimpleNamespace(size=sizes[i])
     )
-    room = Room(ram_gb * GB, None)
-    limits = budget(Holding(), LAYOUT, room, dense_costs(pack))
-    assert list(affordable(pack, dict.fromkeys(LAYOUT.layers, 0xFF), room, limits)) == layers
+    room, dense = Room(ram_gb * GB, None), dense_costs(pack)
+    held, limits = dict.fromkeys(LAYOUT.layers, 0xFF), budget(Holding(), LAYOUT, room, dense)
+    assert list(affordable(held, LAYOUT, room, dense, limits)) == layers

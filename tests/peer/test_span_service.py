@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from lumabri import limits
+from lumabri.engine.layout import ExpertLayout
 from lumabri.peer import span_service
 from lumabri.peer.span_service import whole_layers
 from lumabri.swarm.directory import Directory
@@ -67,7 +68,7 @@ def test_the_tracker_lists_its_whole_layers(served):
 
 
 def test_layers_without_experts_go_with_their_neighbours():
-    pack = SimpleNamespace(layer_count=6, experts=SimpleNamespace(layers=(2, 4), count=2))
+    pack = SimpleNamespace(layer_count=6, experts=ExpertLayout((2, 4), 2, top_k=1, shape=None))
     assert whole_layers(pack, {2: 0b11, 4: 0b01}) == 0b000111
     assert whole_layers(pack, {4: 0b11}) == 0b111000
 

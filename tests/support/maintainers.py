@@ -13,6 +13,7 @@ from lumabri.store.folder import Folder
 from lumabri.store.pieces import Pieces
 from lumabri.swarm.directory import Directory
 from lumabri.swarm.files import open_model
+from lumabri.swarm.versions import Trust
 from lumabri.telemetry import Tally
 from lumabri.tracker.holdings import FileHolding, Service
 
@@ -82,7 +83,8 @@ class Market(ExitStack):
     def donate(self, quota_bytes, home=None, **settings):
         settings = self.settings(home, **settings)
         directory = self.enter_context(Directory(settings))
-        return self.serve(DiskDonor(directory, "model", quota_bytes, None, settings), settings)
+        version = Trust(directory, settings).choose("model")
+        return self.serve(DiskDonor(directory, version, quota_bytes, None, settings), settings)
 
     def open(self, name="model", home=None, **settings):
         """Returns a chatter's mirror, with what it has cost as `.tally`."""
