@@ -5,6 +5,7 @@ from typing import NamedTuple
 HONEST = ("origin", "front", "back", "placed")  # executors
 EXECUTORS = (*HONEST, "liar")
 SERVERS = ("tracker", *EXECUTORS, "shelf")
+STRANGERS = ("liar", "shelf")  # in no list of trusted peers, and so free to change keys
 
 _DEATHS = ("killed", "stopped", "restarted")
 
@@ -34,6 +35,7 @@ def every_kind(dice):
         Episode([*_far(*HONEST), ("liar", "behaving", "wrong")], until="lie"),
         Episode([*_far("origin"), ("shelf", "behaving", "corrupt")], until="corruption"),
         Episode([("tracker", "killed"), ("origin", "killed"), ("back", "restarted")]),
+        Episode([(name, "reborn") for name in STRANGERS]),
         Episode([(name, "frozen") for name in ("tracker", *HONEST)], until="Unavailable"),
     ]
     return [relay, *dice.sample(episodes, len(episodes)), relay]
@@ -44,7 +46,8 @@ def at_random(dice, immortal):
     faults = []
     for name in dice.sample(SERVERS, dice.randint(1, 4)):
         ways = [("frozen",), ("cut_off",), ("delayed", dice.choice([0.01, 0.05, 0.2]))]
-        ways += [(death,) for death in _DEATHS if name not in immortal]
+        deaths = (*_DEATHS, "reborn") if name in STRANGERS else _DEATHS
+        ways += [(death,) for death in deaths if name not in immortal]
         ways += [("behaving", fault) for fault in _misdeeds(name)]
         faults.append((name, *dice.choice(ways)))
     return Episode(faults)

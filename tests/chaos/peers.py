@@ -17,21 +17,24 @@ class _Quiet(Rogue):
 
 
 class Peer:
-    """It keeps its key and its address through restarts. Each fault heals when its block ends."""
+    """It keeps its address, and its key unless `reborn`. Each fault heals when its block ends."""
 
     def __init__(self, swarm, services, *flags):
         self._swarm, self._services, self._home = swarm, services, swarm.new_home()
         self._port, self._outer_port = free_port(), free_port()
         self.address = f"127.0.0.1:{self._outer_port}"
+        self.keys = set()  # all that it has been ready with, in hex
         self._flags = (*flags, "--port", self._port, "--advertise", self.address)
         self._connect()
         self._start()
 
     def is_ready(self):
-        """One that found no tracker or origin at its start is started again, as systemd would."""
+        """One that gave up on the swarm at its start is started again, as systemd would."""
         running, log = self.server.process.poll() is None, f"\n{self.server.log()}"
         if running:
-            return "\nready " in log and self.server.wait_until_ready()
+            if ready := "\nready " in log:
+                self.keys.add(self.server.wait_until_ready().key.hex())
+            return ready
         assert "\nready " not in log, log
         assert log.splitlines()[-1].startswith("error: "), log
         self._start()
@@ -56,6 +59,14 @@ class Peer:
     @contextmanager
     def restarted(self):
         self.server.kill()
+        self._start()
+        yield
+
+    @contextmanager
+    def reborn(self):
+        """It is back at once under a new key, while its old lease still names the same ports."""
+        self.server.kill()
+        (self._home / "peer.key").unlink()
         self._start()
         yield
 

@@ -145,6 +145,6 @@ def test_every_reply_is_right_or_a_clear_error_and_nothing_hangs_or_leaks(tmp_pa
             user.leave()
             assert "Traceback" not in user.log()
             assert user.met["right"] > user.errors.total() - user.met["refused"]
-            assert user.banned <= {chaos.peers["liar"].server.key.hex()}
+            assert user.banned <= chaos.peers["liar"].keys
         assert chaos.met()["failover"]
         assert not chaos.gauges.leaks()

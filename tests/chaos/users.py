@@ -133,7 +133,7 @@ class User:
         """What was shown before an error or a cancel must be right too."""
         tokens, finished = reply["token_ids"], reply["finish_reason"] != "cancelled"
         assert finished or "error" in reply or request["cancel_after"], reply
-        if tokens:
+        if tokens or (finished and "error" not in reply):
             options = request["options"] | ({} if finished else {"max_new": len(tokens)})
             with self._local.complete(request["prompt"], **options) as local:
                 local.read()
