@@ -34,6 +34,10 @@ class LocalExperts:
     def confirm(self) -> None:
         """Nothing to audit."""
 
+    def table(self, layer: int) -> ExpertTable | None:
+        """The experts fetched so far, for a kernel to run unasked. A RAM budget forbids that."""
+        return self._tables[layer] if self._room is None else None
+
     def load(self, layer: int, experts: Iterable[int]) -> None:
         """Bring experts to this disk, and into RAM as far as the budget goes."""
         experts = list(experts)

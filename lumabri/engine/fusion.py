@@ -1,17 +1,20 @@
 """Running the plainest layers in fewer calls. The bits stay the same."""
 
+from collections.abc import Sized
+
 from lumabri.engine.batch import Batch
 from lumabri.engine.blocks.attention import Attention
 from lumabri.engine.blocks.decoder import DecoderLayer
 from lumabri.engine.blocks.moe import MoE
 from lumabri.engine.blocks.norm import RMSNorm
+from lumabri.engine.experts import LocalExperts
 from lumabri.engine.family import Layer
-from lumabri.engine.seams import Carry, ExpertCall
+from lumabri.engine.seams import Carry, ExpertCall, Experts
 from lumabri.kernels import Format, Matrix
-from lumabri.kernels.fused import PlainLayer
+from lumabri.kernels.fused import PlainLayer, Workspace
 
 
-def fuse(layer: Layer) -> Layer:
+def fuse(layer: Layer, experts: Experts) -> Layer:
     """A quicker equal of a layer whose blocks use none of their options. Any other is returned."""
     if type(layer) is not DecoderLayer:
         return layer
@@ -34,6 +37,7 @@ def fuse(layer: Layer) -> Layer:
         (attention.qkv, attention.output, moe.router),
         moe.routing,
         moe.shape,
+        experts.table(moe.layer) if type(experts) is LocalExperts else None,
         heads=attention.heads,
         head_dim=attention.head_dim,
         scale=attention.scale,
@@ -43,14 +47,15 @@ def fuse(layer: Layer) -> Layer:
         gain=layer.gain,
     )
 
+    def new_workspace(positions: Sized) -> Workspace:
+        return Workspace(len(positions), moe.shape, moe.routing.top_k)
+
     def fused(carry: Carry, batch: Batch) -> Carry:
-        hidden, rows, experts, gates = kernel.until_experts(
-            carry["hidden"],
-            rope.at(batch),
-            batch.conversations(attention.new_cache),
-        )
-        finish = batch.experts.start(ExpertCall(moe.layer, rows, experts, gates))
-        kernel.after_experts(hidden, finish())
-        return {"hidden": hidden}
+        work = batch.shared(Workspace, new_workspace)
+        if carry["hidden"] is not work.hidden:
+            work.hidden[:] = carry["hidden"]
+        if not kernel.run(work, rope.at(batch), batch.conversations(attention.new_cache)):
+            kernel.after_experts(work, experts.start(ExpertCall(moe.layer, *work.call()))())
+        return {"hidden": work.hidden}
 
     return fused

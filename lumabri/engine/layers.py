@@ -49,7 +49,7 @@ class LocalLayers:
         self.span = range(pack.layer_count) if span is None else span
         self._experts = experts
         pack.store.fetch(*map(pack.dense_extent, self.span))
-        self._layers = [fuse(pack.layer(index)) for index in self.span]
+        self._layers = [fuse(pack.layer(index), experts) for index in self.span]
 
     def open(self) -> LocalState:
         return LocalState()

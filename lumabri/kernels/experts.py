@@ -99,23 +99,23 @@ class ExpertTable:
     """The weights of one layer's experts, as far as they have been put here."""
 
     def __init__(self, shape: ExpertShape, count: int) -> None:
-        self._shape, self._count = shape, count
-        self._pointers = ffi.new("const uint8_t *[]", count)
+        self.shape, self.count = shape, count
+        self.pointers = ffi.new("const uint8_t *[]", count)
         self._alive: dict[int, Any] = {}
 
     def put(self, expert: int, weights: Bytes | memoryview) -> None:
         """The first weights given for an expert stay, since a run may be reading them."""
-        require(weights.nbytes == self._shape.size_bytes)
+        require(weights.nbytes == self.shape.size_bytes)
         # Through an array: the cycle collector crashes on a memoryview that cffi holds directly.
         address = pointer(np.frombuffer(weights, np.uint8))
-        self._pointers[expert] = self._alive.setdefault(expert, address)
+        self.pointers[expert] = self._alive.setdefault(expert, address)
 
     def run(self, rows: Bytes, experts: NDArray[np.int32], gates: Floats) -> NDArray[np.int64]:
         """Fixed-point sums over the routes whose expert is here. Other routes add nothing."""
-        shape, call = self._shape, _call(self._shape, rows, experts, gates)
+        shape, call = self.shape, _call(self.shape, rows, experts, gates)
         sums = np.zeros((len(experts), shape.width), np.int64)
         out = pointer(sums, "int64_t[]")
-        check(native.lib.lk_experts(shape.struct, self._pointers, self._count, *call, out))
+        check(native.lib.lk_experts(shape.struct, self.pointers, self.count, *call, out))
         return sums
 
 

@@ -1,4 +1,4 @@
-"""A plain decoder layer in two calls; c/fused.c says why."""
+"""A plain decoder layer in as few calls as can be; c/fused.c says why."""
 
 from collections.abc import Iterable
 
@@ -6,11 +6,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lumabri.kernels.attention import KVCache
-from lumabri.kernels.experts import ExpertShape
+from lumabri.kernels.experts import ExpertShape, ExpertTable
 from lumabri.kernels.library import Floats, check, ffi, floats, native, pointer, require
 from lumabri.kernels.matrix import Matrix
 from lumabri.kernels.routing import Routing
 from lumabri.kernels.tiles import Bytes, Format
+
+
+class Workspace:
+    """The rows of one pass. Each layer overwrites what the last one left here."""
+
+    def __init__(self, rows: int, shape: ExpertShape, top_k: int) -> None:
+        self.form = shape.width, shape.row_bytes, top_k
+        self.hidden = np.empty((rows, shape.width), np.float32)
+        self._encoded = np.empty((rows, shape.row_bytes), np.uint8)
+        self._experts = np.empty((rows, top_k), np.int32)
+        self._gates = np.empty((rows, top_k), np.float32)
+        call = pointer(self._encoded), pointer(self._experts, "int32_t[]"), floats(self._gates)
+        self.struct = ffi.new("lk_workspace *", (rows, floats(self.hidden), *call))
+
+    def call(self) -> tuple[Bytes, NDArray[np.int32], Floats]:
+        """The rows, ids and gates for the last layer's experts."""
+        return self._encoded.copy(), self._experts.copy(), self._gates.copy()
 
 
 class PlainLayer:
@@ -20,6 +37,7 @@ class PlainLayer:
         matrices: tuple[Matrix, Matrix, Matrix],  # queries, keys and values; output; router
         routing: Routing,
         shape: ExpertShape,
+        table: ExpertTable | None,
         *,
         heads: int,
         head_dim: int,
@@ -35,34 +53,32 @@ class PlainLayer:
         require(len(widths) == 1 and router.rows == routing.experts and shape.format != Format.F32)
         require(output.cols == heads * head_dim and not rest and heads % kv_heads == 0)
         require(2 * pairs <= head_dim)
-        self._parts = [*map(floats, norms)], matrices, routing  # what the struct points into
-        self._shape, self._top_k, self._pairs, self._gain = shape, routing.top_k, pairs, gain
-        self._cache_form = (kv_heads, head_dim, head_dim, 0)
+        require(table is None or (table.shape, table.count) == (shape, routing.experts))
+        self._parts = [*map(floats, norms)], matrices, routing, shape, table  # kept for the struct
+        self._form = shape.width, shape.row_bytes, routing.top_k
+        self._cache_form = kv_heads, head_dim, head_dim, 0
+        self._pairs, self._gain = pairs, gain
         structs = (matrix.struct for matrix in matrices)
-        fields = (*self._parts[0], eps, gain, *structs, (heads, scale), pairs, adjacent)
-        self._struct = ffi.new("lk_plain_layer *", (*fields, routing.struct))
+        dense = (*self._parts[0], eps, gain, *structs, (heads, scale), pairs, adjacent)
+        routed = routing.struct, shape.struct, table.pointers if table else ffi.NULL
+        self._struct = ffi.new("lk_plain_layer *", (*dense, *routed))
 
-    def until_experts(
-        self, x: Floats, cos_sin: Floats, conversations: Iterable[tuple[KVCache, int, slice]]
-    ) -> tuple[Floats, Bytes, NDArray[np.int32], Floats]:
-        """The hidden rows after attention; then the experts' rows, ids and gates."""
+    def run(
+        self, work: Workspace, cos_sin: Floats, conversations: Iterable[tuple[KVCache, int, slice]]
+    ) -> bool:
+        """Whether the layer is finished. If not, run `work.call()`, and then `after_experts`."""
         rows, segments = 0, []
         for cache, first, own in conversations:
             require(cache.form == self._cache_form and first >= 0 and own.stop > rows)
             segments.append((cache.room_for(first + own.stop - rows), first, own.stop - rows))
             rows = own.stop
-        require(x.shape == (rows, self._shape.width) and cos_sin.shape == (rows, 2, self._pairs))
-        hidden = np.empty(x.shape, np.float32)
-        encoded = np.empty((rows, self._shape.row_bytes), np.uint8)
-        experts = np.empty((rows, self._top_k), np.int32)
-        gates = np.empty((rows, self._top_k), np.float32)
-        inputs = self._struct, segments, len(segments), floats(cos_sin), floats(x), rows
-        outputs = floats(hidden), pointer(encoded), pointer(experts, "int32_t[]"), floats(gates)
-        check(native.lib.lk_until_experts(*inputs, *outputs))
-        return hidden, encoded, experts, gates
+        fits = work.form == self._form and rows == len(work.hidden)
+        require(fits and cos_sin.shape == (rows, 2, self._pairs))
+        arguments = self._struct, segments, len(segments), floats(cos_sin), work.struct
+        check(native.lib.lk_run_layer(*arguments))
+        return not work.struct.pending
 
-    def after_experts(self, hidden: Floats, sums: NDArray[np.int64]) -> None:
-        """Add the experts' sums to the rows from `until_experts`."""
-        require(sums.shape == hidden.shape)
+    def after_experts(self, work: Workspace, sums: NDArray[np.int64]) -> None:
+        require(sums.shape == work.hidden.shape)
         terms = pointer(np.ascontiguousarray(sums, np.int64), "int64_t[]")
-        native.lib.lk_after_experts(floats(hidden), terms, self._gain, sums.size)
+        native.lib.lk_after_experts(work.struct.hidden, terms, self._gain, sums.size)

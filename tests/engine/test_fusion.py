@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from lumabri.engine import layers
 from lumabri.engine.experts import LocalExperts
@@ -7,8 +8,8 @@ from lumabri.engine.seams import Feed
 from tests.support.models import open_pack
 
 
-def two_conversations(pack):
-    runner = layers.LocalLayers(pack, LocalExperts(pack))
+def two_conversations(pack, experts):
+    runner = layers.LocalLayers(pack, experts)
     first, second, outputs = runner.open(), runner.open(), []
     for rows in ((70, 3), (1, 1), (2, 40)):
         carry = pack.ends().embed(np.arange(sum(rows), dtype=np.int32))
@@ -18,11 +19,32 @@ def two_conversations(pack):
 
 def test_granite_is_fused(pack):
     layer = pack.layer(0)
-    assert fuse(layer) is not layer
+    assert fuse(layer, LocalExperts(pack)) is not layer
 
 
 def test_fusing_changes_no_bit(family_pack_dir, monkeypatch):
     pack = open_pack(family_pack_dir)
-    fused = two_conversations(pack)
-    monkeypatch.setattr(layers, "fuse", lambda layer: layer)
-    assert two_conversations(pack) == fused
+    experts = LocalExperts(pack)
+    cold, warm = two_conversations(pack, experts), two_conversations(pack, experts)
+    monkeypatch.setattr(layers, "fuse", lambda layer, experts: layer)
+    assert two_conversations(pack, experts) == cold == warm
+
+
+@pytest.mark.parametrize("ram_bytes", [None, 1 << 30])
+def test_only_a_ram_budget_needs_to_hear_of_experts_that_are_here(pack, monkeypatch, ram_bytes):
+    experts, calls = LocalExperts(pack, ram_bytes), []
+    two_conversations(pack, experts)
+    start = experts.start
+    monkeypatch.setattr(experts, "start", lambda call: calls.append(call) or start(call))
+    two_conversations(pack, experts)
+    assert len(calls) == (3 * pack.layer_count if ram_bytes else 0)
+
+
+def test_a_pass_leaves_its_input_and_an_earlier_output_alone(pack):
+    runner = layers.LocalLayers(pack, LocalExperts(pack))
+    state, carry = runner.open(), pack.ends().embed(np.arange(2, dtype=np.int32))
+    given = carry["hidden"].tobytes()
+    first = runner.run(carry, [Feed(state, 2)])["hidden"]
+    returned = first.tobytes()
+    runner.run({"hidden": first}, [Feed(state, 2)])
+    assert (carry["hidden"].tobytes(), first.tobytes()) == (given, returned)

@@ -172,6 +172,8 @@ typedef struct {
     lk_attention attention;
     int pairs, adjacent; /* as in lk_rotate */
     const lk_router *routing;
+    const lk_expert_shape *shape;
+    const uint8_t *const *weights; /* as in lk_experts; null if the experts run elsewhere */
 } lk_plain_layer;
 
 typedef struct {
@@ -179,9 +181,17 @@ typedef struct {
     int first, rows;
 } lk_segment;
 
-lk_status lk_until_experts(const lk_plain_layer *layer, const lk_segment *segments, int count,
-                           const float *cos_sin, const float *x, int rows, float *hidden,
-                           uint8_t *encoded, int32_t *experts, float *gates);
+typedef struct {
+    int rows;
+    float *hidden;    /* changed in place */
+    uint8_t *encoded; /* these three are the last layer's call to its experts */
+    int32_t *experts;
+    float *gates;
+    int pending; /* whether that call is left to the caller, who then calls lk_after_experts */
+} lk_workspace;
+
+lk_status lk_run_layer(const lk_plain_layer *layer, const lk_segment *segments, int count,
+                       const float *cos_sin, lk_workspace *work);
 void lk_after_experts(float *hidden, const int64_t *sums, float gain, size_t count);
 
 /* elementary.c */
