@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from numbers import Real
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lumabri import kernels
 from lumabri.errors import BadInput
@@ -74,18 +75,23 @@ class Sampling:
             return int(logits.argmax())
         odds = kernels.exp((logits - logits.max()) / np.float32(self.temperature))
         weights = (odds * np.float32(_LIKELIEST)).astype(np.int64)
-        tokens = np.flatnonzero(weights)
-        if self.top_k or self.top_p < 1:
-            # One sort, by weight and then by id.
-            keys = np.sort((_LIKELIEST - weights[tokens]) << _ID_BITS | tokens)
-            tokens = keys[: self.top_k or None] & ((1 << _ID_BITS) - 1)
-            totals = np.cumsum(weights[tokens])
-            tokens = tokens[: 1 + int(np.searchsorted(totals, int(self.top_p * int(totals[-1]))))]
+        tokens = self._likeliest(weights) if self.top_k or self.top_p < 1 else None
+        if tokens is not None:
+            weights = weights[tokens]
         if self.min_p:
-            tokens = tokens[weights[tokens] >= int(self.min_p * _LIKELIEST)]
-        totals = np.cumsum(weights[tokens])
+            weights[weights < int(self.min_p * _LIKELIEST)] = 0
+        totals = np.cumsum(weights, out=weights)
         point = _noise(self.seed, len(ids)) * int(totals[-1]) >> 64
-        return int(tokens[np.searchsorted(totals, point, side="right")])
+        place = np.searchsorted(totals, point, side="right")
+        return int(place if tokens is None else tokens[place])
+
+    def _likeliest(self, weights: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The tokens that top-k and top-p keep, by weight and then by id."""
+        tokens = np.flatnonzero(weights)
+        keys = np.sort((_LIKELIEST - weights[tokens]) << _ID_BITS | tokens)
+        tokens = keys[: self.top_k or None] & ((1 << _ID_BITS) - 1)
+        totals = np.cumsum(weights[tokens])
+        return tokens[: 1 + int(np.searchsorted(totals, int(self.top_p * int(totals[-1]))))]
 
     def _penalise(self, logits: Floats, ids: Sequence[int], prompt_length: int) -> Floats:
         if self.logit_bias:
