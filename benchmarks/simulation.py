@@ -26,6 +26,7 @@ from lumabri.swarm.route import HERE, Leg, plan
 from lumabri.swarm.survey import Survey
 from lumabri.tracker.holdings import ExpertHolding
 from lumabri.tracker.placement import assign_experts
+from lumabri.tracker.sets import set_of
 from lumabri.trust.version import Version
 
 _VERSION = Version("simulated", bytes(32), 1, bytes(32), b"")
@@ -83,7 +84,7 @@ class Simulation:
 
     def __init__(self, pack: Pack):
         self.pack, self.layout, self.donors = pack, pack.experts, {}
-        layers = sum(1 << layer for layer in self.layout.layers)
+        layers = set_of(self.layout.layers)
         self._nothing = ExpertHolding(_VERSION, layers, self.layout.count, held=0)
         self._dense_bytes = [pack.dense_extent(i).size for i in range(pack.layer_count)]
         self._active_bytes = self.layout.top_k * self.layout.shape.size_bytes
@@ -200,7 +201,7 @@ class Simulation:
     def _call_s(self, table, layer, link, draw):
         """One token's wait for a layer's experts, whose holders work at the same time."""
         layout, shape = self.layout, self.layout.shape
-        needed = sum(1 << expert for expert in draw.sample(range(layout.count), layout.top_k))
+        needed = set_of(draw.sample(range(layout.count), layout.top_k))
         holders = (
             Holder(r.listing.key, held, r.pace.predict_s) for r, held in table.holders(layer)
         )

@@ -12,7 +12,8 @@ from lumabri.engine.experts import LocalExperts
 from lumabri.engine.pack import Pack
 from lumabri.engine.seams import NO_EXPERT, ExpertCall, Sums
 from lumabri.errors import BadInput
-from lumabri.kernels.cuda import Card, DeviceError, Runner, Vram, examine, open_card
+from lumabri.kernels import Format
+from lumabri.kernels.cuda import Card, DeviceError, Runner, Vram, check_format, examine, open_card
 from lumabri.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ def spare_vram_bytes(settings: Settings) -> int:
 def check_device(settings: Settings, quant: str | None) -> None:
     """Packing and fetching may take hours, so refuse before them what would fail after."""
     if settings.device == "cuda" and (quant or "").lower() == "f32":
-        raise BadInput("a GPU runs no f32 experts; use --quant q8 or q4, or --device cpu")
+        check_format(Format.F32)
     spare_vram_bytes(settings)
 
 

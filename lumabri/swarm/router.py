@@ -11,7 +11,7 @@ from lumabri.rpc.exec_channel import ExecRide, Share
 from lumabri.swarm.choice import Holder, choose
 from lumabri.swarm.replica import Status
 from lumabri.swarm.table import ReplicaTable
-from lumabri.tracker.sets import to_grid
+from lumabri.tracker.sets import set_of, to_grid
 from lumabri.v1.expert_pb2 import ExecRequest
 
 ALL_ROWS = slice(None)
@@ -69,8 +69,7 @@ class Router:
 def demand(call: ExpertCall) -> tuple[int, int]:
     """The set of experts that a call needs, and how many of its slots are filled."""
     slots = call.experts.ravel().tolist()
-    needed = sum(1 << expert for expert in set(slots) if expert != NO_EXPERT)
-    return needed, len(slots) - slots.count(NO_EXPERT)
+    return set_of({*slots} - {NO_EXPERT}), len(slots) - slots.count(NO_EXPERT)
 
 
 def part_of(call: ExpertCall, experts: int) -> tuple[NDArray[np.intp], ExpertCall]:

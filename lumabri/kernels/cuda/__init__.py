@@ -2,7 +2,7 @@
 
 from lumabri.kernels.cuda.card import Card, DeviceError, open_card
 from lumabri.kernels.cuda.exam import examine
-from lumabri.kernels.cuda.runner import Runner
+from lumabri.kernels.cuda.runner import Runner, check_format
 from lumabri.kernels.cuda.vram import Vram
 
-__all__ = ["Card", "DeviceError", "Runner", "Vram", "examine", "open_card"]
+__all__ = ["Card", "DeviceError", "Runner", "Vram", "check_format", "examine", "open_card"]

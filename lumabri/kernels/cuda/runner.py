@@ -47,6 +47,11 @@ def group_routes(weights: NDArray[np.uint64], gates: Floats) -> NDArray[np.void]
     return groups
 
 
+def check_format(format: Format) -> None:
+    if format == Format.F32:
+        raise BadInput("a GPU runs no f32 experts; use --quant q8 or q4, or --device cpu")
+
+
 class Runner:
     """The kernels for one shape, and their workspace. It holds one job at a time.
 
@@ -54,8 +59,7 @@ class Runner:
     """
 
     def __init__(self, card: Card, shape: ExpertShape) -> None:
-        if shape.format == Format.F32:
-            raise BadInput("a GPU runs no f32 experts; use --quant q8 or q4, or --device cpu")
+        check_format(shape.format)
         self.card, self.shape = card, shape
         self._expand, self._contract = card.kernels(shape, "expand", "contract")
         self._address, self._size_bytes = 0, 0
