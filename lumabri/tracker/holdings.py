@@ -27,6 +27,10 @@ class FileHolding:
     quota_bytes: int = 0
     claimed: int = 0
 
+    @property
+    def is_donor(self) -> bool:
+        return self.quota_bytes > 0
+
 
 @dataclass(frozen=True)
 class ExpertHolding:
@@ -42,6 +46,10 @@ class ExpertHolding:
     allowed: int = 0
     streamed: bool = False
     whole_layers: int = 0
+
+    @property
+    def is_donor(self) -> bool:
+        return self.capacity > 0
 
     @property
     def every_expert(self) -> int:

@@ -6,7 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lumabri.tracker.holdings import ExpertHolding
-from lumabri.tracker.sets import Grid, to_grid, to_set
+from lumabri.tracker.sets import Counts, lowest, to_grid
+
+_Shape = tuple[int, int]
 
 
 def assign_experts(
@@ -18,77 +20,88 @@ def assign_experts(
     gives one up only if another peer has it too, and only for an expert that nobody has. That
     waits until the tracker is `settled`: one that has just started has not heard from everyone.
     """
-    if not holdings:
-        return {}
-    model = next(iter(holdings.values()))
-    every = model.every_expert
-    shape = (model.layers.bit_length(), model.per_layer)
-    shares = {key: _kept(holding, every, shape) for key, holding in holdings.items()}
+    return Placement(next(iter(holdings.values()))).update(holdings, settled) if holdings else {}
 
-    replicas = np.zeros(shape, np.int32)
-    for share in shares.values():
+
+class Placement:
+    """`assign_experts` for a swarm that changes, at the cost of the changes alone."""
+
+    def __init__(self, model: ExpertHolding) -> None:
+        self._every = model.every_expert
+        self._shape = (model.layers.bit_length(), model.per_layer)
+        self._replicas = Counts()
+        self._donors: dict[bytes, ExpertHolding] = {}
+        self._shares: dict[bytes, int] = {}
+
+    def update(self, news: Mapping[bytes, ExpertHolding | None], settled: bool) -> dict[bytes, int]:
+        """The shares of the donors in `news`, and of others that must move. `None` has left."""
+        donors = {key: holding for key, holding in news.items() if holding and holding.is_donor}
+        for key, holding in news.items():
+            self._donors.pop(key, None)
+            self._give(key, self._kept(holding) if holding else 0)
+            if not holding:
+                del self._shares[key]
+        self._donors |= donors
+        for key in _in_turn(donors):
+            self._fill(key)
+        moved = self._cover() if settled else []
+        return {key: self._shares[key] for key in (*donors, *moved)}
+
+    def _give(self, key: bytes, share: int) -> None:
+        old, self._shares[key] = self._shares.get(key, 0), share
         # A peer with every expert, such as the origin, is a backstop that often reads from disk.
         # Leaving it out changes no expert's rank, and has the donors cover the model themselves.
-        if share != every:
-            replicas += to_grid(share, shape)
+        if old != self._every:
+            self._replicas.remove(old)
+        if share != self._every:
+            self._replicas.add(share)
 
-    # The largest donors choose first, while whole layers are still to be had.
-    donors = sorted(
-        (key for key, holding in holdings.items() if holding.capacity),
-        key=lambda key: (-holdings[key].capacity, key),
-    )
-    for key in donors:
-        allowed = (holdings[key].allowed or every) & every
-        if room := min(holdings[key].capacity, allowed.bit_count()) - shares[key].bit_count():
-            held = to_grid(shares[key], shape)
-            taken = _neediest(replicas, to_grid(allowed, shape), held, room)
-            shares[key] |= to_set(taken)
-            replicas += taken if shares[key] != every else -held.astype(np.int32)
+    def _allowed(self, donor: ExpertHolding) -> int:
+        return donor.allowed & self._every if donor.allowed else self._every
 
-    uncovered = to_set(replicas == 0) & every if settled else 0
-    spare = to_set(replicas > 1)
-    for key in donors:
-        wanted = uncovered & (holdings[key].allowed or every)
-        if wanted and shares[key] != every and shares[key] & spare:
-            held = to_grid(shares[key], shape)
-            count = min(wanted.bit_count(), (shares[key] & spare).bit_count())
-            given_up = _most_replicated(replicas, held, count)
-            taken = _whole_layers_first(to_grid(wanted, shape), held & ~given_up, count)
-            shares[key] = to_set(held & ~given_up | taken)
-            replicas += taken.astype(np.int32) - given_up
-            uncovered, spare = uncovered & ~shares[key], to_set(replicas > 1)
-    return {key: shares[key] for key in donors}
+    def _kept(self, holding: ExpertHolding) -> int:
+        """What a peer holds already. A donor that comes back with less room keeps the first."""
+        if not holding.is_donor:
+            return (holding.held | holding.claimed) & self._every
+        return lowest(holding.claimed & self._allowed(holding), holding.capacity)
 
+    def _fill(self, key: bytes) -> None:
+        donor, share = self._donors[key], self._shares[key]
+        if (room := donor.capacity - share.bit_count()) and (free := self._allowed(donor) ^ share):
+            scarcer, ties = self._replicas.rarest(free, room)
+            share, room = share | scarcer, room - scarcer.bit_count()
+            self._give(key, share | _whole_layers_first(ties, share, room, self._shape))
 
-def _kept(holding: ExpertHolding, every: int, shape: tuple[int, int]) -> int:
-    """What a peer holds already. A donor that comes back with less room keeps the first of it."""
-    if not holding.capacity:
-        return (holding.held | holding.claimed) & every
-    claimed = holding.claimed & (holding.allowed or every) & every
-    if claimed.bit_count() <= holding.capacity:
-        return claimed
-    first_dropped = int(np.flatnonzero(to_grid(claimed, shape))[holding.capacity])
-    return claimed & (1 << first_dropped) - 1
+    def _cover(self) -> list[bytes]:
+        """Trade spare copies for experts that nobody has, and return the donors that did."""
+        moved = []
+        uncovered, spare = self._every ^ self._replicas.present(), self._replicas.repeated()
+        for key in _in_turn(self._donors) if uncovered and spare else ():
+            share = self._shares[key]
+            wanted = uncovered & self._allowed(self._donors[key])
+            if wanted and share != self._every and (spared := share & spare):
+                count = min(wanted.bit_count(), spared.bit_count())
+                keeps = share.bit_count() - count
+                scarcer, ties = self._replicas.rarest(share, keeps)
+                share = scarcer | lowest(ties, keeps - scarcer.bit_count())
+                taken = _whole_layers_first(wanted, share, count, self._shape)
+                self._give(key, share | taken)
+                uncovered, spare = uncovered ^ taken, self._replicas.repeated()
+                moved.append(key)
+        return moved
 
 
-def _neediest(replicas: NDArray[np.int32], allowed: Grid, held: Grid, count: int) -> Grid:
-    """The `count` least replicated experts that a donor could add to those it holds."""
-    free = allowed & ~held
-    # Not `np.partition`, which crawls over so many equal values.
-    level = np.searchsorted(np.bincount(replicas[free]).cumsum(), count)
-    scarcer = free & (replicas < level)
-    ties = free & (replicas == level)
-    taken: Grid = scarcer | _whole_layers_first(ties, held | scarcer, count - int(scarcer.sum()))
-    return taken
+def _in_turn(donors: Mapping[bytes, ExpertHolding]) -> list[bytes]:
+    """The largest donors choose first, while whole layers are still to be had."""
+    return sorted(donors, key=lambda key: (-donors[key].capacity, key))
 
 
-def _whole_layers_first(choices: Grid, held: Grid, count: int) -> Grid:
-    """`count` of equally needed experts, chosen so that the donor's layers are few and in a row."""
-    taken = np.zeros_like(choices)
-    sizes = choices.sum(axis=1)
-    mine = held.sum(axis=1) > 0
-    whole = (choices | held).all(axis=1)
-    while count:
+def _whole_layers_first(choices: int, held: int, count: int, shape: _Shape) -> int:
+    """Up to `count` equally needed experts, chosen so that a donor's layers are few, in a row."""
+    taken, per_layer = 0, shape[1]
+    sizes, held_sizes = _layer_sizes(choices, shape), _layer_sizes(held, shape)
+    mine, whole = held_sizes > 0, sizes + held_sizes == per_layer
+    while count and sizes.any():
         beside_mine = np.convolve(mine, [1, 1, 1])[1:-1] > 0
         fits = (sizes > 0) & (sizes <= count) & whole
         if fits.any():
@@ -96,12 +109,20 @@ def _whole_layers_first(choices: Grid, held: Grid, count: int) -> Grid:
         else:
             # A remainder goes where a layer is split already, rather than split another.
             ranks = [sizes > 0, mine, ~whole, beside_mine]
-        layer = np.lexsort((-np.arange(len(sizes)), *reversed(ranks)))[-1]
-        experts = np.flatnonzero(choices[layer])[:count]
-        taken[layer, experts] = mine[layer] = True
-        sizes[layer] = 0
-        count -= len(experts)
+        layer = int(np.lexsort((-np.arange(len(sizes)), *reversed(ranks)))[-1])
+        experts = lowest(choices >> layer * per_layer & (1 << per_layer) - 1, count)
+        taken |= experts << layer * per_layer
+        mine[layer], sizes[layer] = True, 0
+        count -= experts.bit_count()
     return taken
+
+
+def _layer_sizes(experts: int, shape: _Shape) -> NDArray[np.int64]:
+    if not experts:
+        return np.zeros(shape[0], np.int64)
+    packed = np.packbits(to_grid(experts, shape), axis=1)
+    sizes: NDArray[np.int64] = np.bitwise_count(packed).sum(axis=1, dtype=np.int64)
+    return sizes
 
 
 def _run_sums(sizes: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -109,12 +130,3 @@ def _run_sums(sizes: NDArray[np.int64]) -> NDArray[np.int64]:
     totals = np.cumsum(sizes[::-1])
     sums: NDArray[np.int64] = totals - np.maximum.accumulate(totals * (sizes[::-1] == 0))
     return sums[::-1]
-
-
-def _most_replicated(replicas: NDArray[np.int32], held: Grid, count: int) -> Grid:
-    """The `count` held experts that will be missed least; among equals, the last."""
-    experts = np.flatnonzero(held)
-    order = np.argsort(replicas.ravel()[experts], kind="stable")
-    chosen = np.zeros_like(held)
-    chosen.ravel()[experts[order[-count:]]] = True
-    return chosen

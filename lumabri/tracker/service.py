@@ -1,11 +1,14 @@
 """`Tracker.Register` and `Tracker.Locate`."""
 
+import bisect
 import functools
+import itertools
 import secrets
 import threading
 import time
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -19,15 +22,14 @@ from lumabri.tracker import wire
 from lumabri.tracker.holdings import ExpertHolding, FileHolding, Offer
 from lumabri.tracker.leases import Lease, Leases
 from lumabri.tracker.pieces import assign_pieces
-from lumabri.tracker.placement import assign_experts
+from lumabri.tracker.placement import Placement
 from lumabri.tracker.registration import Notary
 from lumabri.tracker.relay import Relay
-from lumabri.tracker.shares import Shares
+from lumabri.tracker.shares import Shares, afresh
 from lumabri.trust.keys import KEY_BYTES
 from lumabri.trust.version import check_name
 from lumabri.v1 import tracker_pb2 as pb
 from lumabri.v1.relay_pb2_grpc import add_RelayServicer_to_server
-from lumabri.v1.tracker_pb2_grpc import TrackerServicer, add_TrackerServicer_to_server
 
 HEARTBEAT_S = 2.0
 BEATS_PER_LEASE = 4
@@ -38,19 +40,17 @@ _PEERS = Gauge("lumabri_tracker_leases", "Leases that have not expired.")
 _VERSIONS = Gauge("lumabri_tracker_versions", "Model versions that some peer holds.")
 
 
-class Tracker(TrackerServicer):
+class Tracker:
     def __init__(self, key: bytes, audience: bytes) -> None:
         """Registrations must be signed for `audience`, which under TLS is the tracker's `key`."""
         self._key, self._notary = key, Notary(audience)
         self._leases = leases = Leases()
         self._relay = Relay(leases, self._notary)
         self._pieces: Shares[FileHolding] = Shares(
-            leases, lambda offer: offer.files, lambda holdings, _: assign_pieces(holdings)
+            leases, lambda offer: offer.files, lambda _: afresh(assign_pieces)
         )
         self._experts: Shares[ExpertHolding] = Shares(
-            leases,
-            lambda offer: offer.experts,
-            lambda holdings, settled: assign_experts(holdings, settled=settled),
+            leases, lambda offer: offer.experts, lambda model: Placement(model).update
         )
         self._started_s, self._start = time.monotonic(), 1 + secrets.randbits(63)
         self._swept_s = 0.0
@@ -60,7 +60,16 @@ class Tracker(TrackerServicer):
         _VERSIONS.set_function(lambda: len(leases.versions()))
 
     def attach(self, server: grpc.Server) -> None:
-        add_TrackerServicer_to_server(self, server)
+        """`Locate` returns bytes: to parse a long list and serialise it again is most of a call."""
+        unary = grpc.unary_unary_rpc_method_handler
+        methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            "Register": unary(
+                self.Register, pb.RegisterRequest.FromString, pb.RegisterReply.SerializeToString
+            ),
+            "Locate": unary(self.Locate, pb.LocateRequest.FromString),
+        }
+        service = pb.DESCRIPTOR.services_by_name["Tracker"].full_name
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, methods)])
         add_RelayServicer_to_server(self._relay, server)
 
     def Register(
@@ -87,56 +96,54 @@ class Tracker(TrackerServicer):
         reply.nonce = self._notary.nonce(key)
         return reply
 
-    def Locate(self, request: pb.LocateRequest, context: grpc.ServicerContext) -> pb.LocateReply:
+    def Locate(self, request: pb.LocateRequest, context: grpc.ServicerContext) -> bytes:
         if name := request.model:
             check_name(name)
         self._sweep()
         revision = self._leases.revision(name)
         refilling = 0 if self._settled() else self._start
         if revision == request.known_revision:
-            return pb.LocateReply(revision=revision, refresh_ms=self._refresh_ms())
+            unchanged = pb.LocateReply(revision=revision, refresh_ms=self._refresh_ms())
+            return unchanged.SerializeToString()
         # In a large swarm something has always changed, and every donor asks.
         if request.accepts_partial and (news := self._leases.changes(name, request.known_revision)):
-            reply = self._list(name, revision, refilling, filter(None, news.values()))
-            reply.partial = True
-            reply.gone.extend(key for key, lease in news.items() if not lease)
-            is_complete = len(reply.peers) + len(reply.gone) == len(news)
-            if is_complete and reply.ByteSize() <= limits.MAX_MESSAGE_BYTES:
-                return reply
+            head = self._head(name, revision, refilling)
+            head.partial = True
+            head.gone.extend(key for key, lease in news.items() if not lease)
+            parts = self._parts(head, name, filter(None, news.values()))
+            if sum(map(len, parts)) <= limits.MAX_MESSAGE_BYTES:
+                return b"".join(parts)
         with self._listing_lock:
             return self._listing(name, revision, refilling)
 
     def _assign(self, key: bytes, offer: Offer, reply: pb.RegisterReply) -> None:
         settled = self._settled()
-        for files in (holding for holding in offer.files if holding.quota_bytes):
+        for files in (holding for holding in offer.files if holding.is_donor):
             if (share := self._pieces.share(key, files, settled)) is not None:
                 reply.pieces.add(root=files.version.root, share=wire.set_to_wire(share))
-        for experts in (holding for holding in offer.experts if holding.capacity):
+        for experts in (holding for holding in offer.experts if holding.is_donor):
             if (share := self._experts.share(key, experts, settled)) is not None:
                 reply.experts.add(root=experts.version.root, share=wire.set_to_wire(share))
 
-    def _list_all(self, name: str, revision: int, refilling: int) -> pb.LocateReply:
-        return self._list(name, revision, refilling, self._leases.holders(name))
-
-    def _list(
-        self, name: str, revision: int, refilling: int, leases: Iterable[Lease]
-    ) -> pb.LocateReply:
+    def _list_all(self, name: str, revision: int, refilling: int) -> bytes:
         """Peers are listed oldest first, so a flood of new ones cannot crowd out the rest."""
+        parts = self._parts(self._head(name, revision, refilling), name, self._leases.holders(name))
+        ends = list(itertools.accumulate(map(len, parts)))
+        return b"".join(parts[: bisect.bisect_right(ends, limits.MAX_MESSAGE_BYTES, lo=1)])
+
+    def _head(self, name: str, revision: int, refilling: int) -> pb.LocateReply:
         versions = [v for v in self._leases.versions() if not name or v.name == name]
-        reply = pb.LocateReply(
+        return pb.LocateReply(
             revision=revision,
             refresh_ms=self._refresh_ms(),
             versions=map(wire.version_to_wire, versions),
             refilling=refilling,
         )
-        room, entries = limits.MAX_MESSAGE_BYTES - reply.ByteSize(), []
-        for lease in leases:
-            entry = lease.listed(name, self._relay.is_listening(lease.key))
-            if (room := room - len(entry)) < 0:
-                break
-            entries.append(entry)
-        reply.MergeFromString(b"".join(entries))
-        return reply
+
+    def _parts(self, head: pb.LocateReply, name: str, leases: Iterable[Lease]) -> list[bytes]:
+        """Joined, these are one serialised `LocateReply`."""
+        peers = (lease.listed(name, self._relay.is_listening(lease.key)) for lease in leases)
+        return [head.SerializeToString(), *peers]
 
     def _sweep(self) -> None:
         if (now_s := time.monotonic()) - self._swept_s > HEARTBEAT_S / 4:

@@ -7,9 +7,15 @@ from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 from lumabri.tracker.holdings import ExpertHolding, FileHolding, Offer
-from lumabri.tracker.leases import Leases
+from lumabri.tracker.leases import Lease, Leases
 
 H = TypeVar("H", FileHolding, ExpertHolding)
+
+Policy = Callable[[Mapping[bytes, H | None], bool], dict[bytes, int]]
+"""One model's. It is told which peers have changed or left, and whether the tracker is settled.
+
+It returns the shares of the donors among them, and of any others that have new ones.
+"""
 
 # A model's policy may take this part of a core, and save up for this long while it is not needed.
 _CORE_SHARE, _SAVINGS_S = 0.2, 2.0
@@ -18,8 +24,10 @@ _WAIT_S = 0.1
 
 
 @dataclass
-class _Plan:
-    inputs: tuple[int, bool] | None = None
+class _Plan(Generic[H]):
+    policy: Policy[H] | None = None
+    revision: int = 0
+    settled: bool = False
     shares: dict[bytes, int] = field(default_factory=dict)
     rests_until_s: float = 0
     running: threading.Lock = field(default_factory=threading.Lock)
@@ -32,25 +40,24 @@ class Shares(Generic[H]):
         self,
         leases: Leases,
         holdings_of: Callable[[Offer], Iterable[H]],
-        policy: Callable[[Mapping[bytes, H], bool], dict[bytes, int]],
+        policy_for: Callable[[H], Policy[H]],
     ) -> None:
         self._leases = leases
         self._holdings_of: Callable[[Offer], Iterable[H]] = holdings_of
-        self._policy: Callable[[Mapping[bytes, H], bool], dict[bytes, int]] = policy
+        self._policy_for: Callable[[H], Policy[H]] = policy_for
         self._lock = threading.Lock()
-        self._plans: dict[tuple[str, Hashable], _Plan] = {}
+        self._plans: dict[tuple[str, Hashable], _Plan[H]] = {}
 
     def share(self, key: bytes, holding: H, settled: bool) -> int | None:
         """The donor's share, or `None` until the policy has had its turn.
 
         The tracker is `settled` once every peer has had the time to register with it.
         """
-        name, cut = holding.version.name, _cut(holding)
         with self._lock:
-            plan = self._plans.setdefault((name, cut), _Plan())
+            plan = self._plans.setdefault((holding.version.name, _cut(holding)), _Plan())
         if plan.running.acquire(timeout=_WAIT_S):
             try:
-                self._update(plan, name, cut, settled)
+                self._update(plan, holding, settled)
             finally:
                 plan.running.release()
         return plan.shares.get(key)
@@ -61,27 +68,52 @@ class Shares(Generic[H]):
             self._plans = {
                 (name, cut): plan
                 for (name, cut), plan in self._plans.items()
-                if plan.running.locked() or any(self._still_holds(key, cut) for key in plan.shares)
+                if plan.running.locked()
+                or any(self._holding(self._leases.get(key), cut) for key in plan.shares)
             }
 
-    def _update(self, plan: _Plan, name: str, cut: Hashable, settled: bool) -> None:
-        inputs, now_s = (self._leases.revision(name), settled), time.monotonic()
-        if plan.inputs == inputs or now_s < plan.rests_until_s:
+    def _update(self, plan: _Plan[H], model: H, settled: bool) -> None:
+        name, cut = model.version.name, _cut(model)
+        revision, now_s = self._leases.revision(name), time.monotonic()
+        if (plan.revision, plan.settled) == (revision, settled) or now_s < plan.rests_until_s:
             return
         started_s = time.thread_time()
-        holdings = {
-            lease.key: replace(held, claimed=plan.shares.get(lease.key, held.claimed))
-            for lease in self._leases.holders(name)
-            for held in self._holdings_of(lease.offer)
-            if _cut(held) == cut
-        }
-        plan.inputs, plan.shares = inputs, self._policy(holdings, settled)
+        if not plan.policy or (leases := self._leases.changes(name, plan.revision)) is None:
+            plan.policy = self._policy_for(model)
+            leases = dict.fromkeys(plan.shares) | {x.key: x for x in self._leases.holders(name)}
+        # Other threads read the shares meanwhile, so they are replaced whole.
+        shares, news = plan.shares.copy(), {}
+        for key, lease in leases.items():
+            news[key] = _claiming(self._holding(lease, cut), shares.pop(key, None))
+        shares |= plan.policy(news, settled)
+        plan.revision, plan.settled, plan.shares = revision, settled, shares
         rest_s = (time.thread_time() - started_s) / _CORE_SHARE
         plan.rests_until_s = max(plan.rests_until_s, now_s - _SAVINGS_S) + rest_s
 
-    def _still_holds(self, key: bytes, cut: Hashable) -> bool:
-        lease = self._leases.get(key)
-        return lease is not None and cut in map(_cut, self._holdings_of(lease.offer))
+    def _holding(self, lease: Lease | None, cut: Hashable) -> H | None:
+        holdings = self._holdings_of(lease.offer) if lease else ()
+        return {_cut(held): held for held in holdings}.get(cut)
+
+
+def afresh(assign: Callable[[Mapping[bytes, H]], dict[bytes, int]]) -> Policy[H]:
+    """A policy that gives `assign` all the holdings each time, with the last shares as claims."""
+    known: dict[bytes, H | None] = {}
+
+    def policy(news: Mapping[bytes, H | None], settled: bool) -> dict[bytes, int]:
+        nonlocal known
+        holdings = {key: held for key, held in {**known, **news}.items() if held}
+        shares = assign(holdings)
+        known = {key: _claiming(held, shares.get(key)) for key, held in holdings.items()}
+        return shares
+
+    return policy
+
+
+def _claiming(holding: H | None, share: int | None) -> H | None:
+    """A donor may not have heard of its last share yet."""
+    if holding and holding.is_donor and share is not None:
+        return replace(holding, claimed=share)
+    return holding
 
 
 def _cut(holding: FileHolding | ExpertHolding) -> Hashable:

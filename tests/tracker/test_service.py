@@ -244,3 +244,21 @@ def test_a_flood_of_large_offers_does_not_crowd_out_older_peers(link, monkeypatc
 )
 def test_the_host_that_is_listed(origin, advertised, listed):
     assert service.listed_host(advertised, origin, is_tracker=False) == listed
+
+
+def test_the_tracker_never_parses_the_list_that_it_sends(link, monkeypatch):
+    first, second = SecretKey.generate(), SecretKey.generate()
+    register(link, first, OFFER)
+    known, made = locate(link).revision, []
+    register(link, second, OFFER)
+    stub, make = TrackerStub(link.channel), pb.LocateReply
+
+    def watched(**fields):
+        made.append(make(**fields))
+        return made[-1]
+
+    monkeypatch.setattr(pb, "LocateReply", watched)
+    for partial, count in ((True, 1), (False, 2)):
+        request = pb.LocateRequest(model="tiny", known_revision=known, accepts_partial=partial)
+        assert len(stub.Locate(request).peers) == count
+    assert sum(len(reply.peers) for reply in made) == 1  # the new peer's entry, made once

@@ -1,10 +1,20 @@
+import itertools
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
+import pytest
+
+from lumabri import limits
 from lumabri.tracker import shares
-from lumabri.tracker.holdings import Offer
+from lumabri.tracker.holdings import ExpertHolding, Offer
 from lumabri.tracker.leases import Lease, Leases
-from tests.support.nodes import holding
+from lumabri.tracker.placement import Placement, assign_experts
+from lumabri.tracker.sets import Counts
+from tests.support.nodes import holding, version
+
+MODEL = ExpertHolding(version(), layers=0b10111, per_layer=5, held=0)
 
 
 def test_a_policy_runs_on_every_change_until_it_has_spent_its_part_of_a_core(monkeypatch):
@@ -23,7 +33,7 @@ def test_a_policy_runs_on_every_change_until_it_has_spent_its_part_of_a_core(mon
 
     monkeypatch.setattr(shares, "time", clock := Clock())
     leases, donor = Leases(), holding(quota_bytes=1)
-    planner, answered = shares.Shares(leases, lambda offer: offer.files, policy), []
+    planner, answered = shares.Shares(leases, lambda offer: offer.files, lambda _: policy), []
     for number in range(1000):  # a hundred joins a second, for ten seconds
         clock.now_s += 0.01
         key = number.to_bytes(32)
@@ -44,7 +54,7 @@ def test_a_slow_policy_holds_up_only_the_donor_that_runs_it():
     leases, donor = Leases(), holding(quota_bytes=1)
     for key in (b"first", b"second"):
         leases.take(Lease(key, "source", Offer(files=(donor,)), 0, 999))
-    planner = shares.Shares(leases, lambda offer: offer.files, policy)
+    planner = shares.Shares(leases, lambda offer: offer.files, lambda _: policy)
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(planner.share, b"first", donor, settled=True)
         started.wait()
@@ -52,3 +62,54 @@ def test_a_slow_policy_holds_up_only_the_donor_that_runs_it():
         planner.prune()
         released.set()
     assert first.result() == planner.share(b"second", donor, settled=True) == 1
+
+
+def test_a_donor_that_joins_a_large_swarm_costs_no_more_than_in_a_small_one(monkeypatch):
+    monkeypatch.setattr(shares, "_CORE_SHARE", 1e9)
+    leases, donor, looked_at, counted = Leases(), replace(MODEL, capacity=3), [], []
+    add = Counts.add
+    monkeypatch.setattr(Counts, "add", lambda *arguments: counted.append(add(*arguments)))
+
+    def experts_of(offer):
+        looked_at.append(offer)
+        return offer.experts
+
+    planner = shares.Shares(leases, experts_of, lambda model: Placement(model).update)
+    for number in range(100):
+        leases.take(Lease(key := bytes([number]), str(number), Offer(experts=(donor,)), 0, 999))
+        assert planner.share(key, donor, settled=True).bit_count() == 3
+    assert len(looked_at) == 100
+    assert len(counted) <= 200
+
+
+@pytest.mark.parametrize(
+    "policy_for", [lambda model: Placement(model).update, lambda _: shares.afresh(assign_experts)]
+)
+def test_following_the_changes_gives_the_same_shares_as_placing_all(monkeypatch, policy_for):
+    monkeypatch.setattr(shares, "_CORE_SHARE", 1e9)
+    monkeypatch.setattr(limits, "MAX_PEERS", 8)  # so that it sometimes falls too far behind
+    leases, rng, stamps = Leases(), random.Random(0), itertools.count()
+    planner = shares.Shares(leases, lambda offer: offer.experts, policy_for)
+    keys, offered, expected = [bytes([n]) for n in range(8)], {}, {}
+    for _ in range(500):
+        for key in rng.choices(keys, k=rng.choice([1, 1, 2, 3, 12])):
+            peer = replace(
+                MODEL,
+                held=rng.choice([0, rng.getrandbits(25), MODEL.every_expert]),
+                claimed=rng.choice([0, rng.getrandbits(25)]),
+                allowed=rng.choice([0, 0, rng.getrandbits(25)]),
+                capacity=rng.choice([0, 2, 5, 7, 30]),
+            )
+            offered[key] = rng.choice([(), (peer,), (peer,)])
+            leases.take(Lease(key, "source", Offer(experts=offered[key]), next(stamps), 999))
+        expected = assign_experts(
+            {
+                key: replace(peer, claimed=expected.get(key, peer.claimed))
+                if peer.is_donor
+                else peer
+                for key, peers in offered.items()
+                for peer in peers
+            }
+        )
+        for key in keys:
+            assert planner.share(key, MODEL, settled=True) == expected.get(key)
