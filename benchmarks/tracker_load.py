@@ -1,8 +1,8 @@
 """One tracker under 2,000 simulated donors of a model with 82,000 experts, with churn.
 
 A donor does to the tracker all that a real one does. Over a TLS connection of its own, it
-registers, reports its share as held, listens at the relay, and follows `Locate`. The donors share
-one process. Another plays a newly arrived chatter, and times requests for the whole list.
+registers, reports its share as held, listens at the relay, pings, and follows `Locate`. The donors
+share one process. Another plays a newly arrived chatter, and times requests for the whole list.
 """
 
 import asyncio
@@ -26,6 +26,7 @@ from lumabri.rpc import tls
 from lumabri.rpc.dialer import Dialer
 from lumabri.rpc.invitation import Invitation
 from lumabri.settings import Settings
+from lumabri.swarm.tracker_client import CALL_TIMEOUT_S
 from lumabri.tracker import registration, wire
 from lumabri.tracker.holdings import ExpertHolding, Offer, Service
 from lumabri.trust.keys import SecretKey
@@ -41,12 +42,16 @@ JOINS_PER_S, SETTLE_S, MEASURED_S = 25, 20, 45
 CHURN_PER_S = 4
 LOCATES_PER_S = 20
 
-EMPTY = ExpertHolding(version(), (1 << LAYERS) - 1, PER_LAYER, 0, capacity=CAPACITY)
+FINGERPRINT = dict(family="kimi_k3", numerics="1", format="q4", isa="avx2", compiler="gcc 12.2.0")
+FINGERPRINT |= dict(root="0" * 64, digest="0" * 64)
+EMPTY = ExpertHolding(version(), (1 << LAYERS) - 1, PER_LAYER, 0, FINGERPRINT, CAPACITY)
 OPTIONS = (
     ("grpc.ssl_target_name_override", tls.SERVER_NAME),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.keepalive_time_ms", 7500),
+    ("grpc.http2.max_pings_without_data", 0),
 )
 
 
@@ -81,7 +86,7 @@ class Donor:
     async def _register(self, offer):
         while True:
             request = registration.sign(self._identity, self._nonce, self._tracker_key, offer)
-            reply = await self._stub.Register(request)
+            reply = await self._stub.Register(request, timeout=CALL_TIMEOUT_S)
             self._nonce = reply.nonce
             if reply.accepted:
                 return reply
@@ -89,7 +94,7 @@ class Donor:
     async def _follow(self):
         request = LocateRequest(model="tiny", accepts_partial=True)
         while True:
-            reply = await self._stub.Locate(request)
+            reply = await self._stub.Locate(request, timeout=CALL_TIMEOUT_S)
             request.known_revision, pause_s = reply.revision, reply.refresh_ms / 1e3
             del reply  # 2,000 whole lists would fill the memory
             await asyncio.sleep(pause_s)
