@@ -53,15 +53,17 @@ class PlainLayer:
         require(len(widths) == 1 and router.rows == routing.experts and shape.format != Format.F32)
         require(output.cols == heads * head_dim and not rest and heads % kv_heads == 0)
         require(2 * pairs <= head_dim)
-        require(table is None or (table.shape, table.count) == (shape, routing.experts))
-        self._parts = [*map(floats, norms)], matrices, routing, shape, table  # kept for the struct
+        self._parts = [*map(floats, norms)], matrices, routing, table  # what the struct points into
         self._form = shape.width, shape.row_bytes, routing.top_k
         self._cache_form = kv_heads, head_dim, head_dim, 0
         self._pairs, self._gain = pairs, gain
         structs = (matrix.struct for matrix in matrices)
         dense = (*self._parts[0], eps, gain, *structs, (heads, scale), pairs, adjacent)
-        routed = routing.struct, shape.struct, table.pointers if table else ffi.NULL
-        self._struct = ffi.new("lk_plain_layer *", (*dense, *routed))
+        self._struct = ffi.new("lk_plain_layer *", (*dense, routing.struct))
+        if table:
+            require(table.count == routing.experts and table.shape.width == shape.width)
+            require(table.shape.row_bytes == shape.row_bytes)
+            self._struct.shape, self._struct.weights = table.shape.struct, table.pointers
 
     def run(
         self, work: Workspace, cos_sin: Floats, conversations: Iterable[tuple[KVCache, int, slice]]

@@ -4,6 +4,7 @@ import pytest
 from lumabri.engine import layers
 from lumabri.engine.experts import LocalExperts
 from lumabri.engine.fusion import fuse
+from lumabri.engine.packing import ensure_pack
 from lumabri.engine.seams import Feed
 from tests.support.models import open_pack
 
@@ -22,12 +23,20 @@ def test_granite_is_fused(pack):
     assert fuse(layer, LocalExperts(pack)) is not layer
 
 
-def test_fusing_changes_no_bit(family_pack_dir, monkeypatch):
-    pack = open_pack(family_pack_dir)
+def check_fusing_changes_no_bit(pack, monkeypatch):
     experts = LocalExperts(pack)
     cold, warm = two_conversations(pack, experts), two_conversations(pack, experts)
     monkeypatch.setattr(layers, "fuse", lambda layer, experts: layer)
     assert two_conversations(pack, experts) == cold == warm
+
+
+def test_fusing_changes_no_bit(family_pack_dir, monkeypatch):
+    check_fusing_changes_no_bit(open_pack(family_pack_dir), monkeypatch)
+
+
+def test_nor_where_the_experts_have_another_format(checkpoint, tmp_path, monkeypatch):
+    pack_dir = ensure_pack(str(checkpoint), "q4", tmp_path)
+    check_fusing_changes_no_bit(open_pack(pack_dir), monkeypatch)
 
 
 @pytest.mark.parametrize("ram_bytes", [None, 1 << 30])

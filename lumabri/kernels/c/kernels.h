@@ -172,8 +172,8 @@ typedef struct {
     lk_attention attention;
     int pairs, adjacent; /* as in lk_rotate */
     const lk_router *routing;
-    const lk_expert_shape *shape;
-    const uint8_t *const *weights; /* as in lk_experts; null if the experts run elsewhere */
+    const lk_expert_shape *shape; /* these two as in lk_experts; null if the experts run elsewhere */
+    const uint8_t *const *weights;
 } lk_plain_layer;
 
 typedef struct {
