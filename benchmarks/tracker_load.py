@@ -29,6 +29,7 @@ from lumabri.settings import Settings
 from lumabri.swarm.tracker_client import CALL_TIMEOUT_S
 from lumabri.tracker import registration, wire
 from lumabri.tracker.holdings import ExpertHolding, Offer, Service
+from lumabri.tracker.service import BEATS_PER_LEASE, HEARTBEAT_S
 from lumabri.trust.keys import SecretKey
 from lumabri.v1.relay_pb2 import ListenRequest
 from lumabri.v1.relay_pb2_grpc import RelayStub
@@ -38,7 +39,7 @@ from tests.support.nodes import version
 from tests.support.swarm import Swarm
 
 LAYERS, PER_LAYER, CAPACITY = 92, 896, 128
-JOINS_PER_S, SETTLE_S, MEASURED_S = 25, 20, 45
+JOINS_PER_S, MEASURED_S = 25, 45
 CHURN_PER_S = 4
 LOCATES_PER_S = 20
 
@@ -64,8 +65,9 @@ class Donor:
         self._tasks = [tasks.create_task(job) for job in (self._beat(), self._follow())]
 
     async def leave(self, politely):
-        for task in self._tasks:
-            task.cancel()
+        # The connection lasts as long as its calls' objects, which a task kept here would hold.
+        while self._tasks:
+            self._tasks.pop().cancel()
         if politely:
             await self._register(b"")
         await self._channel.close()
@@ -135,6 +137,7 @@ def measure(server, locate):
 
     process, times_s, listed, before = psutil.Process(server.process.pid), [], [], calls()
     process.cpu_percent()
+    psutil.cpu_percent()
     started_s = time.monotonic()
     for number in range(MEASURED_S * LOCATES_PER_S):
         due_s = started_s + number / LOCATES_PER_S
@@ -143,6 +146,7 @@ def measure(server, locate):
         times_s.append(time.monotonic() - due_s)
         listed.append(len(reply.peers))
     elapsed_s, cpu_percent = time.monotonic() - started_s, process.cpu_percent()
+    machine_percent = psutil.cpu_percent() * psutil.cpu_count()
     rates = [(now - then) / elapsed_s for now, then in zip(calls(), before, strict=True)]
     joined = re.findall(r"peer (\w+) joined", server.log())
     covered = 0
@@ -158,6 +162,7 @@ def measure(server, locate):
         "Locate, p99": f"{np.percentile(times_s, 99) * 1e3:.1f} ms",
         "Locate, slowest": f"{max(times_s) * 1e3:.1f} ms",
         "tracker's CPU": f"{cpu_percent:.0f}% of a core",
+        "machine's CPU": f"{machine_percent:.0f}% of a core, with the donors and any other work",
         "tracker's memory": f"{process.memory_info().rss / 1e6:.0f} MB",
         "tracker's threads": process.num_threads(),
     }
@@ -180,7 +185,8 @@ def main(count=2000):
 
         while len(locate().peers) < count:
             time.sleep(1)
-        time.sleep(SETTLE_S)
+        # Only after a whole lease do those who left in silence expire as fast as they go.
+        time.sleep(BEATS_PER_LEASE * max(HEARTBEAT_S, locate().refresh_ms / 1e3))
         rows = measure(server, locate)
     print("\n".join(f"{name:<19}{value}" for name, value in rows.items()))
 
