@@ -195,7 +195,7 @@ lk_status lk_experts(const lk_expert_shape *shape, const uint8_t *const *weights
     job.bias_offset = job.down_offset + job.width_blocks * job.down_strip;
     job.input_bytes = job.width_blocks * input_block_bytes(shape->format);
     job.hidden_bytes = job.inner_blocks * input_block_bytes(shape->format);
-    job.slices = min_int(job.width_blocks, 4 * pool_threads());
+    job.slices = min_int(job.width_blocks, 2 * pool_threads());
 
     size_t routes = (size_t)rows * slots;
     job.inputs = malloc(rows * job.input_bytes);

@@ -6,8 +6,8 @@
 /* The register block: this many panels against this many inputs. */
 enum { PANELS = WIDE_REGISTERS ? 2 : 1, INPUTS = WIDE_REGISTERS ? 6 : 4 };
 
-/* Memory is the limit when inputs are few, so each block's turn asks for a few lines of the next
- * strip. The hardware's own prefetcher would stop at every page boundary. */
+/* The hardware's prefetcher would stop at every page boundary, so each block's turn asks for a few
+ * lines of the next strip. */
 typedef struct {
     const uint8_t *at;
     int lines_per_block;
@@ -74,8 +74,40 @@ INLINE void register_block(lk_format format, int count, const uint8_t *panels, i
     *shared = ahead;
 }
 
+/* A lone input waits for memory, and for nothing else. Where the register block is one panel, it
+ * does a tenth better by reading both at once, and by asking for each line just before its turn. */
+INLINE void lone_input(lk_format format, const uint8_t *strip, const uint8_t *next, int blocks,
+                       const input_block *x, float *out) {
+    enum { PANELS = 2, AHEAD_BYTES = 1024 }; /* this PANELS hides the other */
+    size_t panel_bytes = strip_bytes(format, blocks) / 2, scales = scales_bytes(format, blocks);
+    size_t block_scales = scales / blocks;
+    floats sums[PANELS] = {splat(0), splat(0)};
+
+    for (int b = 0; b < blocks; b++, x++) {
+        size_t at = scales + b * tile_bytes(format), ahead = at + AHEAD_BYTES;
+        const uint8_t *soon = ahead < panel_bytes ? strip + ahead : next + scales + (ahead - panel_bytes);
+        EACH_PANEL __builtin_prefetch(next + p * panel_bytes + b * block_scales);
+        ints dots[PANELS] = {dot_start(x->correction), dot_start(x->correction)};
+        UNROLLED for (int step = 0; step < BLOCK / 4; step++) EACH_PANEL {
+            size_t done = step * tile_bytes(format) / (BLOCK / 4);
+            if (done % 64 == 0) __builtin_prefetch(soon + p * panel_bytes + done);
+            quad w = weights(format, strip + p * panel_bytes + at, step);
+            dots[p] = dot(dots[p], w, x->wire.codes + 4 * step);
+        }
+        EACH_PANEL {
+            floats scale = multiply(weight_scales(format, strip + p * panel_bytes, b), splat(x->wire.scale));
+            sums[p] = multiply_add(to_floats(dots[p]), scale, sums[p]);
+        }
+    }
+    EACH_PANEL store(out + p * LANES, sums[p]);
+}
+
 INLINE void strip_of(lk_format format, const uint8_t *strip, const uint8_t *next, int blocks,
                      const uint8_t *const inputs[], int count, float *out, size_t out_stride) {
+    if (count == 1 && PANELS == 1 && format != LK_F32) {
+        lone_input(format, strip, next, blocks, (const input_block *)*inputs, out);
+        return;
+    }
     size_t bytes = strip_bytes(format, blocks);
     int groups = ceil_div(count, INPUTS);
     lookahead ahead = {next, ceil_div((int)(bytes / 64), blocks * groups * (2 / PANELS))};
