@@ -24,7 +24,7 @@ def assign_experts(
 
 
 class Placement:
-    """`assign_experts` for a swarm that changes, at the cost of the changes alone."""
+    """`assign_experts` for a swarm that changes. Once all is covered, only the changes cost."""
 
     def __init__(self, model: ExpertHolding) -> None:
         self._every = model.every_expert

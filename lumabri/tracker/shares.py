@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
@@ -17,10 +17,19 @@ Policy = Callable[[Mapping[bytes, H | None], bool], dict[bytes, int]]
 It returns the shares of the donors among them, and of any others that have new ones.
 """
 
-# A model's policy may take this part of a core, and save up for this long while it is not needed.
+# Policies may take this part of a core for one model, and as much for one source, which could make
+# up models without end. Each may save up for this long while it is not needed.
 _CORE_SHARE, _SAVINGS_S = 0.2, 2.0
 # While it runs for longer than this, other donors get their last shares, and keep their leases.
 _WAIT_S = 0.1
+
+
+@dataclass
+class _Budget:
+    rests_until_s: float = 0
+
+    def spend(self, cpu_s: float, now_s: float) -> None:
+        self.rests_until_s = max(self.rests_until_s, now_s - _SAVINGS_S) + cpu_s / _CORE_SHARE
 
 
 @dataclass
@@ -29,7 +38,7 @@ class _Plan(Generic[H]):
     revision: int = 0
     settled: bool = False
     shares: dict[bytes, int] = field(default_factory=dict)
-    rests_until_s: float = 0
+    budget: _Budget = field(default_factory=_Budget)
     running: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -46,36 +55,45 @@ class Shares(Generic[H]):
         self._holdings_of: Callable[[Offer], Iterable[H]] = holdings_of
         self._policy_for: Callable[[H], Policy[H]] = policy_for
         self._lock = threading.Lock()
-        self._plans: dict[tuple[str, Hashable], _Plan[H]] = {}
+        self._plans: dict[Hashable, _Plan[H]] = {}
+        self._budgets: dict[str, _Budget] = {}  # by source
 
     def share(self, key: bytes, holding: H, settled: bool) -> int | None:
         """The donor's share, or `None` until the policy has had its turn.
 
         The tracker is `settled` once every peer has had the time to register with it.
         """
+        source = lease.source if (lease := self._leases.get(key)) else ""
         with self._lock:
-            plan = self._plans.setdefault((holding.version.name, _cut(holding)), _Plan())
+            plan = self._plans.setdefault(_cut(holding), _Plan())
+            budget = self._budgets.setdefault(source, _Budget())
         if plan.running.acquire(timeout=_WAIT_S):
             try:
-                self._update(plan, holding, settled)
+                self._update(plan, holding, settled, (plan.budget, budget))
             finally:
                 plan.running.release()
         return plan.shares.get(key)
 
     def prune(self) -> None:
-        """Forget the plans whose donors are all gone."""
+        """Forget the plans whose donors are all gone, and the budgets that are full again."""
+        full_s = time.monotonic() - _SAVINGS_S
         with self._lock:
+            self._budgets = {s: b for s, b in self._budgets.items() if b.rests_until_s > full_s}
             self._plans = {
-                (name, cut): plan
-                for (name, cut), plan in self._plans.items()
-                if plan.running.locked()
-                or any(self._holding(self._leases.get(key), cut) for key in plan.shares)
+                cut: plan
+                for cut, plan in self._plans.items()
+                if plan.running.locked() or any(self._donates(key, cut) for key in plan.shares)
             }
 
-    def _update(self, plan: _Plan[H], model: H, settled: bool) -> None:
+    def _donates(self, key: bytes, cut: Hashable) -> bool:
+        holding = self._holding(self._leases.get(key), cut)
+        return holding is not None and holding.is_donor
+
+    def _update(self, plan: _Plan[H], model: H, settled: bool, budgets: Sequence[_Budget]) -> None:
         name, cut = model.version.name, _cut(model)
         revision, now_s = self._leases.revision(name), time.monotonic()
-        if (plan.revision, plan.settled) == (revision, settled) or now_s < plan.rests_until_s:
+        resting = any(now_s < budget.rests_until_s for budget in budgets)
+        if resting or (plan.revision, plan.settled) == (revision, settled):
             return
         started_s = time.thread_time()
         if not plan.policy or (leases := self._leases.changes(name, plan.revision)) is None:
@@ -87,8 +105,8 @@ class Shares(Generic[H]):
             news[key] = _claiming(self._holding(lease, cut), shares.pop(key, None))
         shares |= plan.policy(news, settled)
         plan.revision, plan.settled, plan.shares = revision, settled, shares
-        rest_s = (time.thread_time() - started_s) / _CORE_SHARE
-        plan.rests_until_s = max(plan.rests_until_s, now_s - _SAVINGS_S) + rest_s
+        for budget in budgets:
+            budget.spend(time.thread_time() - started_s, now_s)
 
     def _holding(self, lease: Lease | None, cut: Hashable) -> H | None:
         holdings = self._holdings_of(lease.offer) if lease else ()
@@ -118,6 +136,7 @@ def _claiming(holding: H | None, share: int | None) -> H | None:
 
 def _cut(holding: FileHolding | ExpertHolding) -> Hashable:
     """A peer that misstates how a model is divided is planned apart, and misleads nobody."""
+    model = holding.version.name, holding.version.root
     if isinstance(holding, FileHolding):
-        return holding.version.root, holding.piece_count, holding.piece_bytes
-    return holding.version.root, holding.layers, holding.per_layer
+        return model, holding.piece_count, holding.piece_bytes
+    return model, holding.layers, holding.per_layer

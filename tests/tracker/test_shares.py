@@ -1,6 +1,7 @@
 import itertools
 import random
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -17,7 +18,8 @@ from tests.support.nodes import holding, version
 MODEL = ExpertHolding(version(), layers=0b10111, per_layer=5, held=0)
 
 
-def test_a_policy_runs_on_every_change_until_it_has_spent_its_part_of_a_core(monkeypatch):
+@pytest.mark.parametrize("shared", ["model", "source"])
+def test_policies_run_on_every_change_until_they_have_spent_a_part_of_a_core(monkeypatch, shared):
     class Clock:
         now_s, cpu_s = 100.0, 0.0
 
@@ -32,15 +34,39 @@ def test_a_policy_runs_on_every_change_until_it_has_spent_its_part_of_a_core(mon
         return dict.fromkeys(holdings, 1)
 
     monkeypatch.setattr(shares, "time", clock := Clock())
-    leases, donor = Leases(), holding(quota_bytes=1)
+    leases = Leases()
     planner, answered = shares.Shares(leases, lambda offer: offer.files, lambda _: policy), []
     for number in range(1000):  # a hundred joins a second, for ten seconds
         clock.now_s += 0.01
-        key = number.to_bytes(32)
-        leases.take(Lease(key, str(number), Offer(files=(donor,)), 0, 999))
+        source, name = (str(number), "tiny") if shared == "model" else ("one", f"m{number}")
+        key, donor = source.encode(), holding(name, quota_bytes=1)
+        leases.take(Lease(key, source, Offer(files=(donor,)), number, 999))
         answered.append(planner.share(key, donor, settled=True))
+        planner.prune()
     assert all(answered[:20])
     assert 2 < clock.cpu_s < 2.5
+
+
+@pytest.mark.parametrize(
+    "later", [(), (holding("renamed", quota_bytes=1),), (holding(quota_bytes=0),)]
+)
+def test_a_plan_is_forgotten_when_its_last_donor_goes(later):
+    class Policy:
+        def __init__(self, model):
+            policies.add(self)
+
+        def __call__(self, holdings, settled):
+            return dict.fromkeys(holdings, 1)
+
+    leases, donor, policies = Leases(), holding(quota_bytes=1), weakref.WeakSet()
+    planner = shares.Shares(leases, lambda offer: offer.files, Policy)
+    leases.take(Lease(b"key", "source", Offer(files=(donor,)), 0, 999))
+    planner.share(b"key", donor, settled=True)
+    planner.prune()
+    assert len(policies) == 1
+    leases.take(Lease(b"key", "source", Offer(files=later), 1, 999))
+    planner.prune()
+    assert not policies
 
 
 def test_a_slow_policy_holds_up_only_the_donor_that_runs_it():
