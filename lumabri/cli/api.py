@@ -24,9 +24,7 @@ from lumabri.rpc.address import Address
 def command(choice: ModelChoice, port: int, listen: str) -> None:
     """Serve an OpenAI-compatible API, and a page with a chat and the swarm's state."""
     from lumabri.api import server
-    from lumabri.cli.service import keep_two_heaps
 
-    keep_two_heaps()
     host, api_key = listen.strip("[]"), choice.settings.api_key
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (

@@ -1,6 +1,8 @@
 """The entry points. Each verb is the `command` of the module that has its name."""
 
+import ctypes
 import importlib
+import os
 import sys
 from pathlib import Path
 
@@ -15,6 +17,7 @@ VERBS = (
     "key", "sign", "peer-key", "invite", "status", "doctor", "cache",
 )  # fmt: skip
 _OWN_FLAGS = ("-h", "--help", "--version")
+_M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
 def _verb(name: str) -> click.Command:
@@ -33,8 +36,15 @@ class _Verbs(click.Group):
         return _verb(cmd_name) if cmd_name in VERBS else None
 
 
+def _keep_two_heaps() -> None:
+    """glibc gives threads up to eight heaps a core, each of which stays as large as it has been."""
+    if "MALLOC_ARENA_MAX" not in os.environ and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(_M_ARENA_MAX, 2)
+
+
 def _run(verb: str | None) -> None:
     """Run one verb, or else the one that the arguments name."""
+    _keep_two_heaps()
     try:
         (_verb(verb) if verb else _lumabri)(help_option_names=["-h", "--help"])
     except KeyboardInterrupt:  # during the imports; after them, click says the same

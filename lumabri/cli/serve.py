@@ -19,13 +19,7 @@ from lumabri.cli.options import (
     quant_option,
 )
 from lumabri.cli.progress import show_progress
-from lumabri.cli.service import (
-    allow_many_connections,
-    export_metrics,
-    keep_two_heaps,
-    start_log,
-    stop_on_signals,
-)
+from lumabri.cli.service import allow_many_connections, export_metrics, start_log, stop_on_signals
 from lumabri.engine.device import check_device
 from lumabri.errors import BadInput
 from lumabri.peer.budget import Holding
@@ -92,7 +86,6 @@ def command(
     stop_on_signals()
     start_log()
     allow_many_connections()
-    keep_two_heaps()
     tracker = refuse_token(join) or None
     settings = Settings.load(tracker=tracker, pubkey=pubkey, device=device, listen=listen)
     duty = _duty(settings, joins=join is not None, **flags)

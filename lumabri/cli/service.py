@@ -1,8 +1,6 @@
 """What a long-running server owes its operator: a log, metrics, room and a clean stop."""
 
-import ctypes
 import logging
-import os
 import resource
 import signal
 import sys
@@ -15,7 +13,6 @@ from lumabri.errors import BadInput
 from lumabri.rpc.address import Address
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
 class _Lines(logging.Formatter):
@@ -49,12 +46,6 @@ def allow_many_connections() -> None:
     """Each is a descriptor, and a shell's usual allowance of 1,024 is far below our own limits."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-
-def keep_two_heaps() -> None:
-    """glibc gives threads up to eight heaps a core, each of which stays as large as it has been."""
-    if "MALLOC_ARENA_MAX" not in os.environ and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        libc.mallopt(_M_ARENA_MAX, 2)
 
 
 def export_metrics(where: str) -> Address:

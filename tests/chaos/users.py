@@ -40,7 +40,7 @@ class User:
         self._lock = threading.Lock()  # held for a turn
         settings |= {"trusted_peers": ",".join(trusted)} if trusted else {"verify": 100}
         variables = {f"LUMABRI_{name.upper()}": value for name, value in settings.items()}
-        variables["MALLOC_ARENA_MAX"] = 2  # as docs/python.md advises
+        variables["MALLOC_ARENA_MAX"] = 2  # as in `lumabri chat`; see docs/python.md
         self._log_path = home.with_suffix(".log")
         with self._log_path.open("wb") as log:
             self.process = subprocess.Popen(
