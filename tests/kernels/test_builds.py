@@ -61,6 +61,16 @@ def test_an_x86_processor_without_fused_multiply_add(tmp_path):
     assert answers(tmp_path, "gcc", "scalar", emulator=emulator) == KNOWN_ANSWERS
 
 
+@pytest.mark.skipif("avx2" not in kernels.runnable_isas(), reason="SIMDe's floats need real FMA")
+@pytest.mark.parametrize("isa", ["avxvnni", "avx512vnni"])
+def test_vnni_by_emulation(tmp_path, isa):
+    if not Path("/usr/include/simde").exists() and not os.environ.get("CI"):
+        pytest.skip("SIMDe is not installed")
+    header = Path(__file__).with_name("emulated_vnni.h")
+    flags = f"FLAGS_{isa}=$(FLAGS_avx2) -D_GNU_SOURCE= -Wno-psabi -include {header}"
+    assert answers(tmp_path, "gcc", isa, flags, "OPTIMIZE=-O1") == KNOWN_ANSWERS
+
+
 @pytest.mark.skipif("avx2" not in kernels.runnable_isas(), reason="needs fused multiply-add")
 def test_a_build_that_contracts_is_caught(tmp_path):
     assert answers(tmp_path, "gcc", "avx2", "EXTRA_FLAGS=-ffp-contract=fast") != KNOWN_ANSWERS

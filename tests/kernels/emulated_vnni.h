@@ -1,0 +1,25 @@
+/* Included first, this lets the VNNI builds run on AVX2, with SIMDe's portable intrinsics. */
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+
+/* AVX-VNNI's instruction is AVX-512's under another encoding. */
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+
+/* SIMDe 0.7.4 lacks three conversions. */
+#define CONVERSION(name, from, to, lane_from, lane_to)                    \
+    static inline to name(from x) {                                       \
+        union { from all; lane_from lanes[16]; } in = {x};                \
+        union { to all; lane_to lanes[16]; } out;                         \
+        for (int i = 0; i < 16; i++) out.lanes[i] = (lane_to)in.lanes[i]; \
+        return out.all;                                                   \
+    }
+
+#undef _mm512_cvtph_ps
+#undef _mm512_cvtepi32_ps
+#undef _mm512_cvtepu8_epi32
+#define _mm512_cvtph_ps floats_of_halves
+#define _mm512_cvtepi32_ps floats_of_ints
+#define _mm512_cvtepu8_epi32 ints_of_bytes
+CONVERSION(floats_of_halves, __m256i, __m512, _Float16, float)
+CONVERSION(floats_of_ints, __m512i, __m512, int32_t, float)
+CONVERSION(ints_of_bytes, __m128i, __m512i, uint8_t, int32_t)
