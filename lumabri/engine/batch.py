@@ -64,7 +64,7 @@ class Batch:
             yield caches[new_cache], first, rows
 
     def shared(self, key: Hashable, compute: Callable[[NDArray[np.int64]], T]) -> T:
-        """A function of the positions, computed once for all the layers that use it."""
+        """A table or buffer for these positions, made once for all the layers that use it."""
         if key not in self._shared:
             self._shared[key] = compute(self.positions)
         value: T = self._shared[key]

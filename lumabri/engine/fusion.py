@@ -51,9 +51,8 @@ def fuse(layer: Layer, experts: Experts) -> Layer:
         return Workspace(len(positions), moe.shape, moe.routing.top_k)
 
     def fused(carry: Carry, batch: Batch) -> Carry:
-        work = batch.shared(Workspace, new_workspace)
-        if carry["hidden"] is not work.hidden:
-            work.hidden[:] = carry["hidden"]
+        work = batch.shared(kernel.form, new_workspace)
+        work.take(carry["hidden"])
         if not kernel.run(work, rope.at(batch), batch.conversations(attention.new_cache)):
             kernel.after_experts(work, experts.start(ExpertCall(moe.layer, *work.call()))())
         return {"hidden": work.hidden}

@@ -100,6 +100,7 @@ class ExpertTable:
 
     def __init__(self, shape: ExpertShape, count: int) -> None:
         self.shape, self.count = shape, count
+        self.shape_struct = shape.struct  # threads that race for that property may replace it
         self.pointers = ffi.new("const uint8_t *[]", count)
         self._alive: dict[int, Any] = {}
 
@@ -112,10 +113,10 @@ class ExpertTable:
 
     def run(self, rows: Bytes, experts: NDArray[np.int32], gates: Floats) -> NDArray[np.int64]:
         """Fixed-point sums over the routes whose expert is here. Other routes add nothing."""
-        shape, call = self.shape, _call(self.shape, rows, experts, gates)
-        sums = np.zeros((len(experts), shape.width), np.int64)
+        call = _call(self.shape, rows, experts, gates)
+        sums = np.zeros((len(experts), self.shape.width), np.int64)
         out = pointer(sums, "int64_t[]")
-        check(native.lib.lk_experts(shape.struct, self.pointers, self.count, *call, out))
+        check(native.lib.lk_experts(self.shape_struct, self.pointers, self.count, *call, out))
         return sums
 
 

@@ -25,6 +25,11 @@ class Workspace:
         call = pointer(self._encoded), pointer(self._experts, "int32_t[]"), floats(self._gates)
         self.struct = ffi.new("lk_workspace *", (rows, floats(self.hidden), *call))
 
+    def take(self, hidden: Floats) -> None:
+        if hidden is not self.hidden:
+            require(hidden.shape == self.hidden.shape)
+            self.hidden[:] = hidden
+
     def call(self) -> tuple[Bytes, NDArray[np.int32], Floats]:
         """The rows, ids and gates for the last layer's experts."""
         return self._encoded.copy(), self._experts.copy(), self._gates.copy()
@@ -54,7 +59,7 @@ class PlainLayer:
         require(output.cols == heads * head_dim and not rest and heads % kv_heads == 0)
         require(2 * pairs <= head_dim)
         self._parts = [*map(floats, norms)], matrices, routing, table  # what the struct points into
-        self._form = shape.width, shape.row_bytes, routing.top_k
+        self.form = shape.width, shape.row_bytes, routing.top_k  # of its workspace
         self._cache_form = kv_heads, head_dim, head_dim, 0
         self._pairs, self._gain = pairs, gain
         structs = (matrix.struct for matrix in matrices)
@@ -63,7 +68,7 @@ class PlainLayer:
         if table:
             require(table.count == routing.experts and table.shape.width == shape.width)
             require(table.shape.row_bytes == shape.row_bytes)
-            self._struct.shape, self._struct.weights = table.shape.struct, table.pointers
+            self._struct.shape, self._struct.weights = table.shape_struct, table.pointers
 
     def run(
         self, work: Workspace, cos_sin: Floats, conversations: Iterable[tuple[KVCache, int, slice]]
@@ -74,7 +79,7 @@ class PlainLayer:
             require(cache.form == self._cache_form and first >= 0 and own.stop > rows)
             segments.append((cache.room_for(first + own.stop - rows), first, own.stop - rows))
             rows = own.stop
-        fits = work.form == self._form and rows == len(work.hidden)
+        fits = work.form == self.form and rows == len(work.hidden)
         require(fits and cos_sin.shape == (rows, 2, self._pairs))
         arguments = self._struct, segments, len(segments), floats(cos_sin), work.struct
         check(native.lib.lk_run_layer(*arguments))
