@@ -31,6 +31,21 @@ def test_tokens_are_drawn_in_proportion(options, odds):
     assert np.array_equal(found == 0, expected == 0)
 
 
+@pytest.mark.parametrize(
+    ("options", "tokens"),
+    [
+        ({}, [726, 737, 737, 494, 666, 434]),
+        ({"top_k": 25}, [464, 565, 565, 939, 363, 737]),
+        ({"top_p": 0.9}, [191, 393, 393, 363, 969, 60]),
+        ({"min_p": 0.3}, [737, 737, 737, 494, 666, 434]),
+        ({"top_k": 90, "top_p": 0.95, "min_p": 0.1}, [191, 393, 393, 363, 90, 60]),
+    ],
+)
+def test_a_seed_keeps_its_token_from_release_to_release(options, tokens):
+    logits = (np.arange(1000) * 37 % 101).astype(np.float32) / 3
+    assert [Sampling(seed=seed, **options).draw(logits, [0], 1) for seed in range(6)] == tokens
+
+
 def test_ties_go_to_the_lowest_id():
     assert shares(np.zeros(5, np.float32), top_k=2).nonzero()[0].tolist() == [0, 1]
 

@@ -73,6 +73,17 @@ USES = {
         """,
         r"experts +7 of 64 held.* 4  [^\n]*127.0.0.1:SPARE",
     ),
+    "a list of layers, and as many experts as fit": (
+        """
+        lumabri serve $HERE --model $PACK --port $PORT --no-exec &
+        export LUMABRI_TRACKER=127.0.0.1:$PORT
+        LUMABRI_HOME=one expert_node $HERE --layers 0,2,3 &
+        lumabri status
+        LUMABRI_HOME=two expert_node $HERE --hold auto &
+        lumabri status
+        """,
+        r"experts +48 of 64 held.*experts +64 of 64 held",
+    ),
     "a chat, with its commands": (
         """
         printf '%s\\n' Hi /swarm /model '/model tiny' /reset /exit /nothing |
@@ -88,6 +99,15 @@ USES = {
         cat listed
         """,
         r"Lending 0.1 GB of disk until.*experts-000",
+    ),
+    "chats that lend nothing, compute, or both": (
+        """
+        for role in chat compute 'all --donate 0.1'; do
+            echo as $role
+            echo /quit | lumabri chat --tracker $SWARM --role $role 2>&1 | grep Lending || true
+        done
+        """,
+        r"as chat\nas compute\nLending[^\n]*\nas all[^\n]*\nLending[^\n]* and ",
     ),
     "a Colibri engine": (
         """
