@@ -111,6 +111,7 @@ class Lane(Generic[Request, Reply]):
                 reply = next(stream)
                 ride.elapsed_s = time.perf_counter() - sent_at
                 self._finish(ride, reply)
+                del ride, reply  # or an idle lane would keep up to 32 MiB of sums
         except LumabriError as error:
             self._fail(error)
         except (grpc.RpcError, StopIteration):

@@ -28,6 +28,12 @@ class TestSplitHedgedAndAudited(TestOnOnePeer):
         return cast.chatter(cast.rogues, verify=100, hedge_ms=0.001, spread=True).swarm.experts
 
 
+def test_an_idle_lane_lets_go_of_its_last_call(cast):
+    chatter = cast.chatter([cast.whole])
+    chatter.reply()
+    wait_until(lambda: chatter.replica(cast.whole)._last_ride() is None, "the ride to be freed")
+
+
 def test_a_chatter_makes_one_call_per_layer_and_reads_no_expert(cast, local_reply):
     chatter = cast.chatter([cast.whole])
     reply, layers = chatter.reply(), len(chatter.layout.layers)
