@@ -11,7 +11,7 @@ import re
 import statistics
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -27,7 +27,7 @@ from lumabri import kernels
 from lumabri.engine.model import Model
 from lumabri.engine.packing import ensure_pack
 from lumabri.settings import Settings
-from tests.support.delay import DelayLine
+from tests.support.delay import delay_process
 from tests.support.models import GRANITE, LASTING_HOME, open_pack
 from tests.support.swarm import LUMABRI, environment
 
@@ -36,12 +36,13 @@ _random = np.random.default_rng(0)
 
 
 class Case(NamedTuple):
-    """Both measures are rates, so that higher is better."""
+    """The measures are rates, so that higher is better."""
 
     name: str
     target: float
     ours: Callable[[], float]
     theirs: Callable[[], float]
+    ceiling: Callable[[], float] = lambda: 0  # what the machine would allow us, if that is known
 
 
 def run(model: Model, prompt_ids: list[int], new: int):
@@ -86,11 +87,11 @@ def local_cases(stack: ExitStack, threads: int) -> Iterator[Case]:
         prefill(model, 512)  # brings every expert into RAM
         peer = partial(llama_cpp.bench, peer_quant, threads)
         decoding, reading = partial(peer, "-p", 0, "-n", DECODED), partial(peer, "-n", 0, "-p")
-        yield Case(
-            f"Decode, {quant}", {"q8": 1.3, "q4": 1.25}[quant], partial(decode, model), decoding
-        )
-        yield Case(f"Prefill 512, {quant}", 2, partial(prefill, model, 512), partial(reading, 512))
-        # At this depth, llama.cpp's default flash attention halves its decode on a CPU.
+        short = partial(decode, model), decoding, partial(decode_ceiling, quant, threads)
+        yield Case(f"Decode, {quant}", {"q8": 1.3, "q4": 1.25}[quant], *short)
+        prompt = partial(prefill, model, 512), partial(reading, 512)
+        yield Case(f"Prefill 512, {quant}", 2, *prompt, partial(prefill_ceiling, quant, threads))
+        # Only here is llama.cpp quicker without its default flash attention.
         deep = partial(decode, model, 4096), partial(decoding, "-d", 4096, "-fa", 0)
         yield Case(f"Decode at 4,096, {quant}", 1.2, *deep)
         long = partial(prefill, model, 4096), partial(reading, 4096, "--no-warmup")
@@ -113,7 +114,7 @@ def peer_with_remote_experts(threads: int, rtt_s: float) -> float:
     with ExitStack() as stack:
         port = stack.enter_context(llama_cpp.rpc_server(threads))
         if rtt_s:
-            port = stack.enter_context(DelayLine(("127.0.0.1", port), rtt_s)).port
+            port = stack.enter_context(delay_process(("127.0.0.1", port), rtt_s))
         placement = ("-rpc", f"127.0.0.1:{port}", "-ngl", 0, "-ot", f"_exps=RPC0[127.0.0.1:{port}]")
         return llama_cpp.bench("Q8_0", threads, "-p", 0, "-n", DECODED, *placement)
 
@@ -136,16 +137,25 @@ def per_token(quant: str) -> tuple[int, int]:
     return read, dense * 32 // 34 + routes * 3 * layout.shape.width * layout.shape.inner
 
 
+def decode_ceiling(quant: str, threads: int) -> float:
+    return machine.ceilings(threads).bytes_s / per_token(quant)[0]
+
+
+def prefill_ceiling(quant: str, threads: int) -> float:
+    return machine.ceilings(threads).macs_s / per_token(quant)[1]
+
+
+def median_ratio(these: Sequence[float], those: Sequence[float]) -> float:
+    return statistics.median(a / b for a, b in zip(these, those, strict=True))
+
+
 def measure(case: Case, rounds: int) -> dict:
-    ours, theirs = zip(*((case.ours(), case.theirs()) for _ in range(rounds)), strict=True)
-    ratio = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
-    return {
-        "case": case.name,
-        "target": case.target,
-        "ours": ours,
-        "theirs": theirs,
-        "ratio": ratio,
-    }
+    turns = [(case.ceiling(), case.ours(), case.theirs()) for _ in range(rounds)]
+    ceilings, ours, theirs = zip(*turns, strict=True)
+    result = {"case": case.name, "target": case.target, "ours": ours, "theirs": theirs}
+    if all(ceilings):
+        result |= {"ceilings": ceilings, "share": median_ratio(ours, ceilings)}
+    return result | {"ratio": median_ratio(ours, theirs)}
 
 
 def table_row(result: dict) -> str:
@@ -153,26 +163,10 @@ def table_row(result: dict) -> str:
         f"{statistics.median(r):.4g} ({min(r):.4g}–{max(r):.4g})"
         for r in (result["ours"], result["theirs"])
     ]
-    verdict = f"{result['target']:.3g}×" + (
-        ", missed" if result["ratio"] < result["target"] else ""
-    )
-    return f"| {result['case']} | {rates[0]} | {rates[1]} | {result['ratio']:.2f}× | {verdict} |"
-
-
-def shares(results: list[dict], threads: int) -> dict[str, float]:
-    rates = {result["case"]: statistics.median(result["ours"]) for result in results}
-    bandwidth, peak = (
-        machine.memory_bandwidth_bytes_s(threads),
-        machine.integer_peak_macs_s(threads),
-    )
-    found = {"Memory bandwidth, GB/s": bandwidth / 1e9, "Integer peak, GMAC/s": peak / 1e9}
-    for quant in llama_cpp.EQUIVALENT:
-        read, macs = per_token(quant)
-        if rate := rates.get(f"Decode, {quant}"):
-            found[f"Decode, {quant}, % of bandwidth"] = 100 * rate * read / bandwidth
-        if rate := rates.get(f"Prefill 512, {quant}"):
-            found[f"Prefill 512, {quant}, % of peak"] = 100 * rate * macs / peak
-    return found
+    ratio, target = result["ratio"], result["target"]
+    verdict = f"{target:.3g}×" + (", missed" if ratio < target else "")
+    share = f"{result['share']:.0%}" if "share" in result else ""
+    return f"| {' | '.join([result['case'], *rates, f'{ratio:.2f}×', verdict, share])} |"
 
 
 def main() -> None:
@@ -186,7 +180,8 @@ def main() -> None:
     llama_cpp.ensure_built()
     logging.disable(logging.WARNING)  # the notices of a first visit would break the table
 
-    print("| Case, per second | Lumabri | llama.cpp | Ratio | Target |\n|---|---|---|---|---|")
+    print("| Case | Lumabri | llama.cpp | Ratio | Target | Of the ceiling |")
+    print("|---|--:|--:|--:|---|--:|")
     results = []
     for cases in (local_cases, remote_cases):
         with ExitStack() as stack:
@@ -197,10 +192,9 @@ def main() -> None:
                     print(table_row(results[-1]), flush=True)
 
     about = {"processor": machine.processor(), **vars(kernels.describe())}
-    found = shares(results, options.threads)
-    print("", about, *(f"{name}: {value:.0f}" for name, value in found.items()), sep="\n")
+    print("", about, sep="\n")
     options.out.parent.mkdir(parents=True, exist_ok=True)
-    options.out.write_text(json.dumps({**about, **found, "results": results}, indent=1))
+    options.out.write_text(json.dumps({**about, "results": results}, indent=1))
     options.out.with_suffix(".svg").write_text(chart.ratios(results))
 
 

@@ -122,7 +122,7 @@ def main():
     options = parser.parse_args()
 
     build = kernels.describe()
-    ceiling = machine.memory_bandwidth_bytes_s(build.threads)
+    ceiling = machine.ceilings(build.threads).bytes_s
     title = f"{options.quant}, {build.threads} threads, {build.isa}, {ceiling / 1e9:.1f} GB/s"
     columns = "Model", "Layers", "MB a token", "Short, ms", "Share", f"At {LONG:,}, ms", "Share"
     table = Table(*columns, title=f"Decode: {title}", box=None)

@@ -1,10 +1,10 @@
 """This machine's ceilings, against which speeds are stated."""
 
-import functools
 import re
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from lumabri import kernels
 
@@ -14,21 +14,16 @@ def processor() -> str:
     return f"{fields.get('model name', 'unnamed')} (family {fields.get('cpu family', 'unknown')})"
 
 
-def memory_bandwidth_bytes_s(threads: int) -> float:
-    """The best of several ways to read a gigabyte of huge pages."""
-    return _ceilings(threads)[0]
+class Ceilings(NamedTuple):
+    bytes_s: float  # the best of several ways to read a gigabyte of huge pages
+    macs_s: float  # int8 multiply-adds, with the kernels' instructions and nothing else to do
 
 
-def integer_peak_macs_s(threads: int) -> float:
-    """Int8 multiply-adds, with the kernels' instructions and nothing else to do."""
-    return _ceilings(threads)[1]
-
-
-@functools.cache
-def _ceilings(threads: int) -> list[float]:
+def ceilings(threads: int) -> Ceilings:
+    """As they are now. A shared host changes them from one minute to the next."""
     source, headers = Path(__file__).with_name("ceilings.c"), Path(kernels.__file__).parent / "c"
     flags = ["-O3", "-march=native", "-pthread", f"-DISA_{kernels.describe().isa}", f"-I{headers}"]
     with tempfile.TemporaryDirectory() as scratch:
         program = Path(scratch) / "ceilings"
         subprocess.run(["cc", *flags, source, "-lm", "-o", program], check=True)
-        return [*map(float, subprocess.check_output([program, str(threads)]).split())]
+        return Ceilings(*map(float, subprocess.check_output([program, str(threads)]).split()))
