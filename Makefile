@@ -41,8 +41,11 @@ bench: build
 
 # Tests. These four together run everything.
 
+# Many tests wait for a lease or a timeout, so there is a worker more than there are cores.
+WORKERS ?= $(shell n=$$(nproc); echo $$((n < 8 ? n + 1 : 8)))
+
 test: build
-	$(PYTEST) -m 'not granite and not system and not gpu'
+	$(PYTEST) -n $(WORKERS) --dist loadfile -m 'not granite and not system and not gpu'
 
 test-granite: build
 	$(PYTEST) -m granite
