@@ -32,6 +32,7 @@ from lumabri.telemetry import Tally
 from lumabri.tracker import wire
 from lumabri.tracker.holdings import ExpertHolding, Offer, Service
 from lumabri.tracker.placement import assign_experts
+from lumabri.tracker.sets import set_of
 from lumabri.trust.keys import SecretKey
 from lumabri.v1.tracker_pb2 import LocateRequest
 from lumabri.v1.tracker_pb2_grpc import TrackerStub
@@ -100,7 +101,7 @@ class Trial(ExitStack):
             "Manifest, KB": len(mirror.manifest.encoded) / 1e3,
             "Fetched for that, MB": tally.read().bytes_fetched / 1e6,
         }
-        return ExpertHolding(mirror.version, sum(1 << i for i in layout.layers), layout.count, 0)
+        return ExpertHolding(mirror.version, set_of(layout.layers), layout.count, 0)
 
     def place_and_locate(self, nothing, capacity):
         """Just enough donors join to cover the model."""
