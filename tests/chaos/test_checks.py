@@ -36,7 +36,10 @@ def test_a_wrong_reply_fails_unless_a_liar_went_unaudited(local):
     assert Bystander(local)._judge(REQUEST, right) == "right"
 
     tokens, excuses = right["token_ids"], {"fickle": True, "exposed": True, "skipped": 1}
-    cut_short = {"finish_reason": "cancelled", "error": "Unavailable", "message": "no peer"}
+    cut_short = {"finish_reason": "error", "error": "Unavailable", "message": "no peer"}
+    shorter = REQUEST | {"options": REQUEST["options"] | {"max_new": 2}}
+    [begun] = worker.ask([shorter], pause_s=0)["replies"]
+    assert Bystander(local)._judge(REQUEST, begun | cut_short) == "Unavailable"
     for wrong in (
         right | {"logits_sha256": "0" * 64},
         right | {"token_ids": [*tokens[:-1], tokens[-1] ^ 1]},

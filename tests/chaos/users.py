@@ -132,9 +132,11 @@ class User:
 
     def _judge(self, request, reply):
         """What was shown before an error or a cancel must be right too."""
-        tokens, finished = reply["token_ids"], reply["finish_reason"] != "cancelled"
-        assert finished or "error" in reply or request["cancel_after"], reply
-        if tokens or (finished and "error" not in reply):
+        tokens, ending = reply["token_ids"], reply["finish_reason"]
+        assert (ending == "error") == ("error" in reply), reply
+        assert ending != "cancelled" or request["cancel_after"], reply
+        finished = ending not in ("cancelled", "error")
+        if tokens or finished:
             options = request["options"] | ({} if finished else {"max_new": len(tokens)})
             with self._local.complete(request["prompt"], **options) as local:
                 local.read()
