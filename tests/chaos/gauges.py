@@ -4,8 +4,8 @@ from collections import defaultdict
 
 import psutil
 
-# How far a level may rise. Pools keep the threads of their busiest moment, and malloc its arenas.
-SLACK = {"threads": 24, "descriptors": 16, "memory_mb": 24, "objects": 20_000}
+# How far a level may rise. Pools keep the threads of their busiest moment.
+SLACK = {"threads": 24, "descriptors": 16, "memory_mb": 14, "objects": 20_000}
 
 _RELAY_THREADS = 48  # what a tracker takes on when every executor needs its relay at once
 _LEAST_READINGS = 4
