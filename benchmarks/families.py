@@ -66,15 +66,15 @@ class Conversation:
         carry = self.ends.embed(self.random.integers(VOCAB_SIZE, size=rows, dtype=np.int32))
         return self.ends.logits(self.layers.run(carry, [Feed(self.state, rows)]))
 
-    def token_s(self):
-        """The mean over the best round."""
+    def timing(self):
+        """A token's seconds in the best round, and the memory's bytes a second just after."""
         rounds = []
         for _ in range(ROUNDS):
             started = time.perf_counter()
             logits = [self.feed(1) for _ in range(STEPS)]
             rounds.append((time.perf_counter() - started) / STEPS)
             assert np.isfinite(logits).all()
-        return min(rounds)
+        return min(rounds), machine.ceilings(kernels.describe().threads).bytes_s
 
     def skip_to(self, length):
         pool = self.random.standard_normal(1 << 23, np.float32)
@@ -101,7 +101,7 @@ class Conversation:
 
 
 def measure(model, quant, scratch):
-    """The bytes of weights that a token reads, and its seconds at each context."""
+    """The bytes of weights that a token reads, and its timing at each context."""
     config = real.CONFIGS[model] | SLICES[model] | dict(vocab_size=VOCAB_SIZE)
     folder = write_random_pack(config, quant, scratch / "pack", mxfp4=model in real.MXFP4_EXPERTS)
     with closing(Folder(folder, scratch / "home")) as store:
@@ -110,9 +110,9 @@ def measure(model, quant, scratch):
         size_bytes = sum(pack.dense_extent(layer).size for layer in range(pack.layer_count))
         size_bytes += len(experts.layers) * experts.top_k * experts.shape.size_bytes
         conversation.feed(SHORT)
-        short_s = conversation.token_s()
+        short = conversation.timing()
         conversation.skip_to(LONG)
-        return size_bytes, short_s, conversation.token_s()
+        return size_bytes, short, conversation.timing()
 
 
 def main():
@@ -122,14 +122,18 @@ def main():
     options = parser.parse_args()
 
     build = kernels.describe()
-    ceiling = machine.ceilings(build.threads).bytes_s
-    title = f"{options.quant}, {build.threads} threads, {build.isa}, {ceiling / 1e9:.1f} GB/s"
+    title = f"{options.quant}, {build.threads} threads, {build.isa}"
     columns = "Model", "Layers", "MB a token", "Short, ms", "Share", f"At {LONG:,}, ms", "Share"
-    table = Table(*columns, title=f"Decode: {title}", box=None)
+    table = Table(*columns, title=f"Decode, and its share of so many GB/s: {title}", box=None)
     for model in options.models or SLICES:
         with tempfile.TemporaryDirectory() as scratch:
-            size_bytes, *times_s = measure(model, options.quant, Path(scratch))
-        cells = [c for s in times_s for c in (f"{s * 1e3:.1f}", f"{size_bytes / s / ceiling:.0%}")]
+            size_bytes, *timings = measure(model, options.quant, Path(scratch))
+        cells = []
+        for token_s, ceiling in timings:
+            cells += (
+                f"{token_s * 1e3:.1f}",
+                f"{size_bytes / token_s / ceiling:.0%} of {ceiling / 1e9:.0f}",
+            )
         layers = SLICES[model]["num_hidden_layers"]
         table.add_row(model, str(layers), f"{size_bytes / 1e6:,.0f}", *cells)
     Console(width=100).print(table)
