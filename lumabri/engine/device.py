@@ -9,10 +9,10 @@ from dataclasses import replace
 import numpy as np
 
 from lumabri.engine.experts import LocalExperts
+from lumabri.engine.layout import QUANTS
 from lumabri.engine.pack import Pack
 from lumabri.engine.seams import NO_EXPERT, ExpertCall, Sums
 from lumabri.errors import BadInput
-from lumabri.kernels import Format
 from lumabri.kernels.cuda import Card, DeviceError, Runner, Vram, check_format, examine, open_card
 from lumabri.settings import Settings
 
@@ -38,8 +38,9 @@ def spare_vram_bytes(settings: Settings) -> int:
 
 def check_device(settings: Settings, quant: str | None) -> None:
     """Packing and fetching may take hours, so refuse before them what would fail after."""
-    if settings.device == "cuda" and (quant or "").lower() == "f32":
-        check_format(Format.F32)
+    if settings.device == "cuda" and (formats := QUANTS.get((quant or "").lower())):
+        _, of_experts = formats
+        check_format(of_experts)
     spare_vram_bytes(settings)
 
 
