@@ -18,8 +18,8 @@ from lumabri.limits import MIB
 from lumabri.settings import Settings
 from lumabri.store.mirror import Mirror
 from lumabri.store.source import Extent
-from lumabri.swarm.directory import Directory
-from lumabri.swarm.files import open_model
+from lumabri.swarm.peers.directory import Directory
+from lumabri.swarm.weights.files import open_model
 from lumabri.telemetry import Tally
 from tests.support.swarm import Swarm
 

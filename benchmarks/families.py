@@ -23,12 +23,12 @@ from rich.table import Table
 
 from benchmarks import machine
 from lumabri import kernels
-from lumabri.engine.experts import LocalExperts
 from lumabri.engine.fixture import real
 from lumabri.engine.fixture.random_pack import write_random_pack
 from lumabri.engine.fixture.tiny import VOCAB_SIZE
-from lumabri.engine.layers import LocalLayers
 from lumabri.engine.pack import Pack
+from lumabri.engine.run.experts import LocalExperts
+from lumabri.engine.run.layers import LocalLayers
 from lumabri.engine.seams import Feed
 from lumabri.kernels import ExpertTable, Latents, Matrix, MatrixGroup
 from lumabri.store.folder import Folder

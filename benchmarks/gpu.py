@@ -12,10 +12,10 @@ import numpy as np
 
 from benchmarks.machine import processor
 from lumabri import kernels
-from lumabri.engine.device import DeviceExperts
-from lumabri.engine.experts import LocalExperts
 from lumabri.engine.fixture import real, tiny
 from lumabri.engine.fixture.random_pack import write_random_pack
+from lumabri.engine.run.device import DeviceExperts
+from lumabri.engine.run.experts import LocalExperts
 from lumabri.engine.seams import ExpertCall
 from lumabri.errors import LumabriError
 from lumabri.kernels.cuda import Runner, open_card

@@ -18,6 +18,7 @@ from rich.table import Table
 
 from benchmarks import footprint
 from benchmarks.hollow import HollowFolder, write_hollow_pack
+from lumabri.bitset import set_of
 from lumabri.engine.fixture import real, write_fixture
 from lumabri.engine.pack import Pack
 from lumabri.engine.packing.plan import Plan
@@ -25,14 +26,13 @@ from lumabri.rpc.address import Address
 from lumabri.rpc.dialer import Dialer
 from lumabri.rpc.invitation import Invitation
 from lumabri.settings import Settings
-from lumabri.swarm.directory import Directory
-from lumabri.swarm.files import open_model
-from lumabri.swarm.listing import read_peer
+from lumabri.swarm.peers.directory import Directory
+from lumabri.swarm.peers.listing import read_peer
+from lumabri.swarm.weights.files import open_model
 from lumabri.telemetry import Tally
 from lumabri.tracker import wire
 from lumabri.tracker.holdings import ExpertHolding, Offer, Service
 from lumabri.tracker.placement import assign_experts
-from lumabri.tracker.sets import set_of
 from lumabri.trust.keys import SecretKey
 from lumabri.v1.tracker_pb2 import LocateRequest
 from lumabri.v1.tracker_pb2_grpc import TrackerStub

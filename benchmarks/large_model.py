@@ -26,10 +26,10 @@ from rich.table import Table
 
 import lumabri
 from benchmarks import footprint
-from lumabri.engine.experts import LocalExperts
 from lumabri.engine.fixture import real
 from lumabri.engine.fixture.random_pack import write_random_pack
 from lumabri.engine.pack import Pack
+from lumabri.engine.run.experts import LocalExperts
 from lumabri.engine.seams import ExpertCall
 from lumabri.engine.text.events import Scored
 from lumabri.settings import Settings

@@ -13,20 +13,20 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from lumabri.engine.layout import ENDS_FILE
+from lumabri.bitset import set_of
 from lumabri.engine.pack import Pack
-from lumabri.peer.budget import Holding, Room, affordable, budget, dense_costs
-from lumabri.peer.span_service import whole_layers
+from lumabri.engine.pack.layout import ENDS_FILE
+from lumabri.peer.compute.budget import Holding, Room, affordable, budget, dense_costs
+from lumabri.peer.compute.span_service import whole_layers
 from lumabri.rpc.expert_wire import Codec
 from lumabri.rpc.span_wire import Boundary
-from lumabri.swarm.choice import PEER_COST_S, Holder, choose
-from lumabri.swarm.listing import Peer
-from lumabri.swarm.replica import Replica, Status, Terms
-from lumabri.swarm.route import HERE, Leg, plan
-from lumabri.swarm.survey import Survey
+from lumabri.swarm.experts.choice import PEER_COST_S, Holder, choose
+from lumabri.swarm.peers.listing import Peer
+from lumabri.swarm.peers.replica import Replica, Status, Terms
+from lumabri.swarm.spans.plan import HERE, Leg, plan
+from lumabri.swarm.spans.survey import Survey
 from lumabri.tracker.holdings import ExpertHolding
 from lumabri.tracker.placement import assign_experts
-from lumabri.tracker.sets import set_of
 from lumabri.trust.version import Version
 
 _VERSION = Version("simulated", bytes(32), 1, bytes(32), b"")

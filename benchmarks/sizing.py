@@ -15,7 +15,7 @@ from lumabri.engine.fixture import real
 from lumabri.engine.pack import Pack
 from lumabri.engine.packing.plan import Plan
 from lumabri.errors import BadInput
-from lumabri.peer.budget import Holding
+from lumabri.peer.compute.budget import Holding
 from lumabri.store.folder import Folder
 
 MODELS = ("DeepSeek-V4-Flash", "GLM-5.2", "Kimi-K3")

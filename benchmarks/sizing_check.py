@@ -16,7 +16,7 @@ import lumabri
 from benchmarks.simulation import Link, Machine, Simulation
 from lumabri.engine.pack import Pack
 from lumabri.engine.packing import ensure_pack
-from lumabri.peer.budget import Holding
+from lumabri.peer.compute.budget import Holding
 from lumabri.settings import Settings
 from lumabri.store.folder import Folder
 from tests.support.delay import DelayLine

@@ -20,14 +20,14 @@ import numpy as np
 import psutil
 from grpc import aio, ssl_channel_credentials
 
-from lumabri.cli.service import allow_many_connections
+from lumabri.cli.shared.service import allow_many_connections
 from lumabri.limits import MAX_MESSAGE_BYTES
 from lumabri.rpc import tls
 from lumabri.rpc.dialer import Dialer
 from lumabri.rpc.invitation import Invitation
 from lumabri.settings import Settings
-from lumabri.swarm.tracker_client import CALL_TIMEOUT_S
 from lumabri.tracker import registration, wire
+from lumabri.tracker.client import CALL_TIMEOUT_S
 from lumabri.tracker.holdings import ExpertHolding, Offer, Service
 from lumabri.tracker.service import BEATS_PER_LEASE, HEARTBEAT_S
 from lumabri.trust.keys import SecretKey

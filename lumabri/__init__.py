@@ -30,11 +30,11 @@ def load(
 ) -> "Model":
     """Open a checkpoint's folder, a hub id or a pack on this machine, packing it on first use."""
     from lumabri import kernels
-    from lumabri.engine.device import check_device, open_experts
-    from lumabri.engine.layers import LocalLayers
     from lumabri.engine.model import Model
     from lumabri.engine.pack import Pack
     from lumabri.engine.packing import ensure_pack, model_name
+    from lumabri.engine.run.device import check_device, open_experts
+    from lumabri.engine.run.layers import LocalLayers
     from lumabri.store.folder import Folder
 
     settings = settings or Settings.load()

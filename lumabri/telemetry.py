@@ -4,6 +4,7 @@ Long jobs report to a `Progress`, and counts go to a `Tally`. One-line notices g
 `logging`: a chat shows warnings, and a server logs information too.
 """
 
+import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -14,6 +15,24 @@ Progress = Callable[[str, int, int], None]
 
 def no_progress(label: str, done: int, total: int) -> None:
     """The `Progress` that shows nothing."""
+
+
+class Notice:
+    """A warning that is logged once, however often its cause comes up. Any thread may use it."""
+
+    def __init__(self, log: logging.Logger, level: int = logging.WARNING) -> None:
+        self._log, self._level = log, level
+        self._last = ""
+
+    def say(self, text: str) -> None:
+        """Log the text, unless it is what this notice said last."""
+        last, self._last = self._last, text
+        if text != last:
+            self._log.log(self._level, "%s", text)
+
+    def clear(self) -> None:
+        """The cause has gone, so it will be news if it comes back."""
+        self._last = ""
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from lumabri import kernels
+from lumabri.engine.generate.sampler import Sampling
 from lumabri.engine.packing import ensure_pack
-from lumabri.engine.sampler import Sampling
 from tests.support.models import GRANITE, LASTING_HOME, local_generator, open_pack
 from tests.support.swarm import Swarm
 

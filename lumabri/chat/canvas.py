@@ -7,7 +7,7 @@ from operator import eq
 from rich.console import Console, RenderableType
 from rich.segment import Segment, Segments
 
-from lumabri.chat.inert import inert
+from lumabri.terminal import inert
 
 _BEGIN_FRAME, _END_FRAME = "\x1b[?2026h", "\x1b[?2026l"  # the terminal shows both at once
 _WRAP_OFF, _WRAP_ON = "\x1b[?7l", "\x1b[?7h"

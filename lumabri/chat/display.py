@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-from lumabri.chat.bars import Bars
-from lumabri.chat.inert import inert
 from lumabri.chat.voice import Outcome
 from lumabri.engine.text.events import Answer, Reasoning
+from lumabri.terminal import Bars, inert
 
 
 class Display:

@@ -13,9 +13,9 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.patch_stdout import patch_stdout
 from prompt_toolkit.styles import Style
 
-from lumabri.chat.inert import inert
 from lumabri.chat.keyboard import HOW_TO_LEAVE
 from lumabri.disk import disk_errors
+from lumabri.terminal import inert
 
 Suggestions = Callable[[str], Mapping[str, str]]
 """From the command typed so far ("" for none) to the words that may follow, with a hint each."""

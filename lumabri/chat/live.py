@@ -10,13 +10,12 @@ from rich.console import Console
 from rich.spinner import Spinner
 from rich.text import Text
 
-from lumabri.chat.bars import Bars, amount
 from lumabri.chat.canvas import Canvas, render
 from lumabri.chat.display import Display
-from lumabri.chat.inert import inert
 from lumabri.chat.keyboard import unechoed
 from lumabri.chat.markdown import THEME, MarkdownStream
 from lumabri.engine.text.events import Answer, Reasoning
+from lumabri.terminal import Bars, amount, inert
 
 _WIDEST = 120
 _FRAME_S = 1 / 25

@@ -14,7 +14,7 @@ from rich.text import Text
 from rich.theme import Theme
 
 from lumabri.chat.canvas import render
-from lumabri.chat.inert import inert
+from lumabri.terminal import inert
 
 # rich shows nothing for HTML, link definitions or an image's address, and a reply must lose no
 # word. Underlined headings are off so that a later line cannot change an earlier one. Line

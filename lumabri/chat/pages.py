@@ -6,11 +6,11 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from lumabri.chat.inert import inert
 from lumabri.chat.markdown import Block
 from lumabri.chat.report import facts, footer, time_spent
 from lumabri.chat.voice import Outcome
 from lumabri.engine.text.messages import Message
+from lumabri.terminal import inert
 
 _BAR_WIDTH = 24
 _KEYS = {

@@ -33,6 +33,6 @@ class Speaker:
     def names(self) -> list[str]:
         if self.voice.swarm is None:
             return [self.voice.name]
-        from lumabri.swarm.versions import list_models
+        from lumabri.swarm.weights.versions import list_models
 
         return sorted({self.voice.name, *list_models(self.voice.swarm.directory)})

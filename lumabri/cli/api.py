@@ -6,8 +6,8 @@ import signal
 import click
 
 from lumabri.chat.privacy import peers_compute
-from lumabri.cli.options import ModelChoice, model_options
-from lumabri.cli.progress import show_progress
+from lumabri.cli.shared.options import ModelChoice, model_options
+from lumabri.cli.shared.progress import show_progress
 from lumabri.rpc.address import Address
 
 

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from lumabri.cli.progress import show_progress
+from lumabri.cli.shared.progress import show_progress
 from lumabri.errors import BadInput, LumabriError
 from lumabri.settings import Settings
 from lumabri.store.cache import GB, Cache, Entry

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import click
 
-from lumabri.chat.bars import Bars
 from lumabri.chat.conversation import Conversation
 from lumabri.chat.display import Display, JsonDisplay
 from lumabri.chat.keyboard import INTERRUPTED
@@ -20,10 +19,11 @@ from lumabri.chat.privacy import peers_compute, warn_once
 from lumabri.chat.speaker import Speaker
 from lumabri.chat.turn import take_turn
 from lumabri.chat.voice import EngineVoice, ModelVoice, Voice
-from lumabri.cli.chat_options import Extras, Talk, extra_options, talk_options
-from lumabri.cli.options import ModelChoice, model_options
-from lumabri.cli.progress import show_progress
+from lumabri.cli.shared.chat_options import Extras, Talk, extra_options, talk_options
+from lumabri.cli.shared.options import ModelChoice, model_options
+from lumabri.cli.shared.progress import show_progress
 from lumabri.errors import BadInput
+from lumabri.terminal import Bars
 
 _ENGINE_SAMPLING = ("max_new", "temperature", "top_p")
 
@@ -58,7 +58,7 @@ def run(
         )
         on_open()
         if extras.role not in (None, "chat"):
-            from lumabri.cli.donation import donating
+            from lumabri.cli.shared.donation import donating
 
             stack.enter_context(donating(choice.settings, speaker.voice.name, extras, display.note))
         if question is None:

@@ -11,14 +11,14 @@ from rich.console import Console
 
 from lumabri import kernels
 from lumabri.cli import chat
-from lumabri.cli.chat_options import Extras, Talk, talk_options
-from lumabri.cli.children import Server
-from lumabri.cli.options import ModelChoice
-from lumabri.cli.progress import show_progress
+from lumabri.cli.shared.chat_options import Extras, Talk, talk_options
+from lumabri.cli.shared.children import Server
+from lumabri.cli.shared.options import ModelChoice
+from lumabri.cli.shared.progress import show_progress
 from lumabri.engine.pack import Pack
 from lumabri.engine.packing import ensure_pack
 from lumabri.errors import BadInput
-from lumabri.peer.model_flag import default_name
+from lumabri.peer.files.model_flag import default_name
 from lumabri.settings import Settings
 from lumabri.store.folder import Folder
 

@@ -2,12 +2,12 @@
 
 import click
 
-from lumabri.chat.inert import inert
-from lumabri.cli.options import pubkey_option
-from lumabri.cli.own_swarm import swarm_settings
-from lumabri.cli.progress import show_progress
+from lumabri.cli.shared.options import pubkey_option
+from lumabri.cli.shared.own_swarm import swarm_settings
+from lumabri.cli.shared.progress import show_progress
 from lumabri.errors import LumabriError
 from lumabri.swarm.checkup import check_up
+from lumabri.terminal import inert
 
 
 @click.command()

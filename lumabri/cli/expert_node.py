@@ -5,8 +5,8 @@ from dataclasses import asdict, replace
 import click
 
 from lumabri.cli import serve
-from lumabri.cli.holding import holding_options
-from lumabri.cli.options import (
+from lumabri.cli.shared.holding import holding_options
+from lumabri.cli.shared.options import (
     device_option,
     lenient_quant_option,
     listen_option,
@@ -14,7 +14,7 @@ from lumabri.cli.options import (
     pubkey_option,
 )
 from lumabri.errors import BadInput
-from lumabri.peer.budget import Holding
+from lumabri.peer.compute.budget import Holding
 from lumabri.rpc.address import Address
 from lumabri.settings import Settings
 from lumabri.tracker.holdings import Service

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from lumabri.cli.options import quant_option
-from lumabri.cli.progress import show_progress
+from lumabri.cli.shared.options import quant_option
+from lumabri.cli.shared.progress import show_progress
 from lumabri.engine.fixture import real, tiny, write_fixture
 from lumabri.engine.fixture.random_pack import write_random_pack
 from lumabri.errors import BadInput

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import click
 
-from lumabri.cli.own_swarm import invitation_path
+from lumabri.cli.shared.own_swarm import invitation_path
 from lumabri.errors import BadInput
 from lumabri.rpc.address import Address
 from lumabri.rpc.invitation import parse_trackers

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import click
 
-from lumabri.chat.inert import inert
 from lumabri.disk import with_remedy
 from lumabri.errors import LumabriError
+from lumabri.terminal import inert
 
 VERBS = (
     "chat", "serve", "api", "run", "demo", "pack", "needs", "fixture",

@@ -5,7 +5,7 @@ import json
 
 import click
 
-from lumabri.cli.options import quant_option
+from lumabri.cli.shared.options import quant_option
 from lumabri.engine.packing import open_shards
 from lumabri.engine.packing.needs import needs_of
 

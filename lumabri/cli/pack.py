@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from lumabri import kernels
-from lumabri.cli.options import quant_option
-from lumabri.cli.progress import show_progress
+from lumabri.cli.shared.options import quant_option
+from lumabri.cli.shared.progress import show_progress
 from lumabri.engine.packing import ensure_pack
 from lumabri.settings import Settings
 

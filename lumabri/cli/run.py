@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from lumabri.cli.options import pubkey_option
-from lumabri.cli.progress import show_progress
+from lumabri.cli.shared.options import pubkey_option
+from lumabri.cli.shared.progress import show_progress
 from lumabri.errors import BadInput
 from lumabri.mount.command import run_command
 from lumabri.mount.mount import mount_model

@@ -9,20 +9,25 @@ from typing import Any
 
 import click
 
-from lumabri.cli.announcer import Announcer
-from lumabri.cli.holding import holding_options
-from lumabri.cli.options import (
+from lumabri.cli.shared.announcer import Announcer
+from lumabri.cli.shared.holding import holding_options
+from lumabri.cli.shared.options import (
     device_option,
     listen_option,
     metrics_option,
     pubkey_option,
     quant_option,
 )
-from lumabri.cli.progress import show_progress
-from lumabri.cli.service import allow_many_connections, export_metrics, start_log, stop_on_signals
-from lumabri.engine.device import check_device
+from lumabri.cli.shared.progress import show_progress
+from lumabri.cli.shared.service import (
+    allow_many_connections,
+    export_metrics,
+    start_log,
+    stop_on_signals,
+)
+from lumabri.engine.run.device import check_device
 from lumabri.errors import BadInput
-from lumabri.peer.budget import Holding
+from lumabri.peer.compute.budget import Holding
 from lumabri.peer.duties import Donating, Publishing
 from lumabri.peer.node import Node
 from lumabri.rpc.address import DEFAULT_PORT, Address, Scope, resolve, scope

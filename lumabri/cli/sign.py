@@ -5,10 +5,10 @@ from pathlib import Path
 
 import click
 
-from lumabri.cli.options import lenient_quant_option
-from lumabri.cli.progress import show_progress
+from lumabri.cli.shared.options import lenient_quant_option
+from lumabri.cli.shared.progress import show_progress
 from lumabri.errors import BadInput
-from lumabri.peer.model_flag import default_name, model_folder
+from lumabri.peer.files.model_flag import default_name, model_folder
 from lumabri.settings import Settings
 from lumabri.trust.keys import SecretKey
 from lumabri.trust.ledger import sign_next

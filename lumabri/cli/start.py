@@ -9,15 +9,15 @@ from dataclasses import replace
 
 import click
 
-from lumabri.chat.inert import inert
 from lumabri.cli import chat
-from lumabri.cli.chat_options import ROLES, Extras, Talk, extra_options, talk_options
-from lumabri.cli.donation import DEFAULT_DONATE_GB
-from lumabri.cli.options import ModelChoice, model_options
+from lumabri.cli.shared.chat_options import ROLES, Extras, Talk, extra_options, talk_options
+from lumabri.cli.shared.donation import DEFAULT_DONATE_GB
+from lumabri.cli.shared.options import ModelChoice, model_options
 from lumabri.config_file import remember
 from lumabri.errors import BadInput
 from lumabri.rpc.invitation import parse_trackers
 from lumabri.settings import Settings, typed_path
+from lumabri.terminal import inert
 from lumabri.trust.ring import read_ring
 
 _NO_KEY = "none"

@@ -6,12 +6,12 @@ from dataclasses import asdict
 
 import click
 
-from lumabri.chat.inert import inert
-from lumabri.cli.own_swarm import swarm_settings
-from lumabri.cli.progress import show_progress
+from lumabri.cli.shared.own_swarm import swarm_settings
+from lumabri.cli.shared.progress import show_progress
 from lumabri.errors import Unavailable
 from lumabri.swarm.census import Census, Coverage, take_census
-from lumabri.swarm.directory import Directory
+from lumabri.swarm.peers.directory import Directory
+from lumabri.terminal import inert
 from lumabri.trust.version import Version
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lumabri.engine import config
-from lumabri.engine.batch import Batch
 from lumabri.engine.config import Count, Few
+from lumabri.engine.run.batch import Batch
 from lumabri.engine.seams import Carry
 from lumabri.engine.weights import Tensor, Weights
 from lumabri.kernels import ExpertShape, Floats

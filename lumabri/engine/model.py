@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lumabri.engine.errors import ContextFull
-from lumabri.engine.generation import Generator, list_ids
+from lumabri.engine.generate.generation import Generator, list_ids
+from lumabri.engine.generate.sampler import Sampling, check_whole
 from lumabri.engine.pack import Pack
 from lumabri.engine.reply import Prompt, Reply
-from lumabri.engine.sampler import Sampling, check_whole
 from lumabri.engine.seams import Layers
 from lumabri.engine.text.format import Format
 from lumabri.engine.text.messages import (
@@ -46,6 +46,7 @@ class Options(TypedDict, total=False):
     stop: str | Sequence[str] | None
     logprobs: int | None
     progress: Progress | None
+    cache_key: str | None
     temperature: float | None
     top_p: float | None
     top_k: int | None
@@ -197,7 +198,7 @@ class Model:
             raise BadInput(f"there is no option {min(unknown)}; use one of: {known}")
         given: dict[str, Any] = {k: v for k, v in options.items() if v is not None and k != "stop"}
         max_new, progress = given.pop("max_new", None), given.pop("progress", no_progress)
-        logprobs = given.pop("logprobs", None)
+        logprobs, cache_key = given.pop("logprobs", None), given.pop("cache_key", "")
         check_whole("logprobs", 0 if logprobs is None else logprobs)
         if logprobs not in (None, *range(MAX_LOGPROBS + 1)):
             raise BadInput(f"logprobs is {logprobs}; use a number from 0 to {MAX_LOGPROBS}")
@@ -205,7 +206,9 @@ class Model:
         seed = given.setdefault("seed", secrets.randbits(53))
         sampling = Sampling(**self._format.sampling | given)
         stop_ids = self._format.stop_ids
-        generation = self._generator.generate(prompt.ids, sampling, max_new, stop_ids, progress)
+        generation = self._generator.generate(
+            prompt.ids, sampling, max_new, stop_ids, progress, cache_key
+        )
         replied, self._replied = self._replied, True
         return Reply(
             generation,

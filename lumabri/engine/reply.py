@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 from lumabri import kernels
-from lumabri.engine.generation import Generation, Token
+from lumabri.engine.generate.generation import Generation, Token
 from lumabri.engine.text.events import Answer, Event, Logprob, Reasoning, Scored, ToolCall
 from lumabri.engine.text.reader import Reader
 from lumabri.telemetry import Counts, Tally

@@ -17,8 +17,8 @@ from lumabri.settings import Settings
 from lumabri.store.cache import Cache
 from lumabri.store.mirror import Mirror
 from lumabri.store.source import Extent
-from lumabri.swarm.directory import Directory
-from lumabri.swarm.files import open_model
+from lumabri.swarm.peers.directory import Directory
+from lumabri.swarm.weights.files import open_model
 from lumabri.telemetry import Progress, Tally
 
 log = logging.getLogger(__name__)

@@ -8,17 +8,17 @@ from pathlib import Path
 
 from lumabri.engine.pack import is_pack
 from lumabri.errors import BadInput, Misnamed, Unavailable
-from lumabri.peer.budget import Holding
-from lumabri.peer.compute_donor import ComputeDonor
-from lumabri.peer.disk_donor import DiskDonor
-from lumabri.peer.executor import Executor
-from lumabri.peer.model_flag import default_name, model_folder
-from lumabri.peer.publisher import Publisher
+from lumabri.peer.compute.budget import Holding
+from lumabri.peer.compute.compute_donor import ComputeDonor
+from lumabri.peer.compute.executor import Executor
+from lumabri.peer.files.disk_donor import DiskDonor
+from lumabri.peer.files.model_flag import default_name, model_folder
+from lumabri.peer.files.publisher import Publisher
 from lumabri.peer.role import Role
-from lumabri.peer.routine import LOOK_S
+from lumabri.routine import LOOK_S
 from lumabri.settings import Settings
-from lumabri.swarm.directory import Directory
-from lumabri.swarm.versions import Trust
+from lumabri.swarm.peers.directory import Directory
+from lumabri.swarm.weights.versions import Trust
 from lumabri.telemetry import Progress
 from lumabri.tracker.holdings import Service
 from lumabri.trust.version import Version, check_name

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from lumabri.errors import LumabriError, Unavailable
-from lumabri.peer.doorbell import Doorbell
-from lumabri.swarm.tracker_client import CALL_TIMEOUT_S, TrackerClient
+from lumabri.peer.relay import RelayListener
 from lumabri.tracker import registration, wire
+from lumabri.tracker.client import CALL_TIMEOUT_S, TrackerClient
 from lumabri.tracker.holdings import Offer
 from lumabri.trust.keys import SecretKey
 from lumabri.v1.tracker_pb2 import RegisterReply, RegisterRequest
@@ -31,7 +31,7 @@ class Heartbeat:
         identity: SecretKey,
         offer: Callable[[], Offer],
         on_beat: Callable[["Heartbeat", RegisterReply | None], None],
-        doorbell: Doorbell,
+        doorbell: RelayListener,
     ) -> None:
         self.error: LumabriError | None = None
         self.beats_begun = self.beats = 0

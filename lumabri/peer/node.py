@@ -8,8 +8,8 @@ from typing import Self
 
 from lumabri import limits
 from lumabri.errors import BadInput, LumabriError
-from lumabri.peer.doorbell import Doorbell
 from lumabri.peer.heartbeat import Heartbeat
+from lumabri.peer.relay import RelayListener
 from lumabri.peer.role import Role
 from lumabri.rpc.access import audience
 from lumabri.rpc.address import Address
@@ -18,7 +18,7 @@ from lumabri.rpc.invitation import Invitation, accept_invitations, parse_tracker
 from lumabri.rpc.server import EVERY_INTERFACE, Capacity, Server
 from lumabri.rpc.status import most_telling
 from lumabri.settings import Settings
-from lumabri.swarm.tracker_client import TrackerClient
+from lumabri.tracker.client import TrackerClient
 from lumabri.tracker.holdings import ExpertHolding, FileHolding, Offer, Service
 from lumabri.tracker.service import Tracker
 from lumabri.tracker.wire import set_from_wire
@@ -138,7 +138,7 @@ class Node:
 
         def heartbeat(invitation: Invitation) -> Heartbeat:
             tracker = TrackerClient(self._dialer, invitation)
-            doorbell = Doorbell(self._dialer, tracker, self.key, doors)
+            doorbell = RelayListener(self._dialer, tracker, self.key, doors)
             return Heartbeat(tracker, self._identity, self._offer, self._on_beat, doorbell)
 
         return list(map(heartbeat, own + self._trackers))

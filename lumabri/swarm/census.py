@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lumabri.swarm.listing import Peer
+from lumabri.swarm.peers.listing import Peer
 from lumabri.trust.version import Version
 
 

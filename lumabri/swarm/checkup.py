@@ -20,12 +20,12 @@ from lumabri.settings import Settings
 from lumabri.store.mirror import Mirror
 from lumabri.store.source import Extent
 from lumabri.swarm.census import take_census
-from lumabri.swarm.directory import Directory
-from lumabri.swarm.files import open_model
-from lumabri.swarm.listing import Peer
 from lumabri.swarm.memory import spare_ram_bytes
-from lumabri.swarm.permits import Permits
-from lumabri.swarm.versions import Trust
+from lumabri.swarm.peers.directory import Directory
+from lumabri.swarm.peers.listing import Peer
+from lumabri.swarm.peers.permits import Permits
+from lumabri.swarm.weights.files import open_model
+from lumabri.swarm.weights.versions import Trust
 from lumabri.telemetry import Tally
 from lumabri.tracker.holdings import Service
 from lumabri.trust.identity import load_identity

@@ -3,19 +3,19 @@
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from lumabri.engine.experts import LocalExperts
-from lumabri.engine.layers import LocalLayers
 from lumabri.engine.pack import Pack
+from lumabri.engine.run.experts import LocalExperts
+from lumabri.engine.run.layers import LocalLayers
 from lumabri.engine.seams import Experts, Layers
 from lumabri.errors import BadInput
 from lumabri.settings import Settings
-from lumabri.swarm.directory import Directory
-from lumabri.swarm.files import open_model
-from lumabri.swarm.remote_experts import RemoteExperts
-from lumabri.swarm.routed_layers import RoutedLayers
+from lumabri.swarm.experts.remote_experts import RemoteExperts
+from lumabri.swarm.peers.directory import Directory
+from lumabri.swarm.peers.table import ReplicaTable
 from lumabri.swarm.snapshot import snapshot
-from lumabri.swarm.table import ReplicaTable
+from lumabri.swarm.spans.routed_layers import RoutedLayers
 from lumabri.swarm.view import SwarmView
+from lumabri.swarm.weights.files import open_model
 from lumabri.telemetry import Progress, Tally, no_progress
 
 MODES = ("auto", "remote", "local")

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from lumabri.swarm.replica import Replica, Status
-from lumabri.swarm.route import Leg, Route
-from lumabri.swarm.table import ReplicaTable
+from lumabri.bitset import to_grid
+from lumabri.swarm.peers.replica import Replica, Status
+from lumabri.swarm.peers.table import ReplicaTable
+from lumabri.swarm.spans.plan import Leg, Route
 from lumabri.swarm.view import LayerView, LegView, PeerView, SwarmView
-from lumabri.tracker.sets import to_grid
 
 _USABLE = (Status.NEW, Status.READY, Status.LATE, Status.SPARE)
 

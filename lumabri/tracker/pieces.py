@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from lumabri.bitset import Grid, set_of, to_grid
 from lumabri.limits import MIB
 from lumabri.tracker.holdings import FileHolding
-from lumabri.tracker.sets import Grid, set_of, to_grid
 
 _BATCH_BYTES = 256 * MIB
 _LEAST_BATCHES = 8

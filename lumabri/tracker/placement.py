@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from lumabri.bitset import Counts, lowest, to_grid
 from lumabri.tracker.holdings import ExpertHolding
-from lumabri.tracker.sets import Counts, lowest, to_grid
 
 _Shape = tuple[int, int]
 

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from lumabri.chat import bars
-from lumabri.cli.progress import show_progress
+from lumabri import terminal
+from lumabri.cli.shared.progress import show_progress
 from tests.support.swarm import wait_until
 from tests.support.terminal import Screen
 
@@ -18,7 +18,7 @@ class Tty(io.StringIO):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(bars, "_PATIENCE_S", 0)
+    monkeypatch.setattr(terminal, "_PATIENCE_S", 0)
 
 
 @pytest.mark.parametrize("columns", [50, 80])

@@ -1,5 +1,5 @@
-from lumabri.chat.bars import Bars
 from lumabri.chat.live import LiveDisplay
+from lumabri.terminal import Bars
 
 
 def test_an_interrupted_download_leaves_no_bar_under_the_next_reply(capsys):

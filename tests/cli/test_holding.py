@@ -3,8 +3,8 @@ import pytest
 from click.testing import CliRunner
 
 from lumabri.cli import expert_node
-from lumabri.cli.holding import holding_options
-from lumabri.peer.budget import Holding
+from lumabri.cli.shared.holding import holding_options
+from lumabri.peer.compute.budget import Holding
 
 
 def parse(*flags):

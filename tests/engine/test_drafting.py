@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from lumabri.engine.drafting import LookupDrafter, RowCost
+from lumabri.engine.generate.drafters import LookupDrafter, RowCost
 
 PASSAGE = random.Random(0).sample(range(1000), 300)
 

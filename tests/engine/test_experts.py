@@ -1,9 +1,9 @@
 import psutil
 import pytest
 
-from lumabri.engine.experts import LocalExperts
 from lumabri.engine.fixture.random_pack import write_random_pack
 from lumabri.engine.fixture.tiny import CONFIGS
+from lumabri.engine.run.experts import LocalExperts
 from tests.support.experts_suite import ExpertsSuite, random_call
 from tests.support.models import open_pack
 

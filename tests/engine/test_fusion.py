@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from lumabri.engine import layers
-from lumabri.engine.experts import LocalExperts
-from lumabri.engine.fusion import fuse
 from lumabri.engine.packing import ensure_pack
+from lumabri.engine.run import layers
+from lumabri.engine.run.experts import LocalExperts
+from lumabri.engine.run.fusion import fuse
 from lumabri.engine.seams import Feed
 from tests.support.models import open_pack
 

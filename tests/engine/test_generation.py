@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lumabri.engine import scheduler
-from lumabri.engine.experts import LocalExperts
-from lumabri.engine.generation import Generator
-from lumabri.engine.layers import LocalLayers
-from lumabri.engine.sampler import Sampling
+from lumabri.engine.generate import scheduler
+from lumabri.engine.generate.generation import Generator
+from lumabri.engine.generate.sampler import Sampling
+from lumabri.engine.run.experts import LocalExperts
+from lumabri.engine.run.layers import LocalLayers
 from lumabri.errors import BadInput, LumabriError, Tainted, Unavailable
 from tests.support.models import local_generator
 

@@ -1,7 +1,7 @@
 import pytest
 
-from lumabri.engine.experts import LocalExperts
-from lumabri.engine.layers import LocalLayers
+from lumabri.engine.run.experts import LocalExperts
+from lumabri.engine.run.layers import LocalLayers
 from tests.support.layers_suite import LayersSuite
 from tests.support.models import open_pack
 

@@ -12,8 +12,8 @@ import pytest
 
 import lumabri
 from lumabri.engine.fixture import write_fixture
-from lumabri.engine.layers import LocalLayers
 from lumabri.engine.model import ContextFull
+from lumabri.engine.run.layers import LocalLayers
 from lumabri.engine.text.events import Scored
 from tests.support.conversations import MULTI_TURN, TOOLS
 from tests.support.formats import byte_tokenizer, ranks_file

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lumabri.engine.sampler import Sampling
+from lumabri.engine.generate.sampler import Sampling
 from lumabri.errors import BadInput
 
 LOGITS = np.log(np.float32([0.05, 0.4, 0.15, 0.3, 0.1]))

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from lumabri import kernels
-from lumabri.engine.experts import LocalExperts
-from lumabri.engine.layers import LocalLayers
-from lumabri.engine.sampler import Sampling
+from lumabri.engine.generate.sampler import Sampling
+from lumabri.engine.run.experts import LocalExperts
+from lumabri.engine.run.layers import LocalLayers
 from lumabri.engine.seams import EXACT_REWIND, Feed
 from lumabri.errors import BadInput
 from tests.support.families import IDS, every_family, feed

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lumabri.engine.experts import LocalExperts
-from lumabri.engine.layers import LocalLayers
+from lumabri.engine.run.experts import LocalExperts
+from lumabri.engine.run.layers import LocalLayers
 from lumabri.engine.seams import EXACT_REWIND
 from lumabri.rpc.span_wire import encode_reach, landing
 from tests.support.families import every_family

@@ -5,9 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from lumabri.engine.layout import DESCRIPTION_FILE
+from lumabri.engine.generate.sampler import Sampling
 from lumabri.engine.pack import Pack, is_expert_file
-from lumabri.engine.sampler import Sampling
+from lumabri.engine.pack.layout import DESCRIPTION_FILE
 from lumabri.errors import LumabriError
 from lumabri.store.blocks import check_extent
 from tests.fuzz.mutation import edited, integer, overwritten, rounds, spliced

@@ -12,18 +12,18 @@ import pytest
 from google.protobuf.message import DecodeError
 
 from lumabri import kernels
-from lumabri.engine.experts import LocalExperts
-from lumabri.engine.layers import LocalLayers
+from lumabri.engine.run.experts import LocalExperts
+from lumabri.engine.run.layers import LocalLayers
 from lumabri.engine.seams import ExpertCall, Feed
 from lumabri.errors import LumabriError
 from lumabri.kernels.library import native
-from lumabri.peer.batcher import Batcher
-from lumabri.peer.expert_service import ExpertService
-from lumabri.peer.span_service import SpanService
+from lumabri.peer.compute.batcher import Batcher
+from lumabri.peer.compute.expert_service import ExpertService
+from lumabri.peer.compute.span_service import SpanService
 from lumabri.rpc.expert_wire import Codec
 from lumabri.rpc.span_wire import Boundary
 from lumabri.settings import Settings
-from lumabri.swarm.tape import end_to_end, part
+from lumabri.swarm.spans.tape import end_to_end, part
 from lumabri.v1.span_pb2 import SpanFeed, SpanFork, SpanReply, SpanRequest
 from tests.fuzz.mutation import damage, overwritten, rounds, spliced
 from tests.support.builds import load_builds

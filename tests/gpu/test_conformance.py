@@ -3,7 +3,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from lumabri.engine.device import DeviceExperts
+from lumabri.engine.run.device import DeviceExperts
 from tests.support.experts_suite import ExpertsSuite
 
 PLENTY = 10**9

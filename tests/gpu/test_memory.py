@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from lumabri.engine import device
+from lumabri.engine.run import device
 from lumabri.errors import BadInput
 from lumabri.kernels.cuda import Card, DeviceError, Vram
 from lumabri.settings import Settings

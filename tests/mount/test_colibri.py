@@ -8,7 +8,7 @@ import pytest
 
 from lumabri.errors import BadInput, LumabriError
 from lumabri.mount.colibri import open_engine
-from lumabri.mount.engine_reply import EngineStats
+from lumabri.mount.colibri.reply import EngineStats
 from lumabri.settings import Settings
 from tests.support import engines as stand_ins
 from tests.support.mount import WEIGHTS

@@ -9,7 +9,7 @@ import pytest
 from lumabri.engine.seams import ExpertCall
 from lumabri.errors import BadInput
 from lumabri.limits import MAX_ROWS_PER_CALL, MAX_WAITING_CALLS_PER_CHATTER, MAX_WAITING_ROWS
-from lumabri.peer.batcher import TURN_ROWS, Batcher
+from lumabri.peer.compute.batcher import TURN_ROWS, Batcher
 from lumabri.rpc.status import Overloaded
 from tests.support.swarm import wait_until
 

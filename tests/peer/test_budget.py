@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from lumabri.engine.layout import ExpertLayout
+from lumabri.engine.pack.layout import ExpertLayout
 from lumabri.errors import BadInput
-from lumabri.peer.budget import Holding, Room, affordable, budget, dense_costs
+from lumabri.peer.compute.budget import Holding, Room, affordable, budget, dense_costs
 
 GB = 10**9
 LAYOUT = ExpertLayout(layers=(1, 2, 3), count=8, top_k=2, shape=SimpleNamespace(size_bytes=GB))

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from lumabri.limits import MAX_SPAN_CONVERSATIONS
-from lumabri.peer.conversations import Conversations, Locker
+from lumabri.peer.compute.conversations import Conversations, Locker
 from lumabri.rpc.status import Overloaded
 
 

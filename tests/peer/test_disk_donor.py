@@ -2,9 +2,9 @@ import pytest
 
 from lumabri.errors import BadInput
 from lumabri.limits import MIB
-from lumabri.peer import disk_donor
+from lumabri.peer.files import disk_donor
 from lumabri.store.sparse import DURABLE, WRITTEN
-from lumabri.swarm import maintainers
+from lumabri.swarm.weights import maintainers
 from lumabri.trust.keys import SecretKey
 from lumabri.trust.version import Version
 from tests.support.files import disk_usage, flip_bit, read_all, write_files

@@ -9,10 +9,10 @@ import pytest
 from lumabri.engine.fixture import write_fixture
 from lumabri.engine.packing import ensure_pack
 from lumabri.errors import LumabriError, Unavailable
-from lumabri.peer.budget import Holding
+from lumabri.peer.compute.budget import Holding
 from lumabri.peer.duties import Donating
-from lumabri.peer.publisher import Publisher
-from lumabri.swarm.directory import Directory
+from lumabri.peer.files.publisher import Publisher
+from lumabri.swarm.peers.directory import Directory
 from lumabri.telemetry import no_progress
 from lumabri.tracker.holdings import Service
 from tests.support.files import flip_bit

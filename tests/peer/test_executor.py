@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from lumabri.engine.experts import LocalExperts
 from lumabri.engine.fixture import write_fixture
+from lumabri.engine.generate.scheduler import CHUNK_ROWS
 from lumabri.engine.packing import ensure_pack
-from lumabri.engine.scheduler import CHUNK_ROWS
+from lumabri.engine.run.experts import LocalExperts
 from lumabri.limits import MAX_MESSAGE_BYTES, MAX_ROWS_PER_CALL, MIB
-from lumabri.swarm import remote_experts
+from lumabri.swarm.experts import remote_experts
 from tests.support.chatter import Chatter
 from tests.support.experts_suite import random_call
 from tests.support.models import local_generator, open_pack

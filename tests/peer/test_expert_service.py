@@ -7,7 +7,7 @@ import grpc
 import numpy as np
 import pytest
 
-from lumabri.engine.experts import LocalExperts
+from lumabri.engine.run.experts import LocalExperts
 from lumabri.limits import MAX_EXPERTS_PER_ROW, MAX_ROWS_PER_CALL
 from lumabri.rpc.expert_wire import Codec, decode_fingerprint
 from lumabri.v1.expert_pb2 import ExecRequest

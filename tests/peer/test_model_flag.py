@@ -1,5 +1,5 @@
 from lumabri import kernels
-from lumabri.peer.model_flag import model_folder
+from lumabri.peer.files.model_flag import model_folder
 from lumabri.settings import Settings
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from lumabri.engine.pack import is_pack
 from lumabri.errors import BadInput
-from lumabri.peer.model_flag import default_name, model_folder
-from lumabri.peer.publisher import Publisher, operator_key_path
+from lumabri.peer.files.model_flag import default_name, model_folder
+from lumabri.peer.files.publisher import Publisher, operator_key_path
 from lumabri.settings import Settings
 from lumabri.store.folder import Folder
 from lumabri.trust.keys import SecretKey

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from lumabri import limits
-from lumabri.engine.layout import ExpertLayout
-from lumabri.peer import span_service
-from lumabri.peer.span_service import whole_layers
-from lumabri.swarm.directory import Directory
+from lumabri.engine.pack.layout import ExpertLayout
+from lumabri.peer.compute import span_service
+from lumabri.peer.compute.span_service import whole_layers
+from lumabri.swarm.peers.directory import Directory
 from lumabri.tracker.holdings import Service
 from lumabri.v1.span_pb2 import SpanFeed, SpanFork, SpanRequest
 from lumabri.v1.span_pb2_grpc import SpanStub

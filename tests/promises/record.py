@@ -12,7 +12,7 @@ from pathlib import Path
 
 from lumabri.engine.fixture import write_fixture
 from lumabri.settings import Settings
-from lumabri.swarm.permits import Permits
+from lumabri.swarm.peers.permits import Permits
 from tests.promises.surface import surface
 from tests.support.swarm import Swarm
 from tests.support.terminal import Terminal

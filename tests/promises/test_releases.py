@@ -6,7 +6,7 @@ import tarfile
 import pytest
 
 from lumabri.settings import Settings
-from lumabri.swarm.permits import Permits
+from lumabri.swarm.peers.permits import Permits
 from tests.promises.record import BANNED, NAME, RELEASES
 from tests.promises.surface import surface
 from tests.support.terminal import Terminal

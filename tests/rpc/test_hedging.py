@@ -2,8 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lumabri.swarm import remote_experts
-from lumabri.swarm.replica import Replica
+from lumabri.swarm.experts import remote_experts
+from lumabri.swarm.peers.replica import Replica
 from tests.support.experts_suite import random_call
 from tests.support.swarm import wait_until
 

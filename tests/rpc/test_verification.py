@@ -5,9 +5,8 @@ import re
 import pytest
 
 from lumabri.errors import Tainted, Unavailable
-from lumabri.rpc import verification
-from lumabri.swarm import remote_experts
-from lumabri.swarm.replica import Status
+from lumabri.swarm.experts import remote_experts, verification
+from lumabri.swarm.peers.replica import Status
 from tests.support.chatter import PROMPT, TOKENS
 from tests.support.experts_suite import random_call
 

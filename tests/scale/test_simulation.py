@@ -5,7 +5,7 @@ import pytest
 from benchmarks import sizing
 from benchmarks.simulation import Link, Machine, Simulation
 from benchmarks.sizing_check import DistantSwarm, decode, simulated
-from lumabri.peer.budget import Holding
+from lumabri.peer.compute.budget import Holding
 from tests.support.manual import REPOSITORY, run_page
 from tests.support.models import open_pack
 from tests.support.swarm import wait_until

@@ -16,9 +16,9 @@ from lumabri.errors import BadInput
 from lumabri.limits import MIB
 from lumabri.store.folder import Folder
 from lumabri.store.source import Extent
-from lumabri.swarm.directory import Directory
-from lumabri.swarm.maintainers import Maintainers
-from lumabri.swarm.remote_bytes import RemoteBytes
+from lumabri.swarm.peers.directory import Directory
+from lumabri.swarm.weights.maintainers import Maintainers
+from lumabri.swarm.weights.remote_bytes import RemoteBytes
 from lumabri.telemetry import Tally
 from tests.support.files import read_all, write_files
 from tests.support.maintainers import Market

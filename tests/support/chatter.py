@@ -7,7 +7,7 @@ import pytest
 
 import lumabri
 from lumabri.settings import Settings
-from lumabri.swarm.replica import Status
+from lumabri.swarm.peers.replica import Status
 from tests.support.rogue import Rogue
 from tests.support.swarm import Swarm, wait_until
 

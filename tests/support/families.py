@@ -10,9 +10,9 @@ import safetensors
 
 from lumabri.engine.fixture import write_fixture
 from lumabri.engine.fixture.tiny import CONFIGS, VOCAB_SIZE
+from lumabri.engine.pack.tensor_file import DTYPES, make_header
 from lumabri.engine.packing import ensure_pack
 from lumabri.engine.seams import Feed
-from lumabri.engine.tensor_file import DTYPES, make_header
 from tests.support.models import local_generator, open_pack
 
 FAMILIES = list(CONFIGS)

@@ -9,8 +9,8 @@ from contextlib import ExitStack, closing
 import numpy as np
 import pytest
 
-from lumabri.engine.experts import LocalExperts
-from lumabri.engine.layers import LocalLayers
+from lumabri.engine.run.experts import LocalExperts
+from lumabri.engine.run.layers import LocalLayers
 from lumabri.engine.seams import EXACT_REWIND, Feed
 
 

@@ -4,16 +4,16 @@ import itertools
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
-from lumabri.peer.disk_donor import DiskDonor
-from lumabri.peer.maintainer import Maintainer
+from lumabri.peer.files.disk_donor import DiskDonor
+from lumabri.peer.files.maintainer import Maintainer
+from lumabri.peer.files.publisher import Publisher
 from lumabri.peer.node import Node
-from lumabri.peer.publisher import Publisher
 from lumabri.settings import Settings
 from lumabri.store.folder import Folder
 from lumabri.store.pieces import Pieces
-from lumabri.swarm.directory import Directory
-from lumabri.swarm.files import open_model
-from lumabri.swarm.versions import Trust
+from lumabri.swarm.peers.directory import Directory
+from lumabri.swarm.weights.files import open_model
+from lumabri.swarm.weights.versions import Trust
 from lumabri.telemetry import Tally
 from lumabri.tracker.holdings import FileHolding, Service
 

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from lumabri.engine.experts import LocalExperts
 from lumabri.engine.fixture import write_fixture
-from lumabri.engine.generation import Generator
-from lumabri.engine.layers import LocalLayers
+from lumabri.engine.generate.generation import Generator
 from lumabri.engine.pack import Pack
 from lumabri.engine.packing import ensure_pack
+from lumabri.engine.run.experts import LocalExperts
+from lumabri.engine.run.layers import LocalLayers
 from lumabri.store.folder import Folder
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -10,7 +10,7 @@ from lumabri.peer.node import Node
 from lumabri.rpc.dialer import Dialer
 from lumabri.rpc.invitation import Invitation
 from lumabri.settings import Settings
-from lumabri.swarm.directory import Directory
+from lumabri.swarm.peers.directory import Directory
 from lumabri.tracker import registration, wire
 from lumabri.tracker.holdings import FileHolding, Service
 from lumabri.trust.keys import SecretKey

@@ -8,8 +8,8 @@ from hashlib import sha256
 from lumabri.errors import LumabriError
 from lumabri.settings import Settings
 from lumabri.store.source import Extent
-from lumabri.swarm.directory import Directory
-from lumabri.swarm.files import open_model
+from lumabri.swarm.peers.directory import Directory
+from lumabri.swarm.weights.files import open_model
 from lumabri.telemetry import Tally
 
 COMMAND = (sys.executable, __file__)

@@ -52,9 +52,9 @@ def _faults():
 def _main():
     from lumabri.cli.main import server
     from lumabri.errors import BadInput
-    from lumabri.peer import expert_service
-    from lumabri.peer.batcher import Batcher
-    from lumabri.peer.maintainer import Maintainer
+    from lumabri.peer.compute import expert_service
+    from lumabri.peer.compute.batcher import Batcher
+    from lumabri.peer.files.maintainer import Maintainer
     from lumabri.rpc.status import Overloaded
 
     honest_run, honest_greet, honest_read = Batcher.run, expert_service.greet, Maintainer._read

@@ -17,7 +17,7 @@ from lumabri.chat.live import LiveDisplay
 from lumabri.chat.session import Session
 from lumabri.chat.speaker import Speaker
 from lumabri.chat.voice import Outcome, Speech
-from lumabri.cli.progress import show_progress
+from lumabri.cli.shared.progress import show_progress
 from lumabri.engine.text.events import Answer, Reasoning
 from lumabri.errors import Unavailable
 from lumabri.settings import Settings

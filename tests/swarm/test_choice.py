@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from lumabri.swarm.choice import Holder, Pace, choose, shortlist
+from lumabri.swarm.experts.choice import Holder, Pace, choose, shortlist
 
 
 def holder(name, experts, latency_ms, slot_ms=0.025):

@@ -9,7 +9,7 @@ from lumabri.errors import Unavailable
 from lumabri.rpc.address import Address
 from lumabri.rpc.status import Denied
 from lumabri.swarm.census import Coverage, take_census
-from lumabri.swarm.listing import Listing, Peer, read_peer
+from lumabri.swarm.peers.listing import Listing, Peer, read_peer
 from lumabri.tracker import wire
 from lumabri.tracker.holdings import Offer, Service
 from lumabri.tracker.leases import Leases
@@ -146,7 +146,7 @@ def test_the_list_of_all_models_is_asked_for_only_on_demand(nodes, monkeypatch):
 
 
 def test_a_tracker_that_claims_to_restart_at_every_reply_cannot_pile_up_peers(nodes, monkeypatch):
-    monkeypatch.setattr("lumabri.swarm.listing.MAX_PEERS", 2)
+    monkeypatch.setattr("lumabri.swarm.peers.listing.MAX_PEERS", 2)
     monkeypatch.setattr(Listing, "_follow", lambda self: None)
     listing = Listing(SimpleNamespace(address=Address("origin", 1)), "tiny", threading.Condition())
     for n in range(1, 10):

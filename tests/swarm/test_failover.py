@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lumabri.errors import Unavailable
-from lumabri.swarm import remote_experts
-from lumabri.swarm.replica import Replica, Status
+from lumabri.swarm.experts import remote_experts
+from lumabri.swarm.peers.replica import Replica, Status
 from tests.support.chatter import TOKENS
 from tests.support.experts_suite import random_call
 from tests.support.swarm import wait_until

@@ -2,7 +2,7 @@ import pytest
 
 from lumabri.errors import BadInput
 from lumabri.settings import Settings
-from lumabri.swarm.permits import Permits
+from lumabri.swarm.peers.permits import Permits
 
 A, B, C = (bytes([n]) * 32 for n in (0xAA, 0xBB, 0xCC))
 

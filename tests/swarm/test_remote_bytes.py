@@ -14,9 +14,9 @@ from lumabri.errors import BadInput, Unavailable
 from lumabri.limits import MIB
 from lumabri.rpc.status import Overloaded
 from lumabri.store.source import Extent
-from lumabri.swarm import maintainers, remote_bytes
-from lumabri.swarm.directory import Directory
-from lumabri.swarm.listing import Peer
+from lumabri.swarm.peers.directory import Directory
+from lumabri.swarm.peers.listing import Peer
+from lumabri.swarm.weights import maintainers, remote_bytes
 from lumabri.tracker.holdings import Service
 from lumabri.trust.keys import SecretKey
 from lumabri.trust.version import Version

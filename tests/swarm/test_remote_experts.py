@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lumabri.errors import BadInput
-from lumabri.swarm.replica import Status
+from lumabri.swarm.peers.replica import Status
 from tests.support.chatter import PROMPT, TOKENS
 from tests.support.experts_suite import ExpertsSuite, random_call
 from tests.support.models import open_pack
@@ -79,7 +79,7 @@ def test_a_peer_that_is_quick_on_probes_alone_is_seldom_tried_again(cast):
 
 @pytest.mark.parametrize("spread", [False, True])
 def test_spreading_shares_calls_among_equal_replicas(cast, local_reply, monkeypatch, spread):
-    monkeypatch.setattr("lumabri.swarm.choice.Pace.predict_s", lambda pace, slots: 0.001)
+    monkeypatch.setattr("lumabri.swarm.experts.choice.Pace.predict_s", lambda pace, slots: 0.001)
     chatter = cast.chatter(cast.rogues, spread=spread)
     call = random_call(chatter.pack, rows=1)
     call.experts[:] = range(0, 2 * chatter.layout.top_k, 2)
@@ -89,7 +89,7 @@ def test_spreading_shares_calls_among_equal_replicas(cast, local_reply, monkeypa
 
 
 def test_a_surplus_replica_is_disconnected_until_it_is_needed(cast, local_reply, monkeypatch):
-    monkeypatch.setattr("lumabri.swarm.table._CONNECTED_PER_EXPERT", 1)
+    monkeypatch.setattr("lumabri.swarm.peers.table._CONNECTED_PER_EXPERT", 1)
     cast.whole.behave("far")
     chatter = cast.chatter(cast.rogues, wait=False)
     chatter.wait_for(cast.whole, status=Status.SPARE)

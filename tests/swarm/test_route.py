@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lumabri.swarm.route import (
+from lumabri.swarm.spans.plan import (
     ALONE,
     HERE,
     MARGIN,

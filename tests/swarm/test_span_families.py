@@ -6,12 +6,12 @@ from contextlib import ExitStack, suppress
 import numpy as np
 import pytest
 
-from lumabri.engine.experts import LocalExperts
-from lumabri.engine.layers import LocalLayers
+from lumabri.engine.run.experts import LocalExperts
+from lumabri.engine.run.layers import LocalLayers
 from lumabri.engine.seams import Feed
 from lumabri.errors import BadInput, Tainted
 from lumabri.rpc.span_wire import Boundary
-from lumabri.swarm.route import HERE
+from lumabri.swarm.spans.plan import HERE
 from tests.support.holders import ONLY_THOSE, PROMPT, TWO_LETTERS, Holders
 from tests.support.layers_suite import Bench, LayersSuite, bits, text
 

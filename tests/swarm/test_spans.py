@@ -7,15 +7,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from lumabri.engine import scheduler
-from lumabri.engine.layout import expert_file
-from lumabri.engine.sampler import Sampling
+from lumabri.engine.generate import scheduler
+from lumabri.engine.generate.sampler import Sampling
+from lumabri.engine.pack.layout import expert_file
 from lumabri.errors import BadInput, Tainted, Unavailable
 from lumabri.rpc.status import Overloaded
 from lumabri.store.source import Extent
-from lumabri.swarm import routed_layers, span, survey
-from lumabri.swarm.replica import Status
-from lumabri.swarm.route import ALONE, HERE
+from lumabri.swarm.peers.replica import Status
+from lumabri.swarm.spans import routed_layers, span, survey
+from lumabri.swarm.spans.plan import ALONE, HERE
 from lumabri.swarm.view import LegView
 from lumabri.v1.span_pb2 import SpanReply
 from tests.support.holders import ONLY_THOSE, PROMPT, TWO_LETTERS, tokens_of

@@ -13,12 +13,12 @@ import pytest
 from lumabri import kernels, limits
 from lumabri.errors import Unavailable
 from lumabri.settings import Settings
-from lumabri.swarm.listing import Peer
-from lumabri.swarm.replica import Status
-from lumabri.swarm.route import Leg
+from lumabri.swarm.peers.listing import Peer
+from lumabri.swarm.peers.replica import Status
+from lumabri.swarm.peers.table import ReplicaTable
 from lumabri.swarm.snapshot import snapshot
-from lumabri.swarm.survey import Survey
-from lumabri.swarm.table import ReplicaTable
+from lumabri.swarm.spans.plan import Leg
+from lumabri.swarm.spans.survey import Survey
 from lumabri.tracker.holdings import ExpertHolding
 from lumabri.v1.expert_pb2 import ExecRequest
 from tests.support.models import open_pack

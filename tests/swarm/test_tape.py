@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lumabri.swarm.tape import Tape
+from lumabri.swarm.spans.tape import Tape
 
 
 @given(st.integers(0, 40), st.lists(st.integers(-40, 40).filter(bool), max_size=12), st.data())

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from lumabri.errors import BadInput, LumabriError, Unavailable
-from lumabri.swarm.directory import Directory
-from lumabri.swarm.versions import list_models
+from lumabri.swarm.peers.directory import Directory
+from lumabri.swarm.weights.versions import list_models
 from lumabri.tracker.leases import Leases
 from lumabri.trust.keys import SecretKey
 from lumabri.trust.version import Version

@@ -4,9 +4,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lumabri.bitset import to_grid
 from lumabri.tracker.holdings import ExpertHolding
 from lumabri.tracker.placement import assign_experts
-from lumabri.tracker.sets import to_grid
 from lumabri.trust.version import Version
 
 VERSION = Version("model", bytes(32), 1, bytes(32), b"")

@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lumabri.tracker.sets import Counts, lowest, members, set_of
+from lumabri.bitset import Counts, lowest, members, set_of
 
 sets = st.integers(0, 2**40)
 

@@ -8,11 +8,11 @@ from dataclasses import replace
 import pytest
 
 from lumabri import limits
+from lumabri.bitset import Counts
 from lumabri.tracker import shares
 from lumabri.tracker.holdings import ExpertHolding, Offer
 from lumabri.tracker.leases import Lease, Leases
 from lumabri.tracker.placement import Placement, assign_experts
-from lumabri.tracker.sets import Counts
 from tests.support.nodes import holding, version
 
 MODEL = ExpertHolding(version(), layers=0b10111, per_layer=5, held=0)

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lumabri.engine.batch import Batch, join
 from lumabri.engine.blocks.history import Bounded
 from lumabri.engine.blocks.mlp import Projection, with_bias
 from lumabri.engine.blocks.norm import RMSNorm
 from lumabri.engine.blocks.rope import Rope, RopeConfig
 from lumabri.engine.config import Few, HeadSize, inconsistent
+from lumabri.engine.run.batch import Batch, join
 from lumabri.engine.weights import Weights
 from lumabri.kernels import Floats, KVCache, Matrix, sigmoid
 

@@ -11,13 +11,13 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from lumabri.engine.batch import Batch, join
 from lumabri.engine.blocks.entries import Caches, Entries, PooledEntries
 from lumabri.engine.blocks.history import Bounded, Trail
 from lumabri.engine.blocks.indexer import Indexer, IndexerConfig
 from lumabri.engine.blocks.norm import RMSNorm
 from lumabri.engine.blocks.rope import Rope, RopeParameters
 from lumabri.engine.config import Few, HeadSize, Span, inconsistent
+from lumabri.engine.run.batch import Batch, join
 from lumabri.engine.weights import Weights
 from lumabri.kernels import Floats, as_entries, rms_norm, rotate
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from lumabri.engine.batch import Batch, join
 from lumabri.engine.blocks.history import Bounded, Trail
+from lumabri.engine.run.batch import Batch, join
 from lumabri.engine.weights import Weights
 from lumabri.kernels import Floats, convolve
 

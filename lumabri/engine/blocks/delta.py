@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from lumabri.engine import config
-from lumabri.engine.batch import Batch, join
 from lumabri.engine.blocks.convolution import filters
 from lumabri.engine.blocks.history import Bounded, Trail
 from lumabri.engine.blocks.norm import RMSNorm
 from lumabri.engine.config import Count, Few, HeadSize
 from lumabri.engine.family import Family
+from lumabri.engine.run.batch import Batch, join
 from lumabri.engine.seams import EXACT_REWIND
 from lumabri.engine.weights import Weights
 from lumabri.kernels import DeltaRule, Floats, exp, sigmoid

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from lumabri.engine.batch import Batch
 from lumabri.engine.blocks.decoder import Branch, DecoderEnds, layer_norms
 from lumabri.engine.family import Family
+from lumabri.engine.run.batch import Batch
 from lumabri.engine.seams import Carry
 from lumabri.engine.weights import Weights
 from lumabri.kernels import Floats, blend, rms_norm, row_sum, softmax

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from lumabri.engine.batch import Batch
 from lumabri.engine.blocks.history import Bounded, Trail
+from lumabri.engine.run.batch import Batch
 from lumabri.kernels import Floats, Latents, row_sum, softmax
 
 Caches = Iterator[tuple[Latents, int, slice]]

@@ -12,7 +12,7 @@ from typing import Any, Generic
 import numpy as np
 from numpy.typing import NDArray
 
-from lumabri.engine.batch import Batch, C
+from lumabri.engine.run.batch import Batch, C
 from lumabri.engine.seams import EXACT_REWIND
 
 _BOOKMARKS = 2

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
-from lumabri.engine.batch import Batch, join
 from lumabri.engine.blocks.entries import Caches
 from lumabri.engine.blocks.rope import Rope
 from lumabri.engine.config import Few, HeadSize, Span, inconsistent
 from lumabri.engine.family import Family
+from lumabri.engine.run.batch import Batch, join
 from lumabri.engine.weights import Weights
 from lumabri.kernels import Chosen, Floats
 

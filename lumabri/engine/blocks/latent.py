@@ -10,12 +10,12 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from lumabri.engine.batch import Batch, join
 from lumabri.engine.blocks.entries import Entries
 from lumabri.engine.blocks.norm import RMSNorm
 from lumabri.engine.blocks.rope import Rope
 from lumabri.engine.config import Count, Few, HeadSize
 from lumabri.engine.family import Family
+from lumabri.engine.run.batch import Batch, join
 from lumabri.engine.weights import Weights
 from lumabri.kernels import Chosen, Floats, sigmoid
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lumabri.engine.batch import Batch
+from lumabri.engine.run.batch import Batch
 from lumabri.engine.weights import Weights
 from lumabri.kernels import Activation, Floats, Matrix
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from lumabri.engine.batch import Batch
 from lumabri.engine.blocks.decoder import Branch
 from lumabri.engine.blocks.mlp import PROJ_NAMES, Projection
 from lumabri.engine.family import Expert, Family
+from lumabri.engine.run.batch import Batch
 from lumabri.engine.seams import ExpertCall, Sums
 from lumabri.engine.weights import Tensor, Weights
 from lumabri.kernels import ExpertShape, Floats, Routing, from_fixed

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from lumabri import kernels
-from lumabri.engine.batch import Batch, join
 from lumabri.engine.blocks.attention import check_groups
 from lumabri.engine.blocks.convolution import ResidualConvolution, filters
 from lumabri.engine.blocks.history import Bounded
 from lumabri.engine.blocks.norm import RMSNorm
 from lumabri.engine.config import Few, HeadSize, Signed
 from lumabri.engine.family import Family
+from lumabri.engine.run.batch import Batch, join
 from lumabri.engine.weights import Weights
 from lumabri.kernels import Floats, KVCache
 

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from lumabri import kernels
 from lumabri.engine import config
-from lumabri.engine.batch import Batch
 from lumabri.engine.config import Count
 from lumabri.engine.family import Family
+from lumabri.engine.run.batch import Batch
 from lumabri.kernels import Floats
 
 _Stretch = Annotated[float, 0, 1e6]

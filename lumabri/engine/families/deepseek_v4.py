@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from lumabri import kernels
 from lumabri.engine import config
-from lumabri.engine.batch import Batch
 from lumabri.engine.blocks.compressed import CompressedAttention, CompressedConfig
 from lumabri.engine.blocks.decoder import DecoderEnds, layer_norms
 from lumabri.engine.blocks.hyper import HyperConfig, HyperConnection, HyperEnds, StreamReader
@@ -22,6 +21,7 @@ from lumabri.engine.blocks.norm import RMSNorm
 from lumabri.engine.blocks.rope import RopeConfig, RopeParameters
 from lumabri.engine.config import Count, Few
 from lumabri.engine.family import CarryShapes, Ends, Expert, Layer, Mixture
+from lumabri.engine.run.batch import Batch
 from lumabri.engine.seams import Carry
 from lumabri.engine.weights import Weights
 from lumabri.errors import BadInput

@@ -9,7 +9,6 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from lumabri.engine.batch import Batch
 from lumabri.engine.blocks.balanced import BalancedConfig
 from lumabri.engine.blocks.decoder import Branch, layer_norms, usual_ends
 from lumabri.engine.blocks.delta import KimiDeltaAttention, KimiDeltaConfig
@@ -20,6 +19,7 @@ from lumabri.engine.blocks.latent import LatentAttention, LatentConfig
 from lumabri.engine.blocks.norm import LayerNorm
 from lumabri.engine.config import Few, inconsistent
 from lumabri.engine.family import Ends, Layer
+from lumabri.engine.run.batch import Batch
 from lumabri.engine.seams import Carry
 from lumabri.engine.weights import Weights
 from lumabri.kernels import Activation, ExpertShape, Floats, blend

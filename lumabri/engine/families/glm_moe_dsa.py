@@ -5,7 +5,6 @@ from typing import Literal
 
 import numpy as np
 
-from lumabri.engine.batch import Batch
 from lumabri.engine.blocks.decoder import layer_norms
 from lumabri.engine.blocks.entries import Caches, Entries
 from lumabri.engine.blocks.indexer import Indexer, IndexerConfig
@@ -14,6 +13,7 @@ from lumabri.engine.blocks.rope import Rope
 from lumabri.engine.config import Count, inconsistent
 from lumabri.engine.families import deepseek_v3
 from lumabri.engine.family import CarryShapes, Layer
+from lumabri.engine.run.batch import Batch
 from lumabri.engine.seams import Carry
 from lumabri.engine.weights import Weights
 from lumabri.errors import BadInput

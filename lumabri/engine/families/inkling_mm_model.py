@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from lumabri import kernels
 from lumabri.engine import config
-from lumabri.engine.batch import Batch
 from lumabri.engine.blocks.convolution import ResidualConvolution, filters
 from lumabri.engine.blocks.decoder import Branch, DecoderEnds, DecoderLayer, layer_norms
 from lumabri.engine.blocks.mlp import MLP
@@ -21,6 +20,7 @@ from lumabri.engine.blocks.norm import RMSNorm
 from lumabri.engine.blocks.relative import RelativeAttention, RelativeConfig
 from lumabri.engine.config import Count, Few
 from lumabri.engine.family import Ends, Expert, Layer, Mixture
+from lumabri.engine.run.batch import Batch
 from lumabri.engine.seams import Carry
 from lumabri.engine.weights import Tensor, Weights
 from lumabri.kernels import Activation, ExpertShape, Floats, Routing, Scoring

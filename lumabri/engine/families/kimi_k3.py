@@ -6,13 +6,13 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from lumabri.engine.batch import Batch
 from lumabri.engine.blocks.decoder import Branch, usual_ends
 from lumabri.engine.blocks.depth import DepthAttention, DepthEnds, DepthLayer
 from lumabri.engine.blocks.moe import MoE
 from lumabri.engine.blocks.norm import RMSNorm
 from lumabri.engine.families.kimi_linear import KimiConfig
 from lumabri.engine.family import CarryShapes, Ends, Layer
+from lumabri.engine.run.batch import Batch
 from lumabri.engine.weights import Weights
 from lumabri.kernels import Activation, ActivationKind, ExpertShape, Floats, Routing, from_fixed
 

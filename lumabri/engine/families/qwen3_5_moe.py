@@ -4,7 +4,6 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from lumabri.engine.batch import Batch
 from lumabri.engine.blocks.attention import Attention, AttentionConfig, check_groups, head_norms
 from lumabri.engine.blocks.convolution import filters
 from lumabri.engine.blocks.decoder import Branch, DecoderLayer, layer_norms, usual_ends
@@ -14,6 +13,7 @@ from lumabri.engine.blocks.moe import MoE, fused_expert, separate_expert
 from lumabri.engine.blocks.norm import OffsetRMSNorm, RMSNorm
 from lumabri.engine.config import Few, HeadSize
 from lumabri.engine.family import Ends, Expert, Layer, Mixture
+from lumabri.engine.run.batch import Batch
 from lumabri.engine.weights import Weights
 from lumabri.kernels import Activation, DeltaRule, ExpertShape, Floats, Routing, exp, sigmoid
 

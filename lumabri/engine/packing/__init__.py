@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from lumabri.engine.layout import DESCRIPTION_FILE, PACK_VERSION, QUANTS
+from lumabri.engine.pack.layout import DESCRIPTION_FILE, PACK_VERSION, QUANTS
 from lumabri.engine.packing.shards import FolderShards, Shards
 from lumabri.errors import BadInput
 from lumabri.settings import typed_path

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from lumabri.disk import disk_errors
 from lumabri.engine import families
 from lumabri.engine.config import unsupported
+from lumabri.engine.pack.tensor_file import DTYPES, Entry, read_header
 from lumabri.engine.packing import storage
 from lumabri.engine.packing.files import keep_tensors
 from lumabri.engine.packing.shards import INDEX_FILE, Shards, path_of, read_json
 from lumabri.engine.packing.storage import FP8_BLOCK, Mxfp4, Stored
-from lumabri.engine.tensor_file import DTYPES, Entry, read_header
 from lumabri.engine.weights import Tensor
 from lumabri.errors import BadInput
 from lumabri.kernels import Floats

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from lumabri.engine.pack.tensor_file import DTYPES
 from lumabri.engine.packing.checkpoint import Checkpoint
 from lumabri.engine.packing.plan import Plan
 from lumabri.engine.packing.storage import Mxfp4
-from lumabri.engine.tensor_file import DTYPES
 from lumabri.engine.weights import Tensor
 from lumabri.errors import BadInput
 from lumabri.kernels import Floats, Format

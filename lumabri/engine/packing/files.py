@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from lumabri.disk import write_whole
-from lumabri.engine.tensor_file import Entry, make_header
+from lumabri.engine.pack.tensor_file import Entry, make_header
 
 _PIECE_BYTES = 1 << 24
 

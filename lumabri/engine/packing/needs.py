@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lumabri.engine.layout import ENDS_FILE
+from lumabri.engine.pack.layout import ENDS_FILE
 from lumabri.engine.packing.checkpoint import Checkpoint
 from lumabri.engine.packing.packer import plan_for, unopened_shard
 from lumabri.engine.packing.plan import Plan

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from lumabri.engine import families
 from lumabri.engine.family import Expert
-from lumabri.engine.layout import ENDS_FILE, QUANTS, dense_file, expert_file
 from lumabri.engine.pack import lay_out_experts
-from lumabri.engine.tensor_file import DTYPES, make_header
+from lumabri.engine.pack.layout import ENDS_FILE, QUANTS, dense_file, expert_file
+from lumabri.engine.pack.tensor_file import DTYPES, make_header
 from lumabri.engine.weights import Tensor, Weights, stacked_shape
 from lumabri.kernels import Format, Matrix
 from lumabri.kernels.tiles import matrix_bytes

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from lumabri.disk import disk_errors, locked, write_whole
-from lumabri.engine.layout import DESCRIPTION_FILE, PACK_VERSION
+from lumabri.engine.pack.layout import DESCRIPTION_FILE, PACK_VERSION
 from lumabri.engine.packing.contents import Values, contents
 from lumabri.engine.packing.plan import Plan
 from lumabri.errors import BadInput, LumabriError

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from lumabri.engine.sampler import Sampling
+from lumabri.engine.generate.sampler import Sampling
 from lumabri.engine.text.dialects import choose_dialect
 from lumabri.engine.text.messages import Conversation, check_text, map_strings
 from lumabri.engine.text.template import Template

@@ -1,0 +1,1 @@
+"""Running layers and experts on this machine."""

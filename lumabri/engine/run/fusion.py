@@ -1,0 +1,60 @@
+"""Running the plainest layers in fewer calls. The bits stay the same."""
+
+from collections.abc import Sized
+
+from lumabri.engine.blocks.attention import Attention
+from lumabri.engine.blocks.decoder import DecoderLayer
+from lumabri.engine.blocks.moe import MoE
+from lumabri.engine.blocks.norm import RMSNorm
+from lumabri.engine.family import Layer
+from lumabri.engine.run.batch import Batch
+from lumabri.engine.run.experts import LocalExperts
+from lumabri.engine.seams import Carry, ExpertCall, Experts
+from lumabri.kernels import Format, Matrix
+from lumabri.kernels.fused import PlainLayer, Workspace
+
+
+def fuse(layer: Layer, experts: Experts) -> Layer:
+    """A quicker equal of a layer whose blocks use none of their options. Any other is returned."""
+    if type(layer) is not DecoderLayer:
+        return layer
+    attention, moe, first, second = layer.mixer, layer.mlp, layer.mixer_norm, layer.mlp_norm
+    if not (
+        type(attention) is Attention
+        and type(moe) is MoE
+        and type(first) is type(second) is RMSNorm
+        and isinstance(attention.qkv, Matrix)
+        and isinstance(attention.output, Matrix)
+        and isinstance(moe.router, Matrix)
+        and not (attention.adjust or attention.gate or attention.window or moe.shared)
+        and attention.sinks is None
+        and moe.shape.format != Format.F32
+    ):
+        return layer
+    rope = attention.rope
+    kernel = PlainLayer(
+        (first.weight, second.weight),
+        (attention.qkv, attention.output, moe.router),
+        moe.routing,
+        moe.shape,
+        experts.table(moe.layer) if type(experts) is LocalExperts else None,
+        heads=attention.heads,
+        head_dim=attention.head_dim,
+        scale=attention.scale,
+        pairs=rope.dim // 2,
+        adjacent=rope.adjacent,
+        eps=first.eps,
+        gain=layer.gain,
+    )
+
+    def new_workspace(positions: Sized) -> Workspace:
+        return Workspace(len(positions), moe.shape, moe.routing.top_k)
+
+    def fused(carry: Carry, batch: Batch) -> Carry:
+        work = batch.shared(kernel.form, new_workspace)
+        work.take(carry["hidden"])
+        if not kernel.run(work, rope.at(batch), batch.conversations(attention.new_cache)):
+            kernel.after_experts(work, experts.start(ExpertCall(moe.layer, *work.call()))())
+        return {"hidden": work.hidden}
+
+    return fused

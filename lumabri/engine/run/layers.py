@@ -1,0 +1,74 @@
+"""The Layers seam on this machine."""
+
+import copy
+from collections.abc import Sequence
+
+from lumabri.engine.pack import Pack
+from lumabri.engine.run.batch import Batch, Cache, Segment
+from lumabri.engine.run.fusion import fuse
+from lumabri.engine.seams import Carry, Experts, Feed, between_layers
+
+
+class LocalState:
+    def __init__(self) -> None:
+        self.length = 0
+        self.caches: dict[object, Cache] = {}
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(cache.size_bytes for cache in self.caches.values())
+
+    def rewind(self, length: int) -> None:
+        if length < self.length:
+            self.length = self._reach(length)
+            for cache in self.caches.values():
+                cache.truncate(self.length)
+
+    def fork(self, length: int) -> "LocalState":
+        twin = LocalState()
+        if self._reach(min(length, self.length)):
+            twin.length = self.length
+            twin.caches = {block: copy.deepcopy(cache) for block, cache in self.caches.items()}
+            twin.rewind(length)
+        return twin
+
+    def close(self) -> None:
+        self.length, self.caches = 0, {}
+
+    def _reach(self, length: int) -> int:
+        """The furthest position that suits every cache."""
+        while (least := min((c.reach(length) for c in self.caches.values()), default=0)) < length:
+            length = least
+        return length
+
+
+class LocalLayers:
+    """Runs the layers in `span`, by default all, and fetches their dense weights when made."""
+
+    def __init__(self, pack: Pack, experts: Experts, span: range | None = None) -> None:
+        self.span = range(pack.layer_count) if span is None else span
+        self._experts = experts
+        pack.store.fetch(*map(pack.dense_extent, self.span))
+        self._layers = [fuse(pack.layer(index), experts) for index in self.span]
+
+    def open(self) -> LocalState:
+        return LocalState()
+
+    def run(self, carry: Carry, feeds: Sequence[Feed]) -> Carry:
+        segments, row = [], 0
+        for state, rows in feeds:
+            assert isinstance(state, LocalState)
+            segments.append(Segment(state.caches, state.length, slice(row, row + rows)))
+            state.length += rows
+            row += rows
+        batch, check_in = Batch(segments, self._experts), between_layers.get()
+        for layer in self._layers:
+            check_in()
+            carry = layer(carry, batch)
+        return carry
+
+    def confirm(self) -> None:
+        self._experts.confirm()
+
+    def close(self) -> None:
+        """The experts are their owner's to close."""

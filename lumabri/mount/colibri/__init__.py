@@ -1,0 +1,141 @@
+"""Chat with an unmodified Colibri engine.
+
+Such an engine streams the model's files through the shim and computes on this machine. No expert
+runs on a peer, and its arithmetic is its own, outside Lumabri's numeric contract.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from lumabri.engine.text.controls import CUT, QUOTE
+from lumabri.engine.text.format import Format, read_json
+from lumabri.engine.text.messages import Conversation, Message, check_date, check_messages
+from lumabri.errors import BadInput
+from lumabri.mount.colibri.kinds import choose_kind
+from lumabri.mount.colibri.process import EngineProcess
+from lumabri.mount.colibri.reply import EngineReply
+from lumabri.mount.mount import mount_model
+from lumabri.settings import Settings
+from lumabri.store.folder import Folder
+from lumabri.store.source import Bytes
+from lumabri.telemetry import Progress, Tally, no_progress
+
+_CAP = 16  # experts that the engine keeps in RAM, per layer
+_CONTEXT = 4096
+_TEMPERATURE, _TOP_P = 0.7, 0.95
+
+
+@dataclass
+class Engine:
+    """One reply at a time: asking for another cancels the last."""
+
+    name: str
+    model_type: str
+    binary: Path
+    context: int
+    tally: Tally
+    _process: EngineProcess
+    _write_prompt: Callable[[list[Message]], bytes]
+    _requests: Iterator[int] = field(default_factory=lambda: count(1))
+    _reply: EngineReply | None = None
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        max_new: int | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+    ) -> EngineReply:
+        """Send the whole history. The engine finds the prefix that it has already computed."""
+        prompt = self._write_prompt(check_messages(messages))
+        if self._reply:
+            self._reply.drain()
+        request = next(self._requests)
+        header = b"SUBMIT %d 0 %d %d %g %g\n" % (
+            request,
+            len(prompt),
+            max_new or max(1, self.context // 4),
+            _TEMPERATURE if temperature is None else temperature,
+            _TOP_P if top_p is None else top_p,
+        )
+        self._reply = EngineReply(self._process, request)
+        self._process.send(header + prompt + b"\n")
+        return self._reply
+
+
+@contextmanager
+def open_engine(
+    settings: Settings,
+    *,
+    local: Path | None = None,
+    binary: Path | None = None,
+    engines_dir: Path | None = None,
+    cap: int | None = None,
+    context: int | None = None,
+    progress: Progress = no_progress,
+) -> Iterator[Engine]:
+    """Start the engine on the swarm's model, or on the folder `local`, and wait for READY."""
+    if not (place := binary or engines_dir or settings.engines):
+        raise BadInput("no engine was named; give --engine BIN or --engines-dir DIR")
+    tally, context = Tally(), context or _CONTEXT
+    with ExitStack() as stack:
+        files: Bytes
+        environment: Mapping[str, str]
+        if local:
+            folder, environment = local.resolve(), os.environ
+            name, files = folder.name, stack.enter_context(closing(Folder(folder, settings.home)))
+        else:
+            mount = stack.enter_context(mount_model(settings, tally, progress))
+            folder, environment = mount.vroot, mount.environment
+            name, files = mount.mirror.version.name, mount.mirror
+
+        config = _read_config(files)
+        kind = choose_kind(config["model_type"])
+        binary = (place if binary else place / kind.binary).absolute()
+        environment = {**environment, **kind.environment(folder, context)}
+        write_prompt: Callable[[list[Message]], bytes] = _write_messages
+        if not kind.takes_messages:
+            text_format = stack.enter_context(closing(Format(files, config["model_type"], config)))
+            write_prompt = _template_writer(text_format, settings.date)
+
+        process = EngineProcess([str(binary), str(cap or _CAP), *kind.arguments], environment)
+        try:
+            while process.receive().kind != "READY":
+                pass
+        except BaseException:
+            process.close(grace_s=0)  # it is not reading its input yet
+            raise
+        with closing(process):
+            yield Engine(name, config["model_type"], binary, context, tally, process, write_prompt)
+
+
+def _read_config(files: Bytes) -> dict[str, Any]:
+    if isinstance((config := read_json(files, "config.json")).get("model_type"), str):
+        return config
+    raise BadInput(
+        "the model has no config.json with a model_type; "
+        "use a folder that was converted for Colibri, served as plain files"
+    )
+
+
+def _template_writer(text_format: Format, date: str | None) -> Callable[[list[Message]], bytes]:
+    def write(messages: list[Message]) -> bytes:
+        prompt = text_format.write(Conversation(messages, [], check_date(date)))
+        # The engine tokenises for itself. Only a character inside it, here a zero-width space,
+        # can keep text that spells a control token from becoming one.
+        return prompt.replace(QUOTE, "\u200b").replace(CUT, "").encode()
+
+    return write
+
+
+def _write_messages(messages: list[Message]) -> bytes:
+    """Kimi's records. The last asks for an answer without reasoning."""
+    records = ((message["role"].encode(), message["content"].encode()) for message in messages)
+    body = b"".join(b"M %s %d\n%s" % (role, len(text), text) for role, text in records)
+    return b"K3CHAT1\n" + body + b"G 0\n"

@@ -1,0 +1,1 @@
+"""Running experts and spans for chatters."""

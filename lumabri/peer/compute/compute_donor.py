@@ -1,0 +1,104 @@
+"""An executor that fetches its experts from the swarm, and follows the model's new versions."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
+
+import grpc
+
+from lumabri.engine.pack import is_pack
+from lumabri.errors import BadInput
+from lumabri.peer.compute.budget import Holding
+from lumabri.peer.compute.executor import Executor
+from lumabri.routine import Routine
+from lumabri.settings import Settings
+from lumabri.swarm.peers.directory import Directory
+from lumabri.swarm.weights.files import open_version
+from lumabri.swarm.weights.versions import Trust
+from lumabri.telemetry import Progress, Tally, no_progress
+from lumabri.tracker.holdings import ExpertHolding, Service
+from lumabri.trust.version import Version
+
+log = logging.getLogger(__name__)
+
+
+class ComputeDonor:
+    """A `Role`, which hands everything to the `Executor` of the newest trusted version."""
+
+    service = Service.EXECUTOR
+
+    def __init__(
+        self,
+        directory: Directory,
+        version: Version,
+        holding: Holding,
+        settings: Settings,
+        progress: Progress,
+    ) -> None:
+        self._directory, self._holding, self._settings = directory, holding, settings
+        self._trust = Trust(directory, settings)
+        self._executor, self._opened = self._open(version, progress)
+        self._routine, self._closing = Routine("donor"), threading.Lock()
+
+    def attach(self, server: grpc.Server) -> None:
+        for add_to_server in self._executor.servicers:
+            add_to_server(_Switchboard(partial(self._servicer, add_to_server)), server)
+
+    def start(self, changed: Callable[[], None]) -> None:
+        self._executor.start(changed)
+        self._routine.start(partial(self._follow, changed), at_end=self.close)
+
+    def holdings(self) -> list[ExpertHolding]:
+        return self._executor.holdings()
+
+    def assign(self, root: bytes, share: int) -> None:
+        self._executor.assign(root, share)
+
+    def ready(self) -> bool:
+        self._routine.check()
+        return self._executor.ready()
+
+    def close(self) -> None:
+        self._routine.stop()
+        with self._closing:
+            self._opened.close()
+
+    def _servicer(self, add_to_server: Any) -> object:
+        return self._executor.servicers[add_to_server]
+
+    def _open(
+        self, version: Version, progress: Progress = no_progress
+    ) -> tuple[Executor, ExitStack]:
+        with ExitStack() as stack:
+            mirror = open_version(self._directory, version, self._settings, Tally(), progress)
+            if not is_pack(stack.enter_context(closing(mirror)).sizes):
+                raise BadInput(f"{version.name} is plain files, with no experts; try --donate")
+            executor = Executor(mirror, version, self._holding, self._settings)
+            stack.callback(executor.close)
+            return executor, stack.pop_all()
+
+    def _follow(self, changed: Callable[[], None]) -> None:
+        version = self._executor.version
+        if (best := self._trust.follow(version)).root != version.root:
+            old = self._opened
+            self._executor, self._opened = self._open(best)
+            old.close()  # before the new one loads, so that the RAM budget holds
+            log.info("moving to serial %d of %s", best.serial, best.name)
+            self._executor.start(changed)
+            changed()
+        elif best != version:
+            self._executor.relabel(best)
+            changed()
+
+
+class _Switchboard:
+    """A servicer that looks up the real one at each call. A stream stays with the one it got."""
+
+    def __init__(self, current: Callable[[], object]) -> None:
+        self._current = current
+
+    def __getattr__(self, method: str) -> Callable[..., object]:
+        return lambda *arguments: getattr(self._current(), method)(*arguments)

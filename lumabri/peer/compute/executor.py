@@ -1,0 +1,152 @@
+"""The role that runs experts and whole layers, for an origin and for a compute donor alike."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import grpc
+
+from lumabri import kernels
+from lumabri.bitset import members, set_of
+from lumabri.engine.fingerprint import fingerprint_of
+from lumabri.engine.pack import Pack
+from lumabri.engine.run.device import open_experts
+from lumabri.peer.compute.batcher import Batcher
+from lumabri.peer.compute.budget import Holding, affordable, budget, dense_costs, spare_room
+from lumabri.peer.compute.expert_service import ExpertService
+from lumabri.peer.compute.span_service import SpanService
+from lumabri.routine import Routine
+from lumabri.settings import Settings
+from lumabri.store.folder import Folder
+from lumabri.store.mirror import Mirror
+from lumabri.store.source import Store
+from lumabri.tracker.holdings import ExpertHolding, Service
+from lumabri.trust.version import Version
+from lumabri.v1.expert_pb2_grpc import add_ExpertServicer_to_server
+from lumabri.v1.span_pb2_grpc import add_SpanServicer_to_server
+
+log = logging.getLogger(__name__)
+
+
+class Executor:
+    """A `Role`. It offers an expert only once it has loaded all of its share."""
+
+    service = Service.EXECUTOR
+
+    def __init__(
+        self, store: Store, version: Version, holding: Holding, settings: Settings
+    ) -> None:
+        kernels.configure(settings.isa, settings.threads)
+        self.version = version
+        self.pack = pack = Pack(store)
+        layout = pack.experts
+        fetches_to = store.folder if isinstance(store, Mirror) else None
+        self._room = room = spare_room(settings, fetches_to)
+        self._dense = {} if settings.span_gb == 0 else dense_costs(pack)
+        self._budget = budget(holding, layout, room, self._dense)
+        allowed, capacity, resident = self._budget
+        self._in_vram = room.vram_bytes // layout.shape.size_bytes
+        streamed = capacity > resident + self._in_vram
+        ram_bytes = resident * layout.shape.size_bytes if streamed else None
+        self.experts = open_experts(pack, settings, ram_bytes)
+        self.batcher = Batcher(self.experts)
+        self.fingerprint = fingerprint_of(pack)
+        self._service = ExpertService(layout, self.fingerprint, self.batcher)
+        self._spans = SpanService(pack, self.fingerprint, self.batcher, settings)
+        self.servicers: dict[Callable[[Any, grpc.Server], None], object] = {
+            add_ExpertServicer_to_server: self._service,
+            add_SpanServicer_to_server: self._spans,
+        }
+        # An origin that was asked for nothing serves at once, and reads experts on first use.
+        self._preloads = bool(holding) and not streamed
+        placed = capacity < allowed.bit_count()
+        self._offer = ExpertHolding(
+            version,
+            layers=set_of(layout.layers),
+            per_layer=layout.count,
+            held=0,
+            fingerprint=self.fingerprint,
+            capacity=capacity if placed else 0,
+            allowed=allowed if placed and (holding.layers or holding.stride) else 0,
+            streamed=streamed,
+        )
+        self._share = 0 if placed else allowed
+        self._loaded = 0
+        self._routine = Routine("executor")
+
+    def attach(self, server: grpc.Server) -> None:
+        for add_to_server, servicer in self.servicers.items():
+            add_to_server(servicer, server)
+
+    def start(self, changed: Callable[[], None]) -> None:
+        self._changed = changed
+        self._routine.start(self._step)
+
+    def holdings(self) -> list[ExpertHolding]:
+        offer = self._offer
+        loading = self._share != offer.held
+        claimed = self._share if offer.capacity or loading else 0
+        return [replace(offer, version=self.version, claimed=claimed)]
+
+    def relabel(self, version: Version) -> None:
+        """Offer the same files under another signature. Nothing is loaded again."""
+        self.version = version
+
+    def assign(self, root: bytes, share: int) -> None:
+        # The tracker is not trusted with the budget.
+        fits = not share & ~self._budget.allowed and share.bit_count() <= self._offer.capacity
+        if root == self.version.root and fits and share not in (0, self._share):
+            self._share = share
+            self._routine.wake()
+
+    def ready(self) -> bool:
+        self._routine.check()
+        return 0 != self._offer.held == self._share
+
+    def close(self) -> None:
+        self._routine.stop()
+        self._service.held = {}
+        self._spans.close()
+        self.experts.close()
+
+    def _step(self) -> None:
+        if isinstance(store := self.pack.store, Folder):
+            store.check_unchanged(*store.sizes)  # they are mapped, so a change would go unnoticed
+        if self._share != self._offer.held:
+            self._move_to(self._share)
+
+    def _move_to(self, share: int) -> None:
+        """Let go before loading, so that the budget holds throughout."""
+        self._publish(self._offer.held & share)
+        for layer, experts in self._by_layer(self._loaded & ~share).items():
+            self.experts.unload(layer, members(experts))
+        self._loaded = share
+
+        layout, wanted = self.pack.experts, self._by_layer(share & ~self._offer.held)
+        if isinstance(self.pack.store, Mirror):
+            self.pack.store.fetch(
+                *(layout.extent(layer, e) for layer in wanted for e in members(wanted[layer]))
+            )
+        for layer, experts in wanted.items() if self._preloads else ():
+            self.experts.load(layer, members(experts))
+        self._publish(share)
+        log.info(
+            "running %d of %d experts, in %d layers, with up to %d (%.2f GB) in RAM",
+            share.bit_count(),
+            len(layout.layers) * layout.count,
+            len(self._service.held),
+            resident := min(max(share.bit_count() - self._in_vram, 0), self._budget.resident),
+            resident * layout.shape.size_bytes / 1e9,
+        )
+
+    def _publish(self, held: int) -> None:
+        experts = self._by_layer(held)
+        whole = affordable(experts, self.pack.experts, self._room, self._dense, self._budget)
+        whole_layers = self._spans.offer(whole)
+        self._service.held = experts
+        self._offer = replace(self._offer, held=held, whole_layers=whole_layers)
+        self._changed()
+
+    def _by_layer(self, experts: int) -> dict[int, int]:
+        return replace(self._offer, held=experts).by_layer(self.pack.experts.layers)

@@ -1,0 +1,64 @@
+"""The Expert service. expert.proto is its contract."""
+
+from collections.abc import Iterator, Mapping
+
+import grpc
+from prometheus_client import Counter
+
+from lumabri.engine.fingerprint import Fingerprint, check_fingerprint
+from lumabri.engine.pack.layout import ExpertLayout
+from lumabri.engine.seams import NO_EXPERT
+from lumabri.errors import Unavailable
+from lumabri.peer.compute.batcher import Batcher
+from lumabri.rpc.expert_wire import Codec, decode_fingerprint, encode_fingerprint
+from lumabri.v1.expert_pb2 import ExecReply, ExecRequest
+from lumabri.v1.expert_pb2_grpc import ExpertServicer
+
+_ROWS = Counter("lumabri_expert_rows", "Rows that this executor has run.")
+_COMPUTE = Counter("lumabri_expert_compute_seconds", "Time that calls spent being computed.")
+_QUEUE = Counter("lumabri_expert_queue_seconds", "Time that calls waited for their turn.")
+
+
+class ExpertService(ExpertServicer):
+    """It never logs a request: a row's routes alone give most of the text away."""
+
+    def __init__(self, layout: ExpertLayout, fingerprint: Fingerprint, batcher: Batcher) -> None:
+        self.held: Mapping[int, int] = {}  # by layer, the set of experts that it will run
+        self._layout = layout
+        self._fingerprint = fingerprint
+        self._batcher = batcher
+        self._codec = Codec(layout.shape.width, layout.shape.row_bytes)
+
+    def Exec(self, request: ExecRequest, context: grpc.ServicerContext) -> ExecReply:
+        greet(self._fingerprint, context)
+        return self._run(context.peer(), request)
+
+    def ExecStream(
+        self, request_iterator: Iterator[ExecRequest], context: grpc.ServicerContext
+    ) -> Iterator[ExecReply]:
+        greet(self._fingerprint, context)
+        chatter = context.peer()
+        for request in request_iterator:
+            yield self._run(chatter, request)
+
+    def _run(self, chatter: str, request: ExecRequest) -> ExecReply:
+        call = self._codec.decode_call(request)
+        held = self.held.get(call.layer, 0)
+        for expert in set(request.experts) - {NO_EXPERT}:
+            if expert < 0 or not held >> expert & 1:
+                self._layout.check(call)  # otherwise left to the `Experts`, on this hot path
+                raise Unavailable(
+                    f"expert {expert} of layer {call.layer} is not held here; "
+                    "ask the tracker who holds it"
+                )
+        outcome = self._batcher.run(chatter, call)
+        _ROWS.inc(len(call.rows))
+        _COMPUTE.inc(outcome.compute_s)
+        _QUEUE.inc(outcome.queue_s)
+        return self._codec.encode_sums(*outcome)
+
+
+def greet(fingerprint: Fingerprint, context: grpc.ServicerContext) -> None:
+    """Show the caller this build's fingerprint, and refuse a caller whose own differs."""
+    context.send_initial_metadata(encode_fingerprint(fingerprint))
+    check_fingerprint(fingerprint, decode_fingerprint(context.invocation_metadata()))

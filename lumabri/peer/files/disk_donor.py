@@ -1,0 +1,178 @@
+"""A maintainer that holds what the tracker assigns, and follows the model to each new version."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import reduce
+from operator import or_
+from pathlib import Path
+
+import grpc
+
+from lumabri.bitset import set_of
+from lumabri.peer.files.maintainer import Maintainer
+from lumabri.routine import Routine
+from lumabri.settings import Settings, typed_path
+from lumabri.store.cache import GB, Cache
+from lumabri.store.slice import Slice
+from lumabri.swarm.peers.directory import Directory
+from lumabri.swarm.weights.files import open_version
+from lumabri.swarm.weights.versions import Trust
+from lumabri.telemetry import Tally
+from lumabri.tracker.holdings import FileHolding, Service
+from lumabri.tracker.pieces import assign_pieces
+from lumabri.trust.version import Version
+
+log = logging.getLogger(__name__)
+
+# After idling this long, a donor with room chooses for itself, and retries what failed. So neither
+# a donor that sits on its share nor one that offers what it lacks can hold the others up.
+_PATIENCE_S = 60.0
+
+
+class DiskDonor:
+    """A `Role`. Its `folder` is a cache of its own, where old versions stay while they fit."""
+
+    service = Service.MAINTAINER
+
+    def __init__(
+        self,
+        directory: Directory,
+        version: Version,
+        quota_bytes: int,
+        folder: Path | None,
+        settings: Settings,
+    ) -> None:
+        folder = typed_path(folder or settings.home / "donated").absolute()
+        self._settings = replace(settings, cache=folder, cache_gb=None, prefetch=0)
+        self._directory = directory
+        self._trust = Trust(directory, settings)
+        self._quota_bytes = quota_bytes
+        self._slice = self._open(version)
+        self._version, self._name = version, version.name
+        self._assigned = (b"", 0)
+        self._offer = self._holding(0)
+        self._failed = 0  # pieces that were offered, and did not come
+        self._busy_at = time.monotonic()
+        self._ready = False
+        self._routine = Routine("disk donor")
+
+    def attach(self, server: grpc.Server) -> None:
+        Maintainer(lambda: self._slice).attach(server)
+
+    def start(self, changed: Callable[[], None]) -> None:
+        self._changed = changed
+        self._routine.start(self._step, at_end=self.close)
+
+    def holdings(self) -> list[FileHolding]:
+        return [self._offer]
+
+    def assign(self, root: bytes, share: int) -> None:
+        if self._assigned != (root, share):
+            self._assigned = (root, share)
+            self._routine.wake()
+
+    def ready(self) -> bool:
+        """Whether it has been full, or held all that the swarm could give it."""
+        self._routine.check()
+        return self._ready
+
+    def close(self) -> None:
+        self._routine.stop()
+        self._slice.mirror.close()
+
+    def _step(self) -> None:
+        self._follow_version()
+        if batch := self._next_batch():
+            self._fill(batch)
+            self._routine.wake()
+
+    def _next_batch(self) -> int:
+        """The tracker's choice, as far as it fits: a tracker is not trusted with the quota."""
+        slice_, (root, share) = self._slice, self._assigned
+        slice_.recount()
+        share = share & ~slice_.held & slice_.pieces.every if root == slice_.mirror.root else 0
+        self._publish(share)
+        if share:
+            self._directory.refresh(self._name)  # another donor may have just got these pieces
+        if overdue := time.monotonic() > self._busy_at + _PATIENCE_S:
+            self._failed = 0
+
+        others = self._others()
+        wanted = reduce(or_, (holding.held for holding in others), 0) & ~slice_.held & ~self._failed
+        if not (wanted := wanted if slice_.room else wanted & slice_.begun):
+            self._settle()
+            return 0
+        if not share & wanted and (overdue or share & self._failed):
+            sources = (replace(h, held=h.held & wanted, quota_bytes=0) for h in others)
+            swarm = [self._holding(0), *sources]
+            share = assign_pieces({b"%d" % n: holding for n, holding in enumerate(swarm)})[b"0"]
+        fresh = slice_.pieces.members(share & wanted & ~slice_.begun)[: slice_.room]
+        return set_of(fresh) | slice_.begun & wanted
+
+    def _fill(self, batch: int) -> None:
+        self._make_room(self._slice, batch)
+        try:
+            self._slice.fill(batch)
+        finally:
+            self._failed |= batch & ~self._slice.held
+            self._busy_at = time.monotonic()
+
+    def _others(self) -> list[FileHolding]:
+        holdings = (h for peer in self._directory.peers(self._name) for h in peer.files)
+        return [h for h in holdings if h.version.root == self._slice.mirror.root]
+
+    def _holding(self, claimed: int) -> FileHolding:
+        """Short pieces cost less, so the quota is stated as so many whole ones."""
+        slice_, pieces = self._slice, self._slice.pieces
+        capacity = (slice_.held | slice_.begun).bit_count() + slice_.room
+        quota_bytes = max(1, capacity * pieces.size_bytes)
+        return FileHolding(
+            self._version, pieces.count, pieces.size_bytes, slice_.held, quota_bytes, claimed
+        )
+
+    def _publish(self, claimed: int) -> None:
+        if self._offer != (offer := self._holding(claimed)):
+            self._offer = offer
+            self._changed()
+
+    def _settle(self) -> None:
+        if not self._ready:
+            self._ready = True
+            held, count = self._slice.held, self._slice.pieces.count
+            size_gb = self._slice.size_bytes(held) / GB
+            log.info(
+                "holding %d of %d pieces of %s, in %.2f GB",
+                held.bit_count(),
+                count,
+                self._name,
+                size_gb,
+            )
+
+    def _follow_version(self) -> None:
+        if (best := self._trust.follow(self._version)).root == self._version.root:
+            self._version = best
+            return
+        old, self._slice = self._slice, self._open(best)
+        old.mirror.close()
+        self._version, self._failed = best, 0
+        log.info("moving to serial %d of %s", self._version.serial, self._name)
+        self._make_room(self._slice, 0)
+
+    def _open(self, version: Version) -> Slice:
+        mirror = open_version(self._directory, version, self._settings, Tally(), spare_origin=True)
+        with ExitStack() as on_failure:
+            on_failure.callback(mirror.close)
+            opened = Slice(mirror, self._quota_bytes)
+            self._make_room(opened, 0)
+            on_failure.pop_all()
+        return opened
+
+    def _make_room(self, slice_: Slice, batch: int) -> None:
+        """Evict older versions, whose equal blocks have saved downloads until now."""
+        with closing(Cache(self._settings)) as cache:
+            own = sum(e.disk_bytes for e in cache.entries() if e.root == slice_.mirror.root)
+            needed = slice_.size_bytes(slice_.held | slice_.begun | batch)
+            cache.trim(self._quota_bytes - needed + own)

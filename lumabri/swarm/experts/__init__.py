@@ -1,0 +1,1 @@
+"""Routed experts on peers, with the hedging and verification interceptors."""

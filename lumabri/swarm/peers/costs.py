@@ -1,0 +1,46 @@
+"""Where the time went that a chatter spent waiting for peers."""
+
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from lumabri.swarm.peers.audits import Audits
+from lumabri.telemetry import Tally
+
+
+class Timing(NamedTuple):
+    compute_s: float  # as the peer reports it
+    queue_s: float  # likewise
+    path_s: float  # the usual round trip of a small call to it
+
+
+def await_audits(tally: Tally, audits: Audits) -> None:
+    """`Audits.confirm`, in the middle of a reply."""
+    began = time.monotonic()
+    audits.confirm()
+    tally.add(audit_wait_s=time.monotonic() - began)
+
+
+def charge(
+    tally: Tally, rows: int, timings: Iterable[Timing], sent_at: float, blocked_at: float
+) -> None:
+    """Count a round trip that ends now, to one peer or to several at once.
+
+    Only the time since `blocked_at` was lost, since the chatter had work of its own until then.
+    It is divided as the slowest peer's time was; what the peer cannot account for is transfer.
+    """
+    now = time.monotonic()
+    rest_s = now - sent_at
+    lost = (now - blocked_at) / rest_s if rest_s else 0
+    slowest = max(timings, key=sum, default=Timing(0, 0, rest_s))
+    compute_s = min(slowest.compute_s, rest_s)
+    queue_s = min(slowest.queue_s, rest_s - compute_s)
+    path_s = min(slowest.path_s, rest_s - compute_s - queue_s)
+    tally.add(
+        round_trips=1,
+        rows_sent=rows,
+        peer_compute_s=lost * compute_s,
+        peer_queue_s=lost * queue_s,
+        round_trip_s=lost * path_s,
+        transfer_s=lost * (rest_s - compute_s - queue_s - path_s),
+    )

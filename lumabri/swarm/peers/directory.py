@@ -1,0 +1,129 @@
+"""Where models and peers are, according to all of a swarm's trackers."""
+
+import threading
+from typing import Self
+
+from lumabri.errors import LumabriError, Unavailable
+from lumabri.rpc.address import Address
+from lumabri.rpc.dialer import CONNECT_TIMEOUT_S, Dialer, Link
+from lumabri.rpc.invitation import accept_invitations, parse_trackers
+from lumabri.rpc.status import most_telling
+from lumabri.settings import Settings
+from lumabri.swarm.peers.listing import Listing, Peer
+from lumabri.tracker.client import TrackerClient
+from lumabri.tracker.holdings import Service
+from lumabri.trust.version import Version, check_name
+from lumabri.v1 import tracker_pb2
+from lumabri.v1.relay_pb2 import Target
+
+# How long a firewall that drops packets may delay the relay.
+_DIRECT_TIMEOUT_S = 2.0
+# How long a slow tracker is waited for, once another has answered.
+_STRAGGLER_S = 1.0
+
+
+class Directory:
+    """Any thread may call any method. Nothing is dialled before it is needed."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = accept_invitations(settings)
+        self._dialer = Dialer(self.settings)
+        clients = (TrackerClient(self._dialer, each) for each in parse_trackers(settings.tracker))
+        self._trackers = {client.address: client for client in clients}
+        self.addresses = tuple(self._trackers)
+        self._news = threading.Condition()
+        self._listings: dict[str, list[Listing]] = {}
+        self._merged: dict[str, tuple[list[tuple[Peer, ...]], tuple[Peer, ...]]] = {}
+
+    def versions(self, name: str = "") -> tuple[Version, ...]:
+        """Ask for the versions of one model, or of all. Each is genuine, but may be anyone's."""
+        self.refresh(name)
+        answered = (listing for listing in self._listings[name] if not listing.error)
+        return tuple(dict.fromkeys(v for listing in answered for v in listing.versions))
+
+    def peers(self, name: str) -> tuple[Peer, ...]:
+        """The peers last heard of. Only the first call waits, and none fails for want of a tracker.
+
+        The result is the same object for as long as nothing changes.
+        """
+        with self._news:
+            if not any(listing.has_ended(1) for listing in self._listings.get(name, ())):
+                self._ask(name)
+            listings = self._listings[name]
+            # A tracker that is lost counts only if all are.
+            lists = [each.peers for each in [x for x in listings if not x.error] or listings]
+            if name not in self._merged or self._merged[name][0] != lists:
+                self._merged[name] = lists, _merge(lists)
+            return self._merged[name][1]
+
+    def refresh(self, name: str) -> dict[Address, LumabriError]:
+        """Ask the trackers now. Raise if none answers, or else say why some did not."""
+        if len(outages := self._ask(name)) == len(self._trackers):
+            raise most_telling(outages.values())
+        return outages
+
+    def connect(self, peer: Peer, service: Service) -> Link:
+        """Try the peer's own addresses, and then the relays."""
+        target = Target(peer_key=peer.key, service=tracker_pb2.Service.ValueType(service))
+        routes = sorted((r for r in peer.routes if r.service == service), key=lambda r: r.relayed)
+        timeout_s = _DIRECT_TIMEOUT_S if routes and routes[-1].relayed else CONNECT_TIMEOUT_S
+        failures = []
+        for route in routes:
+            try:
+                if route.relayed:
+                    return self._dialer.relayed(self._trackers[route.address].link, target)
+                return self._dialer.direct(route.address, target, timeout_s)
+            except LumabriError as error:
+                failures.append(error)
+        if not failures:
+            raise Unavailable(f"peer {peer.name} has no address that we may dial, and no relay")
+        raise Unavailable(str(most_telling(reversed(failures))))
+
+    def close(self) -> None:
+        with self._news:
+            for listings in self._listings.values():
+                for listing in listings:
+                    listing.close()
+            self._news.notify_all()
+        for tracker in self._trackers.values():
+            tracker.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _ask(self, name: str) -> dict[Address, LumabriError]:
+        """Wait for fresh answers, and return the errors of the trackers that gave none."""
+        if name:
+            check_name(name)
+        with self._news:
+            if name in self._listings:
+                rounds = {listing: listing.hurry() for listing in self._listings[name]}
+            else:
+                rounds = {Listing(each, name, self._news): 1 for each in self._trackers.values()}
+                self._listings[name] = list(rounds)
+
+            def ended() -> list[Listing]:
+                return [listing for listing, number in rounds.items() if listing.has_ended(number)]
+
+            def all_ended() -> bool:
+                return len(ended()) == len(rounds)
+
+            self._news.wait_for(lambda: all_ended() or any(not each.error for each in ended()))
+            self._news.wait_for(all_ended, _STRAGGLER_S)
+            late = Unavailable("the tracker is slow to answer; check that it is running")
+            outcomes = (each.error if each in ended() else late for each in rounds)
+            return {a: error for a, error in zip(self.addresses, outcomes, strict=True) if error}
+
+
+def _merge(lists: list[tuple[Peer, ...]]) -> tuple[Peer, ...]:
+    """A peer has the holdings that the first tracker lists, and every tracker's routes."""
+    merged: dict[bytes, Peer] = {}
+    for peer in (peer for peers in lists for peer in peers):
+        if first := merged.get(peer.key):
+            routes = tuple(dict.fromkeys(first.routes + peer.routes))
+            peer = Peer(peer.key, routes, first.files, first.experts)
+        merged[peer.key] = peer
+    return tuple(merged.values())

@@ -1,0 +1,159 @@
+"""What one tracker says about one model, kept fresh by a thread."""
+
+import itertools
+import logging
+import threading
+from dataclasses import dataclass
+
+from lumabri.errors import BadInput, LumabriError
+from lumabri.limits import MAX_MODELS, MAX_PEERS
+from lumabri.rpc.address import Address, may_steer
+from lumabri.tracker import wire
+from lumabri.tracker.client import CALL_TIMEOUT_S, TrackerClient
+from lumabri.tracker.holdings import ExpertHolding, FileHolding, Holding, Service
+from lumabri.trust.identity import short
+from lumabri.trust.keys import KEY_BYTES
+from lumabri.trust.version import Version
+from lumabri.v1 import tracker_pb2 as pb
+from lumabri.v1.tracker_pb2_grpc import TrackerStub
+
+_RETRY_S = 1.0
+_REFRESH_S = (0.2, 60.0)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Route:
+    """One way to a peer's service: its own address, or that of a tracker which relays."""
+
+    service: Service
+    address: Address
+    relayed: bool
+
+
+@dataclass(frozen=True)
+class Peer:
+    """Only the key can be proved, by connecting. The rest is the peer's and tracker's word."""
+
+    key: bytes
+    routes: tuple[Route, ...]
+    files: tuple[FileHolding, ...]
+    experts: tuple[ExpertHolding, ...]
+
+    @property
+    def name(self) -> str:
+        return short(self.key)
+
+    @property
+    def holdings(self) -> tuple[Holding, ...]:
+        return (*self.files, *self.experts)
+
+
+def read_peer(entry: pb.Peer, tracker: Address, tracker_ip: str) -> Peer:
+    """An address that the tracker may not steer us to yields no route."""
+    if len(entry.key) != KEY_BYTES:
+        raise BadInput(f"a peer's key must have {KEY_BYTES} bytes")
+    offer, routes = wire.offer_from_wire(entry.offer), []
+    for service, port in offer.ports.items():
+        if not offer.host or may_steer(tracker_ip, offer.host):
+            routes.append(Route(service, Address(offer.host or tracker_ip, port), relayed=False))
+        if entry.relayed:
+            routes.append(Route(service, tracker, relayed=True))
+    return Peer(entry.key, tuple(routes), offer.files, offer.experts)
+
+
+class Listing:
+    """`versions` and `peers` are the last that were heard, and outlast the tracker.
+
+    With no name it is of all models, and asks again only when hurried.
+    """
+
+    def __init__(self, tracker: TrackerClient, name: str, news: threading.Condition) -> None:
+        self.versions: tuple[Version, ...] = ()
+        self.peers: tuple[Peer, ...] = ()
+        self.error: LumabriError | None = None
+        self._rounds_begun = self._rounds_ended = 0
+        self._tracker, self._name, self._news = tracker, name, news
+        self._revision = self._refilling = 0
+        self._awaited: tuple[Peer, ...] = ()  # not yet back at a tracker that restarted
+        self._listed: dict[bytes, tuple[bytes, Peer]] = {}  # by key: as it was sent, and as read
+        self._wake = threading.Event()
+        self._closed = self._warned = False
+        threading.Thread(target=self._follow, name="listing", daemon=True).start()
+
+    def hurry(self) -> int:
+        """Ask again now, and return the number of the round that will bring the answer."""
+        wanted = self._rounds_begun + 1
+        self._wake.set()
+        return wanted
+
+    def has_ended(self, round_number: int) -> bool:
+        return self._rounds_ended >= round_number or self._closed
+
+    def close(self) -> None:
+        self._closed = True
+        self._wake.set()
+
+    def _follow(self) -> None:
+        pause_s = _RETRY_S
+        while not self._closed:
+            self._wake.clear()
+            self._rounds_begun += 1
+            try:
+                pause_s, self.error = self._locate(), None
+            except LumabriError as error:
+                pause_s, self.error = max(pause_s, _RETRY_S), error
+            with self._news:
+                self._rounds_ended += 1
+                self._news.notify_all()
+            if not self._closed:
+                self._wake.wait(pause_s if self._name else None)
+
+    def _locate(self) -> float:
+        request = pb.LocateRequest(
+            model=self._name, known_revision=self._revision, accepts_partial=True
+        )
+        with self._tracker.calling() as link:
+            reply = TrackerStub(link.channel).Locate(request, timeout=CALL_TIMEOUT_S)
+        if reply.revision != self._revision:
+            self._read(reply, link.address.host)
+            self._revision = 0 if self._awaited else reply.revision
+        return min(max(reply.refresh_ms / 1e3, _REFRESH_S[0]), _REFRESH_S[1])
+
+    def _read(self, reply: pb.LocateReply, tracker_ip: str) -> None:
+        """Entries that are malformed or forged are left out."""
+        versions, tracker = [], self._tracker.address
+        for message in reply.versions[:MAX_MODELS]:
+            try:
+                versions.append(wire.version_from_wire(message))
+            except BadInput:
+                if not self._warned:
+                    log.warning("ignoring a model with a wrong signature, listed by %s", tracker)
+                self._warned = True
+        peers = self._read_peers(reply, tracker_ip)
+        if reply.refilling != self._refilling:
+            self._refilling = reply.refilling
+            self._awaited = self.peers[-MAX_PEERS:] if reply.refilling else ()
+        self._awaited = tuple(peer for peer in self._awaited if peer.key not in peers)
+        versions += (h.version for peer in self._awaited for h in peer.holdings)
+        self.versions = tuple(v for v in dict.fromkeys(versions) if self._name in ("", v.name))
+        if (listed := (*self._awaited, *peers.values())) != self.peers:
+            self.peers = listed
+
+    def _read_peers(self, reply: pb.LocateReply, tracker_ip: str) -> dict[bytes, Peer]:
+        """All that the tracker now lists. Unchanged entries are not read again."""
+        listed = dict(self._listed) if reply.partial else {}
+        for key in reply.gone:
+            listed.pop(key, None)
+        for entry in reply.peers[:MAX_PEERS]:
+            sent = tracker_ip.encode() + entry.SerializeToString(deterministic=True)
+            if (known := self._listed.get(entry.key)) and known[0] == sent:
+                listed[entry.key] = known
+                continue
+            try:
+                listed[entry.key] = sent, read_peer(entry, self._tracker.address, tracker_ip)
+            except BadInput:
+                listed.pop(entry.key, None)
+        self._listed = dict(itertools.islice(listed.items(), MAX_PEERS))
+        return {key: peer for key, (_, peer) in self._listed.items()}

@@ -1,0 +1,1 @@
+"""Whole layers on peers: the plan, the pipeline, the tapes, and replay."""

@@ -1,0 +1,47 @@
+"""A stage on the chatter itself. Making one is what fetches its layers' dense weights."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from lumabri.engine.pack import Pack
+from lumabri.engine.run.layers import LocalLayers
+from lumabri.engine.seams import Carry, Experts, Feed, State
+from lumabri.swarm.spans.pipeline import Outcome
+from lumabri.swarm.spans.plan import Leg
+from lumabri.swarm.spans.survey import Survey
+from lumabri.swarm.spans.tape import row_count
+from lumabri.telemetry import Tally
+
+
+class LocalStage:
+    max_rows = 1024  # more than a pass has, so only a replay is cut
+    streams = False
+
+    def __init__(
+        self, leg: Leg, pack: Pack, experts: Experts, survey: Survey, tally: Tally
+    ) -> None:
+        self.leg = leg
+        self._pack, self._survey, self._tally = pack, survey, tally
+        self._layers = LocalLayers(pack, experts, leg.layers)
+
+    def open(self) -> State:
+        return self._layers.open()
+
+    def start(self, carry: Carry, feeds: Sequence[Feed]) -> Callable[[], Outcome]:
+        return partial(self._run, carry, feeds)
+
+    def close(self) -> None:
+        for layer in self.leg.layers:
+            self._pack.store.release(self._pack.dense_extent(layer))
+
+    def _run(self, carry: Carry, feeds: Sequence[Feed]) -> Outcome:
+        began_s = self._own_clock_s()
+        carry = self._layers.run(carry, feeds)
+        if row_count(carry) == 1:
+            self._survey.record(self.leg, self._own_clock_s() - began_s)
+        return Outcome(carry)
+
+    def _own_clock_s(self) -> float:
+        """It stands still during waits for remote experts."""
+        return time.monotonic() - self._tally.read().waited_s

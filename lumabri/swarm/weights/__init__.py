@@ -1,0 +1,1 @@
+"""Which version of a model to use, and its bytes from maintainers."""

@@ -1,0 +1,155 @@
+"""Which version of which model to use, given that trackers and peers may say anything."""
+
+import logging
+from collections.abc import Sequence
+
+from lumabri.errors import BadInput, Misnamed, Unavailable
+from lumabri.settings import Settings
+from lumabri.swarm.peers.directory import Directory
+from lumabri.trust.ledger import Ledger
+from lumabri.trust.operators import KnownOperators
+from lumabri.trust.ring import Ring, read_ring
+from lumabri.trust.version import Version, check_name, newest
+
+log = logging.getLogger(__name__)
+
+_NAMES_SHOWN = 12
+
+
+class Trust:
+    """The user's key ring or, without one, the key that was first seen for each model here."""
+
+    def __init__(self, directory: Directory, settings: Settings) -> None:
+        self._directory = directory
+        self._trackers = [str(address).lower() for address in directory.addresses]
+        self._ring = read_ring(directory.settings.pubkey)
+        self._operators = KnownOperators(settings.home / "known_operators")
+        self._accepted = Ledger(settings.home / "accepted_versions")
+        self._complaint = ""
+
+    def choose(self, name: str | None) -> Version:
+        """The newest trusted version, on offer or accepted before. No name means the only model."""
+        if name:
+            check_name(name)
+        try:
+            offered = self._directory.versions(name or "")
+        except Unavailable as outage:
+            name = name or self._only_name(())
+            if not name or not (version := self._best(name, ())):
+                raise
+            log.warning("using the copy of %s on this disk, because %s", name, outage)
+            return version
+
+        if not (name := name or self._only_name(offered)):
+            if offered:
+                raise self._refusal("any model here", offered)
+            raise Unavailable("the swarm offers no model yet; start a lumabri-server with --model")
+        offered = tuple(version for version in offered if version.name == name)
+        if not (version := self._best(name, offered)):
+            if offered:
+                raise self._refusal(name, offered)
+            if (names := self.names()) and name not in names:  # it may have just come
+                raise Misnamed(f"the swarm has no model {name}; it offers {_listed(names)}")
+            raise Unavailable(f"the swarm has no model {name}; it offers none")
+        if offered and version not in offered:
+            log.warning(
+                "keeping to the version of %s on this disk, since the swarm's is older or has "
+                "another signer; if the operator changed keys, give the new one with --pubkey",
+                name,
+            )
+        if not self._ring_of(name):
+            _warn_of_rivals(version, offered)
+        return version
+
+    def follow(self, version: Version) -> Version:
+        """What a running donor should hold in place of `version`, by its ring as it is now.
+
+        If that is only another signature of the same files, it has been accepted on return.
+        """
+        peers = self._directory.peers(version.name)
+        offered = [holding.version for peer in peers for holding in peer.files]
+        try:
+            self._ring = read_ring(self._directory.settings.pubkey)
+            if not (best := self._best(version.name, [version, *offered])):
+                raise self._refusal(version.name, [version])
+        except BadInput as error:
+            if self._complaint != str(error):
+                log.warning("keeping to the version in use: %s", error)
+            self._complaint = str(error)
+            return version
+        self._complaint = ""
+        if best != version and best.root == version.root:
+            self.accept(best)
+            log.info("%s is now signed by operator key %s", best.name, best.operator_key.hex())
+        return best
+
+    def accept(self, version: Version) -> None:
+        """Remember a version, so that nothing older is ever used in its place."""
+        if not self._ring_of(version.name):
+            log.warning(
+                "trusting operator key %s for %s on first use; it is remembered in %s",
+                version.operator_key.hex(),
+                version.name,
+                self._operators.path,
+            )
+        self._accepted.record(version)
+        self._operators.record(self._trackers, version.name, version.operator_key)
+
+    def names(self) -> list[str]:
+        """The models on offer that `choose` would accept."""
+        known = self._operators.rings(self._trackers)
+        return sorted(
+            {
+                version.name
+                for version in self._directory.versions()
+                if version.operator_key
+                in (self._ring or known.get(version.name, (version.operator_key,)))
+            }
+        )
+
+    def _ring_of(self, name: str) -> Ring:
+        return self._ring or self._operators.rings(self._trackers).get(name, ())
+
+    def _best(self, name: str, offered: Sequence[Version]) -> Version | None:
+        """`offered` comes from the directory, which has checked the signatures."""
+        offered = [version for version in offered if version.name == name]
+        ring = self._ring_of(name) or tuple(version.operator_key for version in offered[:1])
+        # Listed first, so that it wins against another root with the same serial.
+        accepted = [version for version in self._accepted.versions() if version.name == name]
+        return newest([*accepted, *offered], ring)
+
+    def _only_name(self, offered: Sequence[Version]) -> str | None:
+        """A stranger's model is the default only for a client that knows nobody here."""
+        known = self._operators.rings(self._trackers)
+        familiar = set(self._ring or (key for ring in known.values() for key in ring))
+        names = {v.name for v in offered if not familiar or v.operator_key in familiar}
+        names = names or {name for name, ring in known.items() if familiar.intersection(ring)}
+        if len(names) > 1:
+            raise BadInput(f"the swarm has several models: {_listed(sorted(names))}; name one")
+        return next(iter(names), None)
+
+    def _refusal(self, what: str, offered: Sequence[Version]) -> BadInput:
+        signer = offered[0].operator_key
+        return BadInput(
+            f"no key that you trust has signed {what}, but key {signer.hex()} has; "
+            "if the operator confirms that key, add it to --pubkey"
+        )
+
+
+def list_models(directory: Directory) -> list[str]:
+    return Trust(directory, directory.settings).names()
+
+
+def _warn_of_rivals(first: Version, offered: Sequence[Version]) -> None:
+    """Trust on first use is a guess where two operators disagree about a name."""
+    rivals = (v for v in offered if v.operator_key != first.operator_key and v.root != first.root)
+    if rival := next(rivals, None):
+        log.warning(
+            "key %s publishes other files as %s; ask the operator which key to give to --pubkey",
+            rival.operator_key.hex(),
+            rival.name,
+        )
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:_NAMES_SHOWN]) + (", …" if len(names) > _NAMES_SHOWN else "")
