@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from lumabri.engine.family import Family
-from lumabri.engine.run.layers import LocalState
+from lumabri.engine.run.state import LocalState
 from lumabri.engine.seams import EXACT_REWIND, Carry
 from lumabri.errors import BadInput
 from lumabri.limits import KIB, MAX_MESSAGE_BYTES, MAX_SPAN_ROWS

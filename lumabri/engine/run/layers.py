@@ -1,45 +1,12 @@
 """The Layers seam on this machine."""
 
-import copy
 from collections.abc import Sequence
 
 from lumabri.engine.pack import Pack
-from lumabri.engine.run.batch import Batch, Cache, Segment
+from lumabri.engine.run.batch import Batch, Segment
 from lumabri.engine.run.fusion import fuse
+from lumabri.engine.run.state import LocalState
 from lumabri.engine.seams import Carry, Experts, Feed, between_layers
-
-
-class LocalState:
-    def __init__(self) -> None:
-        self.length = 0
-        self.caches: dict[object, Cache] = {}
-
-    @property
-    def size_bytes(self) -> int:
-        return sum(cache.size_bytes for cache in self.caches.values())
-
-    def rewind(self, length: int) -> None:
-        if length < self.length:
-            self.length = self._reach(length)
-            for cache in self.caches.values():
-                cache.truncate(self.length)
-
-    def fork(self, length: int) -> "LocalState":
-        twin = LocalState()
-        if self._reach(min(length, self.length)):
-            twin.length = self.length
-            twin.caches = {block: copy.deepcopy(cache) for block, cache in self.caches.items()}
-            twin.rewind(length)
-        return twin
-
-    def close(self) -> None:
-        self.length, self.caches = 0, {}
-
-    def _reach(self, length: int) -> int:
-        """The furthest position that suits every cache."""
-        while (least := min((c.reach(length) for c in self.caches.values()), default=0)) < length:
-            length = least
-        return length
 
 
 class LocalLayers:

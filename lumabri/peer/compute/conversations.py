@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from prometheus_client import Gauge
 
-from lumabri.engine.run.layers import LocalState
+from lumabri.engine.run.state import LocalState
 from lumabri.limits import MAX_SPAN_CONVERSATIONS
 from lumabri.rpc.status import Overloaded
 

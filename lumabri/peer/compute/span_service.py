@@ -14,7 +14,8 @@ from lumabri import limits
 from lumabri.bitset import members, set_of
 from lumabri.engine.fingerprint import Fingerprint
 from lumabri.engine.pack import Pack
-from lumabri.engine.run.layers import LocalLayers, LocalState
+from lumabri.engine.run.layers import LocalLayers
+from lumabri.engine.run.state import LocalState
 from lumabri.engine.seams import ExpertCall, Feed, Sums, between_layers
 from lumabri.errors import BadInput, Unavailable
 from lumabri.peer.compute.batcher import Batcher
