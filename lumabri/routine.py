@@ -1,56 +1,86 @@
 """A loop on a background thread."""
 
 import logging
+import math
 import threading
 from collections.abc import Callable
 
-from lumabri.errors import Unavailable
+from lumabri.errors import LumabriError, Unavailable
+from lumabri.telemetry import Notice
 
 log = logging.getLogger(__name__)
 
 LOOK_S = 1.0
 
+Step = Callable[[], float | None]
+"""Returns the seconds until the next step: None for `LOOK_S`, `math.inf` for only when woken."""
+
 
 class Routine:
-    """Repeats a step each `LOOK_S`, or at once when woken. It rides out `Unavailable`."""
+    """Repeats a step, after the pause that the step asks for or at once when woken.
+
+    A step that raises `Unavailable` is tried again after `LOOK_S`, woken or not. Any other error
+    ends the steps, and `check` raises it.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
+        self._thread: threading.Thread | None = None
         self._fault: Exception | None = None
+        self._still_trying = Notice(log)
         self._woken, self._stopped = threading.Event(), threading.Event()
 
-    def start(self, step: Callable[[], None], at_end: Callable[[], None] = lambda: None) -> None:
-        """`at_end` follows the last step, and so can close what that opened during `stop`."""
-        threading.Thread(
+    @property
+    def stopped(self) -> bool:
+        return self._stopped.is_set()
+
+    def start(self, step: Step, at_end: Callable[[], None] = lambda: None) -> None:
+        """Take the first step now. `at_end` follows `stop` and the last step, on its thread."""
+        thread = threading.Thread(
             target=self._run, args=[step, at_end], name=self._name, daemon=True
-        ).start()
+        )
+        thread.start()
+        self._thread = thread
 
     def wake(self) -> None:
+        """Have a step begin after this call, even if one is in progress."""
         self._woken.set()
 
     def check(self) -> None:
-        """Raise what ended the work, for the role's `ready` to hand to the node."""
+        """Raise the error that ended the steps, if one did."""
         if self._fault:
             raise self._fault
 
-    def stop(self) -> None:
-        """Does not wait for the step in progress."""
+    def stop(self, *, wait: bool = False, timeout_s: float | None = None) -> None:
+        """Take no more steps. Any thread may call it, any number of times, even before `start`.
+
+        With `wait`, return only once the step in progress and `at_end` are over, or after
+        `timeout_s`. A step that stops its own routine does not wait for itself.
+        """
         self._stopped.set()
         self._woken.set()
+        if wait and self._thread and self._thread is not threading.current_thread():
+            self._thread.join(timeout_s)
 
-    def _run(self, step: Callable[[], None], at_end: Callable[[], None]) -> None:
-        complaint = ""
-        while not self._stopped.is_set():
-            self._woken.clear()
+    def _run(self, step: Step, at_end: Callable[[], None]) -> None:
+        while not self.stopped:
             try:
-                step()
+                pause_s = step()
             except Unavailable as error:
-                if not self._stopped.wait(LOOK_S) and complaint != (complaint := str(error)):
-                    log.warning("%s (still trying)", error)
+                # A call that fails because the program is closing is not worth a warning.
+                if not self._stopped.wait(LOOK_S):
+                    self._still_trying.say(f"{error} (still trying)")
             except Exception as fault:
                 self._fault = fault
-                self._stopped.wait()  # the role serves until the node has closed it
+                if not isinstance(fault, LumabriError | OSError | MemoryError):
+                    log.exception("the %s thread met a bug", self._name)
+                self._stopped.wait()  # What the steps opened stays open until its owner stops.
             else:
-                complaint = ""
-                self._woken.wait(LOOK_S)
+                self._still_trying.clear()
+                self._pause(LOOK_S if pause_s is None else pause_s)
+            # This comes before the test of `stopped`, so that it cannot swallow a stop.
+            self._woken.clear()
         at_end()
+
+    def _pause(self, pause_s: float) -> None:
+        self._woken.wait(None if pause_s == math.inf else pause_s)
