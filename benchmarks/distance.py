@@ -21,9 +21,10 @@ from rich.console import Console
 from rich.table import Table
 
 import lumabri
-from benchmarks import llama_cpp, machine
+from benchmarks import machine
 from lumabri.engine.packing import ensure_pack
 from lumabri.settings import Settings
+from tests.support import llama_cpp
 from tests.support.delay import DelayLine
 from tests.support.models import GRANITE, LASTING_HOME
 from tests.support.swarm import Swarm, free_port

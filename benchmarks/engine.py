@@ -21,12 +21,13 @@ from typing import NamedTuple
 import numpy as np
 
 import lumabri
-from benchmarks import chart, llama_cpp, machine
+from benchmarks import chart, machine
 from benchmarks.replicas import Bench
 from lumabri import kernels
 from lumabri.engine.model import Model
 from lumabri.engine.packing import ensure_pack
 from lumabri.settings import Settings
+from tests.support import llama_cpp
 from tests.support.delay import delay_process
 from tests.support.models import GRANITE, LASTING_HOME, open_pack
 from tests.support.swarm import LUMABRI, environment

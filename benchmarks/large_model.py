@@ -10,13 +10,9 @@ not stand in for the disk, so every page of the model that no process maps is dr
 page cache: each second in the first part, and between tokens, off the clock, in the second.
 """
 
-import json
 import os
-import random
-import subprocess
-import threading
 import time
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 
 import click
@@ -24,112 +20,17 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
-import lumabri
-from benchmarks import footprint
 from lumabri.engine.fixture import real
-from lumabri.engine.fixture.random_pack import write_random_pack
 from lumabri.engine.pack import Pack
 from lumabri.engine.run.experts import LocalExperts
 from lumabri.engine.seams import ExpertCall
 from lumabri.engine.text.events import Scored
-from lumabri.settings import Settings
 from lumabri.store.folder import Folder
-from tests.support.swarm import LUMABRI, Swarm, environment
+from tests.support import footprint
+from tests.support.large_model import SAMPLING, SHAPE, WAYS, Rig
 
-SHAPE = "Qwen3.6-35B-A3B"
 PEER_BYTES, WEIGHTS_GB = 4e9, 3.7
-LOCAL_EXPERTS_GB = 2.0  # with the dense weights, about as much as a peer has
-WAYS = {  # the chatter's --experts and --spans, and the most that it may take
-    "Remote experts": ("remote", "never", 3.5e9),
-    "Spans": ("remote", "always", 1.5e9),
-}
-SAMPLING = dict(
-    temperature=1, seed=1
-)  # a random model that is greedy repeats itself, and its routes
 WARM_TOKENS = 8
-
-
-class Rig(ExitStack):
-    """The origin streams whatever the donors have no room for."""
-
-    def __init__(self, folder, config, weights_gb, threads):
-        super().__init__()
-        self.folder, self.pack, self.threads = folder, folder / "pack", threads
-        self._weights_gb, self.peers = weights_gb, {}
-        if not self.pack.exists():
-            write_random_pack(config, "q4", self.pack)
-
-    def start(self):
-        swarm = self.enter_context(Swarm(self.folder / "logs"))
-        env = {"LUMABRI_RAM_GB": self._weights_gb, "LUMABRI_THREADS": self.threads}
-        with self.sweeping():
-            # `serve` would hash the pack too, but the swarm does not wait that long.
-            Folder(self.pack, self.folder / "Origin").root  # noqa: B018
-            for name in ("Origin", "Donor 1", "Donor 2"):
-                joins = self.peers and ("--join", self.peers["Origin"].address, "--hold", "auto")
-                server = swarm.start(
-                    *joins or ("--model", self.pack), home=self.folder / name, env=env
-                )
-                while "\nready " not in server.log() and server.process.poll() is None:
-                    time.sleep(0.1)  # a first download may outlast a test's patience
-                self.peers[name] = server.wait_until_ready()
-        return self
-
-    def sweep(self):
-        footprint.drop_unmapped(self.folder.rglob("*.safetensors"))
-
-    @contextmanager
-    def sweeping(self):
-        def keep_sweeping():
-            while not done.wait(1):
-                self.sweep()
-
-        done = threading.Event()
-        (sweeper := threading.Thread(target=keep_sweeping)).start()
-        try:
-            yield
-        finally:
-            done.set()
-            sweeper.join()
-
-    def chat(self, way, prompt_tokens, tokens, local_experts_gb=LOCAL_EXPERTS_GB):
-        """The reply of a `lumabri chat`, local if `way` is None, with its "peak_bytes"."""
-        letters = random.Random(0).choices("abcdefghijklmnopqrstuvwxyz ", k=prompt_tokens)
-        flags = {"prompt": "".join(letters), "max-new": tokens, **SAMPLING}
-        env = {"LUMABRI_THREADS": self.threads}
-        if way:
-            experts, spans, _ = WAYS[way]
-            flags |= {
-                "tracker": self.peers["Origin"].invitation,
-                "experts": experts,
-                "spans": spans,
-            }
-        else:
-            flags["local"], env["LUMABRI_RAM_GB"] = self.pack, local_experts_gb
-        words = (f"--{name}={value}" for name, value in flags.items())
-        result = subprocess.run(
-            [*footprint.MEASURED, *LUMABRI, "chat", "--json", *words],
-            env=environment(self.folder / ("Chatter" if way else "Origin"), env),
-            capture_output=True,
-            text=True,
-        )
-        assert result.returncode == 0, result.stderr
-        peak_bytes = footprint.reported_peak_bytes(result.stderr)
-        return json.loads(result.stdout) | {"peak_bytes": peak_bytes}
-
-    def open(self, way):
-        home = self.folder / ("Chatter" if way else "Origin")
-        ram_gb = None if way else LOCAL_EXPERTS_GB
-        settings = Settings(home, threads=self.threads, ram_gb=ram_gb, speculate=False)
-        if not way:
-            return lumabri.load(self.pack, settings=settings)
-        experts, spans, _ = WAYS[way]
-        invitation = self.peers["Origin"].invitation
-        return lumabri.connect(invitation, experts=experts, spans=spans, settings=settings)
-
-    def disk_read_bytes(self):
-        pids = (peer.process.pid for peer in self.peers.values())
-        return footprint.disk_read_bytes(os.getpid(), *pids)
 
 
 def memory_table(rig, prompt_tokens, tokens):

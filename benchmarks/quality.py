@@ -12,9 +12,9 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from benchmarks import llama_cpp
 from lumabri import kernels
 from lumabri.engine.packing import ensure_pack
+from tests.support import llama_cpp
 from tests.support.models import GRANITE, LASTING_HOME, local_generator, open_pack
 
 CHUNK, CHUNKS = 512, 4

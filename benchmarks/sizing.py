@@ -9,14 +9,14 @@ from pathlib import Path
 
 import click
 
-from benchmarks.hollow import write_hollow_pack
-from benchmarks.simulation import Link, Machine, Simulation
 from lumabri.engine.fixture import real
 from lumabri.engine.pack import Pack
 from lumabri.engine.packing.plan import Plan
 from lumabri.errors import BadInput
 from lumabri.peer.compute.budget import Holding
 from lumabri.store.folder import Folder
+from tests.support.hollow import write_hollow_pack
+from tests.support.simulation import Link, Machine, Simulation
 
 MODELS = ("DeepSeek-V4-Flash", "GLM-5.2", "Kimi-K3")
 DONORS = {

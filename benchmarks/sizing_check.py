@@ -5,68 +5,24 @@ The simulation is told the speed of a local run. Its `wake_s` was fitted to an e
 
 import os
 import statistics
-import tempfile
-from contextlib import ExitStack, closing
-from pathlib import Path
+from contextlib import closing
 
 from rich.console import Console
 from rich.table import Table
 
 import lumabri
-from benchmarks.simulation import Link, Machine, Simulation
 from lumabri.engine.pack import Pack
 from lumabri.engine.packing import ensure_pack
-from lumabri.peer.compute.budget import Holding
 from lumabri.settings import Settings
 from lumabri.store.folder import Folder
-from tests.support.delay import DelayLine
+from tests.support.distant_swarm import RAM_GB, DistantSwarm, decode, simulated
 from tests.support.models import GRANITE, LASTING_HOME
-from tests.support.swarm import Swarm, free_port
+from tests.support.simulation import Link, Machine, Simulation
 
-THREADS, RAM_GB = len(os.sched_getaffinity(0)), 4
+THREADS = len(os.sched_getaffinity(0))
 HOLDS = {"One donor": [768], "Four, with split layers": [208, 208, 176, 176]}
 RTTS_MS, SPANS = (0, 2, 30, 100), ("never", "auto")
 CASE_S = 1.5
-
-
-class DistantSwarm(ExitStack):
-    """Donors join in turn with `--hold`, and the tracker places them."""
-
-    def __init__(self, pack, holds, threads=THREADS):
-        super().__init__()
-        folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
-        swarm, self._lines, self.donors = self.enter_context(Swarm(folder)), [], []
-        self._origin = swarm.serve("--model", pack, "--no-exec")
-        self._settings = Settings(swarm.new_home(), threads=threads, speculate=False, ram_gb=RAM_GB)
-        env = {"LUMABRI_THREADS": threads, "LUMABRI_RAM_GB": RAM_GB}
-        for hold in holds:
-            port = free_port()
-            self._lines.append(line := self.enter_context(DelayLine(("127.0.0.1", port + 2))))
-            flags = "--join", self._origin.address, "--model", pack, "--hold", hold, "--port", port
-            outside = f"127.0.0.1:{line.port - 2}"
-            self.donors.append(swarm.serve(*flags, "--advertise", outside, env=env))
-
-    def connect(self, rtt_s, spans):
-        for line in self._lines:
-            line.rtt_s = rtt_s
-        address = self._origin.address
-        return lumabri.connect(address, experts="remote", spans=spans, settings=self._settings)
-
-
-def simulated(pack, machine, holds):
-    simulation = Simulation(pack)
-    for hold in holds:
-        simulation.join(machine, Holding(hold))
-    return simulation
-
-
-def decode(model, tokens):
-    """Tokens a second, and round trips a token."""
-    before = model.tally.read().round_trips
-    with model.complete([100], max_new=tokens + 1, temperature=0) as reply:
-        reply.read()
-        trips = model.tally.read().round_trips - before
-        return reply.summary().decode_tok_s, trips / len(reply.token_ids)
 
 
 def main():
@@ -83,7 +39,7 @@ def main():
         machine = Machine(RAM_GB * 1e9, local_tok_s * Simulation(pack).token_bytes)
         for name, holds in HOLDS.items():
             simulation = simulated(pack, machine, holds)
-            with DistantSwarm(folder, holds) as swarm:
+            with DistantSwarm(folder, holds, THREADS) as swarm:
                 for rtt_ms, spans in ((rtt_ms, spans) for rtt_ms in RTTS_MS for spans in SPANS):
                     predicted = simulation.predict(machine, Link(rtt_ms / 1e3), spans)
                     with swarm.connect(rtt_ms / 1e3, spans) as model:

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from benchmarks import llama_cpp
+from tests.support import llama_cpp
 from tests.support.swarm import Swarm
 
 pytestmark = [

@@ -2,11 +2,11 @@
 
 import pytest
 
-from benchmarks import growth
-from benchmarks.hollow import HollowFolder, write_hollow_pack
 from lumabri.engine.fixture.tiny import CONFIGS
 from lumabri.engine.packing.plan import Plan
 from lumabri.store.folder import Folder
+from tests.support import growth
+from tests.support.hollow import HollowFolder, write_hollow_pack
 
 
 def test_a_hollow_pack_is_given_its_true_hashes(tmp_path):

@@ -5,9 +5,9 @@ import subprocess
 import psutil
 import pytest
 
-from benchmarks import footprint
-from benchmarks.large_model import SHAPE, WAYS, Rig
 from lumabri.engine.fixture import real
+from tests.support import footprint
+from tests.support.large_model import SHAPE, WAYS, Rig
 
 pytestmark = pytest.mark.system
 

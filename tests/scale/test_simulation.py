@@ -2,12 +2,11 @@
 
 import pytest
 
-from benchmarks import sizing
-from benchmarks.simulation import Link, Machine, Simulation
-from benchmarks.sizing_check import DistantSwarm, decode, simulated
 from lumabri.peer.compute.budget import Holding
-from tests.support.manual import REPOSITORY, run_page
+from tests.support.distant_swarm import DistantSwarm, decode, simulated
+from tests.support.manual import REPOSITORY, run_commands, run_page
 from tests.support.models import open_pack
+from tests.support.simulation import Link, Machine, Simulation
 from tests.support.swarm import wait_until
 
 INSTANT = Machine(1e9, float("inf"))
@@ -78,9 +77,12 @@ def test_a_loss_is_repaired_only_from_spare_room(pack):
 
 
 @pytest.mark.system
-def test_the_page_has_todays_predictions():
+def test_the_page_has_todays_predictions(tmp_path):
     page = (REPOSITORY / "docs/sizing.md").read_text()
-    for table in sizing.predictions():
+    printed = run_commands("python -m benchmarks.sizing", tmp_path, {"PYTHONPATH": REPOSITORY})
+    _, *tables = printed.split("\n\n")
+    assert len(tables) == 3
+    for table in tables:
         assert table in page, f"paste this from `python -m benchmarks.sizing`:\n{table}"
 
 

@@ -1,7 +1,7 @@
 """A native llama.cpp, built from its PyPI source package outside the repository.
 
 Packaged builds leave out the processor's vector instructions or the RPC server, and would flatter
-us. `python -m benchmarks.llama_cpp` builds it and converts Granite, in about ten minutes.
+us. `python -m tests.support.llama_cpp` builds it and converts Granite, in about ten minutes.
 """
 
 import json
