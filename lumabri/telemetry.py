@@ -47,6 +47,9 @@ class Counts:
     hedges: int = 0
     audits: int = 0
     audits_skipped: int = 0
+    rows_checked: int = 0  # These came from peers, and were computed again and compared.
+    rows_unchecked: int = 0  # These came from peers, and were taken on trust.
+    lies: int = 0  # Wrong results that were caught and replaced.
     # Time spent waiting for peers, by where it went.
     round_trip_s: float = 0
     transfer_s: float = 0
