@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
-from lumabri.chat.voice import Outcome
+from lumabri.chat.models import FinishedReply
 from lumabri.engine.text.events import Answer, Reasoning
 from lumabri.terminal import Bars, inert
 
@@ -49,7 +49,7 @@ class Display:
     def refresh(self) -> None:
         """Called several times a second while `replying`."""
 
-    def conclude(self, outcome: Outcome, footer: str) -> None:
+    def conclude(self, reply: FinishedReply, footer: str) -> None:
         self.note(footer)
 
     def note(self, text: str) -> None:
@@ -70,5 +70,5 @@ class JsonDisplay(Display):
     def add(self, event: Answer | Reasoning) -> None:
         pass
 
-    def conclude(self, outcome: Outcome, footer: str) -> None:
-        print(json.dumps(outcome.record), flush=True)
+    def conclude(self, reply: FinishedReply, footer: str) -> None:
+        print(json.dumps(reply.record), flush=True)

@@ -7,8 +7,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from lumabri.chat.markdown import Block
+from lumabri.chat.models import FinishedReply
 from lumabri.chat.report import facts, footer, time_spent
-from lumabri.chat.voice import Outcome
 from lumabri.engine.text.messages import Message
 from lumabri.terminal import inert
 
@@ -33,17 +33,17 @@ def help_page(commands: Mapping[str, str]) -> RenderableType:
     return _pairs({**commands, "": "", **_KEYS}, "cyan")
 
 
-def stats_page(outcome: Outcome) -> RenderableType:
-    if outcome.summary is None:
-        return Text(footer(outcome, None))
-    spent = time_spent(outcome.summary)
+def stats_page(reply: FinishedReply) -> RenderableType:
+    if reply.summary is None:
+        return Text(footer(reply, None))
+    spent = time_spent(reply.summary)
     total_s = sum(spent.values()) or 1
     table = Table.grid("", Column(justify="right"), Column(justify="right"), "", padding=(0, 2))
     for place, seconds in spent.items():
         bar = Text("━" * round(_BAR_WIDTH * seconds / total_s), "cyan", overflow="crop")
         table.add_row(Text(place, "dim"), f"{seconds:.2f} s", f"{seconds / total_s:.0%}", bar)
     heading = Text("\nWhere the time went", "bold")
-    return Group(_pairs(facts(outcome.summary), "dim"), heading, table)
+    return Group(_pairs(facts(reply.summary), "dim"), heading, table)
 
 
 def choices_page(names: list[str], current: str | None) -> RenderableType:

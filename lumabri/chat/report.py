@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from lumabri.chat.voice import Outcome
+from lumabri.chat.models import FinishedReply
 
 if TYPE_CHECKING:
     from lumabri.engine.reply import Summary
@@ -21,19 +21,19 @@ def _audits(summary: "Summary") -> str:
     return ", ".join(f"{count(n, 'audit')} {how}" for how, n in counts.items() if n) or "no audits"
 
 
-def footer(outcome: Outcome, peers: int | None) -> str:
+def footer(reply: FinishedReply, peers: int | None) -> str:
     """`peers` is how many computed for this reply, or `None` away from a swarm."""
-    parts = [count(outcome.tokens, "token")]
-    if outcome.tok_s:
-        parts.append(f"{outcome.tok_s:.1f} tok/s")
-    summary = outcome.summary
+    parts = [count(reply.tokens, "token")]
+    if reply.tok_s:
+        parts.append(f"{reply.tok_s:.1f} tok/s")
+    summary = reply.summary
     if peers == 0 and summary and not summary.rows_sent:
         parts.append("computed here")
     elif peers is not None and summary:
         parts += [count(peers, "peer"), _audits(summary)]
         if summary.failovers:
             parts.append(count(summary.failovers, "failover"))
-    if ending := _ENDINGS.get(outcome.finish_reason):
+    if ending := _ENDINGS.get(reply.finish_reason):
         parts.append(ending)
     return " · ".join(parts)
 

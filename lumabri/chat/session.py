@@ -14,15 +14,15 @@ from rich.text import Text
 
 from lumabri.chat import pages, swarm
 from lumabri.chat.canvas import render
-from lumabri.chat.conversation import Conversation
+from lumabri.chat.current_model import CurrentModel
 from lumabri.chat.display import Display
 from lumabri.chat.keyboard import HOW_TO_LEAVE, INTERRUPTED
 from lumabri.chat.markdown import THEME
+from lumabri.chat.models import FinishedReply
 from lumabri.chat.report import count
 from lumabri.chat.saved import SavedChats
-from lumabri.chat.speaker import Speaker
+from lumabri.chat.transcript import Transcript
 from lumabri.chat.turn import take_turn
-from lumabri.chat.voice import Outcome
 from lumabri.errors import BadInput, LumabriError
 
 _ALIASES = {"/exit": "/quit", "/bye": "/quit", "/clear": "/reset", "/?": "/help"}
@@ -35,15 +35,17 @@ class _Command(NamedTuple):
 
 
 class Session:
-    def __init__(self, speaker: Speaker, display: Display, system: str | None, home: Path) -> None:
-        self._speaker, self._display, self._home = speaker, display, home
+    def __init__(
+        self, current: CurrentModel, display: Display, system: str | None, home: Path
+    ) -> None:
+        self._current, self._display, self._home = current, display, home
         self._is_live = display.is_live
         self._console = (
             Console(theme=THEME) if self._is_live else Console(stderr=True, color_system=None)
         )
-        self._conversation = Conversation(system)
+        self._transcript = Transcript(system)
         self._saved = SavedChats(home / "chats")
-        self._last: Outcome | None = None
+        self._last: FinishedReply | None = None
         self._commands = {
             "/swarm": _Command("", "Watch the peers and their coverage", self._swarm),
             "/stats": _Command("", "See what the last reply cost", self._stats),
@@ -94,9 +96,9 @@ class Session:
             self._ask(line)
 
     def _ask(self, question: str) -> None:
-        messages = self._conversation.ask(question)
-        self._last = take_turn(self._speaker.voice, messages, self._display)
-        self._conversation.answer(self._last)
+        messages = self._transcript.ask(question)
+        self._last = take_turn(self._current.model, messages, self._display)
+        self._transcript.answer(self._last)
         if self._last.finish_reason == "cancelled" and not sys.stdin.isatty():
             sys.exit(INTERRUPTED)
 
@@ -115,18 +117,18 @@ class Session:
             return {name: entry.purpose for name, entry in self._commands.items()}
         if command.lower() == "/model":
             with suppress(LumabriError):
-                return dict.fromkeys(self._speaker.names(), "")
+                return dict.fromkeys(self._current.names(), "")
         return dict.fromkeys(self._saved.names() if command.lower() == "/load" else (), "")
 
     def _show(self, page: RenderableType) -> None:
         print(*render(self._console, page, self._console.width), sep="\n", file=self._console.file)
 
     def _greet(self) -> None:
-        voice = self._speaker.voice
-        self._show(Text.assemble((voice.name, "bold"), (f" · {voice.description}\n", "dim")))
+        model = self._current.model
+        self._show(Text.assemble((model.name, "bold"), (f" · {model.description}\n", "dim")))
 
     def _swarm(self, _: str) -> None:
-        if (joined := self._speaker.voice.swarm) is None:
+        if (joined := self._current.model.swarm) is None:
             self._display.note("No peer computes for this chat: it all runs on this machine.")
         elif self._is_live and sys.stdin.isatty():
             swarm.watch(self._console, joined.view)
@@ -141,47 +143,47 @@ class Session:
 
     def _model(self, name: str) -> None:
         if name:
-            self._speaker.switch(name)
-            self._conversation.dropped = 0
-            voice = self._speaker.voice
-            self._display.note(f"Chatting with {voice.name} · {voice.description}")
+            self._current.switch(name)
+            self._transcript.dropped = 0
+            model = self._current.model
+            self._display.note(f"Chatting with {model.name} · {model.description}")
         else:
-            self._show(pages.choices_page(self._speaker.names(), self._speaker.voice.name))
+            self._show(pages.choices_page(self._current.names(), self._current.model.name))
 
     def _system(self, text: str) -> None:
         if text:
-            self._conversation.system = None if text.lower() == "off" else text
-        system = self._conversation.system
+            self._transcript.system = None if text.lower() == "off" else text
+        system = self._transcript.system
         self._display.note(f"System message: {system or 'the default of the model'}")
 
     def _retry(self, _: str) -> None:
-        before = copy.deepcopy(self._conversation)
+        before = copy.deepcopy(self._transcript)
         try:
-            if (question := self._conversation.take_back()) is None:
+            if (question := self._transcript.take_back()) is None:
                 raise BadInput("there is nothing to retry; send a message first")
             self._ask(question)
         finally:
-            if self._conversation.unanswered is not None:  # the old answer is better than none
-                self._conversation = before
+            if self._transcript.unanswered is not None:  # the old answer is better than none
+                self._transcript = before
 
     def _reset(self, _: str) -> None:
-        self._conversation, self._last = Conversation(self._conversation.system), None
+        self._transcript, self._last = Transcript(self._transcript.system), None
         self._display.note("The conversation is forgotten.")
 
     def _save(self, name: str) -> None:
         if not name:
             raise BadInput("the conversation needs a name; type /save NAME")
-        messages = self._conversation.messages()
+        messages = self._transcript.messages()
         # A slip for /load would otherwise empty the saved conversation.
         if all(message["role"] == "system" for message in messages):
             raise BadInput("there is nothing to save yet; send a message, or /load a conversation")
-        path = self._saved.save(name, self._speaker.voice.name, messages)
+        path = self._saved.save(name, self._current.model.name, messages)
         self._display.note(f"Saved {count(len(messages), 'message')} in {path}")
 
     def _load(self, name: str) -> None:
         if name:
             messages = self._saved.load(name)
-            self._conversation, self._last = Conversation.of(messages), None
+            self._transcript, self._last = Transcript.of(messages), None
             self._show(Group(*pages.transcript(messages)))
             self._display.note(f"Loaded {count(len(messages), 'message')}.")
         elif names := self._saved.names():

@@ -12,13 +12,13 @@ from pathlib import Path
 
 import click
 
-from lumabri.chat.conversation import Conversation
+from lumabri.chat.current_model import CurrentModel
 from lumabri.chat.display import Display, JsonDisplay
 from lumabri.chat.keyboard import INTERRUPTED
+from lumabri.chat.models import ChatModel, ColibriModel, LumabriModel
 from lumabri.chat.privacy import peers_compute, warn_once
-from lumabri.chat.speaker import Speaker
+from lumabri.chat.transcript import Transcript
 from lumabri.chat.turn import take_turn
-from lumabri.chat.voice import EngineVoice, ModelVoice, Voice
 from lumabri.cli.shared.chat_options import Extras, Talk, extra_options, talk_options
 from lumabri.cli.shared.options import ModelChoice, model_options
 from lumabri.cli.shared.progress import show_progress
@@ -53,21 +53,21 @@ def run(
         sys.stdout.reconfigure(errors="replace")  # a model does not keep to the locale's alphabet
     with ExitStack() as stack:
         display = _display(talk, stack.enter_context(show_progress(plain=talk.plain)))
-        speaker = stack.enter_context(
-            Speaker(functools.partial(_open, choice, talk, extras, display))
+        current = stack.enter_context(
+            CurrentModel(functools.partial(_open, choice, talk, extras, display))
         )
         on_open()
         if extras.role not in (None, "chat"):
             from lumabri.cli.shared.donation import donating
 
-            stack.enter_context(donating(choice.settings, speaker.voice.name, extras, display.note))
+            stack.enter_context(donating(choice.settings, current.model.name, extras, display.note))
         if question is None:
             from lumabri.chat.session import Session
 
-            Session(speaker, display, talk.system, home or choice.settings.home).run()
+            Session(current, display, talk.system, home or choice.settings.home).run()
         else:
-            outcome = take_turn(speaker.voice, Conversation(talk.system).ask(question), display)
-            if outcome.finish_reason == "cancelled":
+            reply = take_turn(current.model, Transcript(talk.system).ask(question), display)
+            if reply.finish_reason == "cancelled":
                 sys.exit(INTERRUPTED)
 
 
@@ -113,27 +113,29 @@ def _display(talk: Talk, bars: Bars) -> Display:
 @contextmanager
 def _open(
     choice: ModelChoice, talk: Talk, extras: Extras, display: Display, name: str | None
-) -> Iterator[Voice]:
+) -> Iterator[ChatModel]:
     """The model of the flags, or the one called `name` in the same place."""
     if name and choice.local is not None:
         choice = replace(choice, local=os.path.expanduser(name))  # noqa: PTH111
     elif name:
         choice = replace(choice, settings=replace(choice.settings, model=name))
     with ExitStack() as stack:
-        voice: Voice
+        model: ChatModel
         with display.loading():
             if extras.engine or extras.engines_dir:
-                voice = stack.enter_context(_engine(choice, talk, extras, display))
+                model = stack.enter_context(_engine(choice, talk, extras, display))
             else:
-                model = stack.enter_context(choice.open(display.progress))
-                voice = ModelVoice(model, talk.sampling, display.progress)
-        if voice.swarm and peers_compute(choice.experts, choice.spans):
-            warn_once(choice.settings.home, map(str, voice.swarm.directory.addresses))
-        yield voice
+                opened = stack.enter_context(choice.open(display.progress))
+                model = LumabriModel(opened, talk.sampling, display.progress)
+        if model.swarm and peers_compute(choice.experts, choice.spans):
+            warn_once(choice.settings.home, map(str, model.swarm.directory.addresses))
+        yield model
 
 
 @contextmanager
-def _engine(choice: ModelChoice, talk: Talk, extras: Extras, display: Display) -> Iterator[Voice]:
+def _engine(
+    choice: ModelChoice, talk: Talk, extras: Extras, display: Display
+) -> Iterator[ChatModel]:
     from lumabri.mount.colibri import open_engine
 
     with open_engine(
@@ -146,4 +148,4 @@ def _engine(choice: ModelChoice, talk: Talk, extras: Extras, display: Display) -
         progress=display.progress,
     ) as engine:
         display.note("This engine streams weights and computes here; no expert runs on peers.")
-        yield EngineVoice(engine, talk.sampling)
+        yield ColibriModel(engine, talk.sampling)

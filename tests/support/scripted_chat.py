@@ -1,4 +1,4 @@
-"""The real chat around a voice that says what it is told to, which no random model would.
+"""The real chat around a model that says what it is told to, which no random model would.
 
 A message is a JSON list of steps: `{"say": TEXT}`, `{"think": TEXT}`, `{"warn": TEXT}`,
 `{"job": [LABEL, DONE, TOTAL]}`, `{"fail": TEXT}`, `{"hang": true}` until Ctrl-C,
@@ -12,24 +12,24 @@ import sys
 import threading
 from contextlib import nullcontext
 
+from lumabri.chat.current_model import CurrentModel
 from lumabri.chat.display import Display
 from lumabri.chat.live import LiveDisplay
+from lumabri.chat.models import FinishedReply, PendingReply
 from lumabri.chat.session import Session
-from lumabri.chat.speaker import Speaker
-from lumabri.chat.voice import Outcome, Speech
 from lumabri.cli.shared.progress import show_progress
 from lumabri.engine.text.events import Answer, Reasoning
 from lumabri.errors import Unavailable
 from lumabri.settings import Settings
 
 
-class ScriptedVoice:
+class ScriptedModel:
     name, description, swarm = "scripted", "for tests", None
 
     def __init__(self, progress):
         self.progress = progress
 
-    def speak(self, messages):
+    def begin_reply(self, messages):
         cancelled, said, script = threading.Event(), [], messages[-1]["content"]
         if script == "stall":
             print("stalling", flush=True)
@@ -59,14 +59,16 @@ class ScriptedVoice:
 
         def finish():
             message = {"role": "assistant", "content": "".join(said)}
-            return Outcome(message, "cancelled" if cancelled.is_set() else "stop", len(said), 0, {})
+            return FinishedReply(
+                message, "cancelled" if cancelled.is_set() else "stop", len(said), 0, {}
+            )
 
-        return Speech(events(), cancelled.set, finish)
+        return PendingReply(events, cancelled.set, lambda: None, finish)
 
 
 if __name__ == "__main__":
     with show_progress() as bars:
         display = Display(bars) if "--plain" in sys.argv else LiveDisplay(bars)
         bars.mute()
-        with Speaker(lambda _: nullcontext(ScriptedVoice(display.progress))) as speaker:
-            Session(speaker, display, None, Settings.load().home).run()
+        with CurrentModel(lambda _: nullcontext(ScriptedModel(display.progress))) as current:
+            Session(current, display, None, Settings.load().home).run()

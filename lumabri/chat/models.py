@@ -1,4 +1,4 @@
-"""Whoever answers in a chat: one of our models, or an external engine."""
+"""The models that a chat can talk to: one of ours, or an external Colibri engine."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """How a reply went."""
+class FinishedReply:
+    """A reply that has ended, and how it went."""
 
     message: Message
     finish_reason: str
@@ -28,24 +28,25 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Speech:
-    """A reply under way. One thread reads `events` and then calls `finish`; any may `cancel`."""
+class PendingReply:
+    """A reply under way, for a `ReplyThread` to read. Any thread may `cancel` it."""
 
-    events: Iterator[Event]
+    events: Callable[[], Iterator[Event]]
     cancel: Callable[[], None]
-    finish: Callable[[], Outcome]
+    close: Callable[[], None]
+    summary: Callable[[], FinishedReply]
     dropped: int = 0  # old messages that did not fit in the context
 
 
-class Voice(Protocol):
+class ChatModel(Protocol):
     name: str
     description: str
     swarm: "Swarm | None"
 
-    def speak(self, messages: list[Message]) -> Speech: ...
+    def begin_reply(self, messages: list[Message]) -> PendingReply: ...
 
 
-class ModelVoice:
+class LumabriModel:
     """`options` are those of `Model.chat`."""
 
     def __init__(self, model: "Model", options: Mapping[str, Any], progress: Progress) -> None:
@@ -54,22 +55,23 @@ class ModelVoice:
         place = "on a swarm" if model.swarm else "on this machine"
         self.description = f"{model.quant} · {model.context:,} tokens of context · {place}"
 
-    def speak(self, messages: list[Message]) -> Speech:
+    def begin_reply(self, messages: list[Message]) -> PendingReply:
         reply = self._model.chat(
             messages, drop_oldest=True, progress=self._progress, **self._options
         )
 
-        def finish() -> Outcome:
-            reply.close()
+        def finish() -> FinishedReply:
             summary = reply.summary()
             ending, tokens = summary.finish_reason or "cancelled", len(summary.token_ids)
             record = asdict(summary)
-            return Outcome(reply.message, ending, tokens, summary.decode_tok_s, record, summary)
+            return FinishedReply(
+                reply.message, ending, tokens, summary.decode_tok_s, record, summary
+            )
 
-        return Speech(reply.events(), reply.cancel, finish, reply.dropped)
+        return PendingReply(reply.events, reply.cancel, reply.close, finish, reply.dropped)
 
 
-class EngineVoice:
+class ColibriModel:
     """`options` are those of `Engine.chat`."""
 
     swarm: "Swarm | None" = None
@@ -79,12 +81,11 @@ class EngineVoice:
         self.name = engine.name
         self.description = f"on the engine {engine.binary.name}"
 
-    def speak(self, messages: list[Message]) -> Speech:
+    def begin_reply(self, messages: list[Message]) -> PendingReply:
         before = self._engine.tally.read()
         reply = self._engine.chat(messages, **self._options)
 
-        def finish() -> Outcome:
-            reply.close()
+        def finish() -> FinishedReply:
             tokens, tok_s = (reply.stats.tokens, reply.stats.tok_s) if reply.stats else (0, 0.0)
             record = {
                 "text": reply.text,
@@ -93,6 +94,6 @@ class EngineVoice:
                 "bytes_fetched": (self._engine.tally.read() - before).bytes_fetched,
             }
             message = {"role": "assistant", "content": reply.text}
-            return Outcome(message, reply.finish_reason, tokens, tok_s, record)
+            return FinishedReply(message, reply.finish_reason, tokens, tok_s, record)
 
-        return Speech(map(Answer, reply), reply.cancel, finish)
+        return PendingReply(lambda: map(Answer, reply), reply.cancel, reply.close, finish)

@@ -1,13 +1,13 @@
-"""What has been said."""
+"""What has been said in a chat."""
 
 from dataclasses import dataclass, field
 
-from lumabri.chat.voice import Outcome
+from lumabri.chat.models import FinishedReply
 from lumabri.engine.text.messages import Message
 
 
 @dataclass
-class Conversation:
+class Transcript:
     """A question joins `turns` only with its answer, since templates want roles to alternate."""
 
     system: str | None = None
@@ -16,7 +16,7 @@ class Conversation:
     dropped: int = 0  # how many of `turns` the model no longer sees; `/save` still writes them
 
     @classmethod
-    def of(cls, messages: list[Message]) -> "Conversation":
+    def of(cls, messages: list[Message]) -> "Transcript":
         system = next((m["content"] for m in messages if m["role"] == "system"), None)
         turns = [message for message in messages if message["role"] != "system"]
         unanswered = turns.pop()["content"] if turns and turns[-1]["role"] == "user" else None
@@ -32,10 +32,10 @@ class Conversation:
         self.unanswered = question
         return self.messages(self.dropped)
 
-    def answer(self, outcome: Outcome) -> None:
-        if outcome.message["content"] or outcome.finish_reason != "cancelled":
-            self.dropped += outcome.summary.dropped if outcome.summary else 0
-            self.turns += [{"role": "user", "content": self.unanswered}, outcome.message]
+    def answer(self, reply: FinishedReply) -> None:
+        if reply.message["content"] or reply.finish_reason != "cancelled":
+            self.dropped += reply.summary.dropped if reply.summary else 0
+            self.turns += [{"role": "user", "content": self.unanswered}, reply.message]
             self.unanswered = None
 
     def take_back(self) -> str | None:

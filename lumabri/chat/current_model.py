@@ -1,18 +1,18 @@
-"""The voice of a chat, which `/model` can change."""
+"""The model of a chat, which `/model` can change."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Self
 
-from lumabri.chat.voice import Voice
+from lumabri.chat.models import ChatModel
 
 
-class Speaker:
+class CurrentModel:
     """`opener` is given a model's name, or `None` for the one that the chat starts with."""
 
-    voice: Voice
+    model: ChatModel
 
-    def __init__(self, opener: Callable[[str | None], AbstractContextManager[Voice]]) -> None:
+    def __init__(self, opener: Callable[[str | None], AbstractContextManager[ChatModel]]) -> None:
         self._opener = opener
         self._held = ExitStack()
 
@@ -24,15 +24,15 @@ class Speaker:
         self._held.close()
 
     def switch(self, name: str | None) -> None:
-        """The old voice stays if the new one cannot be opened."""
+        """The old model stays if the new one cannot be opened."""
         new = ExitStack()
-        self.voice = new.enter_context(self._opener(name))
+        self.model = new.enter_context(self._opener(name))
         old, self._held = self._held, new
         old.close()
 
     def names(self) -> list[str]:
-        if self.voice.swarm is None:
-            return [self.voice.name]
+        if self.model.swarm is None:
+            return [self.model.name]
         from lumabri.swarm.weights.versions import list_models
 
-        return sorted({self.voice.name, *list_models(self.voice.swarm.directory)})
+        return sorted({self.model.name, *list_models(self.model.swarm.directory)})
