@@ -54,16 +54,17 @@ def command(model: str, talk: Talk) -> None:
 
     with ExitStack() as stack:
 
-        def start(peer: str, share: list[str], *flags: str) -> None:
+        def start(peer: str, share: list[str], *flags: str, **variables: str) -> None:
             flags += ("--layers", ",".join(share), "--listen", "127.0.0.1", "--port", "0")
-            server = Server(f"the {peer}", flags, _environment(homes / peer), homes / peer / "log")
+            environment = _environment(homes / peer) | variables
+            server = Server(f"the {peer}", flags, environment, homes / peer / "log")
             with console.status(f"Starting the {peer}", spinner_style="cyan"):
                 stack.enter_context(server).wait_until_ready()
             console.print(f"The {peer} runs the experts of layers {share[0]} to {share[-1]}.")
 
         start("origin", layers[:middle], "--model", str(pack), "--model-name", name)
         invitation = (homes / "origin" / "invitation").read_text().strip()
-        start("executor", layers[middle:], "--join", invitation)
+        start("executor", layers[middle:], LUMABRI_TRACKER=invitation)
 
         if talk.prompt is None and not (sys.stdin.isatty() and sys.stdout.isatty()):
             click.echo(f">>> {_QUESTION}", err=True)

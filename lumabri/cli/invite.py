@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import click
 
-from lumabri.cli.shared.own_swarm import invitation_path
 from lumabri.errors import BadInput
 from lumabri.rpc.address import Address
+from lumabri.rpc.credentials import invitation_path
 from lumabri.rpc.invitation import parse_trackers
 from lumabri.settings import Settings
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from lumabri.cli.shared.command_line import hide_tokens
 from lumabri.disk import with_remedy
 from lumabri.errors import LumabriError
 from lumabri.terminal import inert
@@ -44,6 +45,7 @@ def _keep_two_heaps() -> None:
 
 def _run(verb: str | None) -> None:
     """Run one verb, or else the one that the arguments name."""
+    hide_tokens()
     _keep_two_heaps()
     try:
         (_verb(verb) if verb else _lumabri)(help_option_names=["-h", "--help"])

@@ -10,7 +10,6 @@ from lumabri.cli.shared.progress import show_progress
 from lumabri.errors import BadInput
 from lumabri.mount.command import run_command
 from lumabri.mount.mount import mount_model
-from lumabri.rpc.invitation import refuse_token
 from lumabri.settings import Settings
 from lumabri.telemetry import Tally, no_progress
 
@@ -45,7 +44,7 @@ def command(
 
     The files are in the folder $LUMABRI_VROOT. Only what the program touches is fetched.
     """
-    settings = Settings.load(tracker=refuse_token(tracker), model=model, pubkey=pubkey, vroot=vroot)
+    settings = Settings.load(tracker=tracker, model=model, pubkey=pubkey, vroot=vroot)
     if settings.tracker is None:
         raise BadInput("no swarm was named; give --tracker H:P")
     tally = Tally()

@@ -18,6 +18,7 @@ from lumabri.cli.shared.options import (
     pubkey_option,
     quant_option,
 )
+from lumabri.cli.shared.own_swarm import keep_token
 from lumabri.cli.shared.progress import show_progress
 from lumabri.cli.shared.service import (
     allow_many_connections,
@@ -31,8 +32,8 @@ from lumabri.peer.compute.budget import Holding
 from lumabri.peer.duties import Donating, Publishing
 from lumabri.peer.node import Node
 from lumabri.rpc.address import DEFAULT_PORT, Address, Scope, resolve, scope
+from lumabri.rpc.credentials import accept_invitations
 from lumabri.rpc.interfaces import own_host
-from lumabri.rpc.invitation import accept_invitations, refuse_token
 from lumabri.rpc.server import EVERY_INTERFACE
 from lumabri.settings import Settings
 
@@ -53,6 +54,7 @@ log = logging.getLogger(__name__)
 @pubkey_option
 @click.option("--no-exec", is_flag=True, help="Serve the model's bytes, and run no expert.")
 @click.option("--tracker-only", is_flag=True, help="Run a tracker and its relay, with no model.")
+@click.option("--open", "is_open", is_flag=True, help="Let anyone join.  [default: by invitation]")
 @click.option("--join", metavar="TRACKERS", help="Addresses or invitations, or @FILE of them.")
 @click.option(
     "--donate", type=click.FloatRange(1e-9, 1e9), metavar="GB", help="Lend this much disk."
@@ -70,6 +72,7 @@ log = logging.getLogger(__name__)
 @click.option("--advertise", metavar="HOST[:P]", help="This machine, as others reach it.")
 @metrics_option
 def command(
+    is_open: bool,
     join: str | None,
     pubkey: str | None,
     port: int | None,
@@ -91,15 +94,16 @@ def command(
     stop_on_signals()
     start_log()
     allow_many_connections()
-    tracker = refuse_token(join) or None
-    settings = Settings.load(tracker=tracker, pubkey=pubkey, device=device, listen=listen)
+    settings = Settings.load(tracker=join or None, pubkey=pubkey, device=device, listen=listen)
     duty = _duty(settings, joins=join is not None, **flags)
     if duty and duty.holding is not None:
         check_device(settings, duty.quant)
     elif device == "cuda":
         raise BadInput("this server runs no expert; leave out --device, or give a donor --hold")
     if hosts_tracker := join is None and not isinstance(duty, Donating):
-        settings = replace(settings, tracker=None)  # the swarm that this user chats with
+        settings = _as_host(settings, is_open)
+    elif is_open:
+        raise BadInput("a swarm is opened by the server that runs its tracker; leave out --open")
     elif isinstance(duty, Donating):
         settings = accept_invitations(settings)
     else:  # a publisher signs with its own key, whoever's the invitation names
@@ -135,6 +139,13 @@ def command(
                 announcer.invite()
         finally:
             log.info("stopping")
+
+
+def _as_host(settings: Settings, is_open: bool) -> Settings:
+    """The settings of a server that starts a swarm, whichever other one its user chats with."""
+    if is_open and settings.token:
+        raise BadInput("an open swarm has no token; leave out --open, or unset LUMABRI_TOKEN")
+    return replace(settings, tracker=None, token=None if is_open else keep_token(settings))
 
 
 def _duty(

@@ -13,8 +13,9 @@ from lumabri.peer.relay import RelayListener
 from lumabri.peer.role import Role
 from lumabri.rpc.access import audience
 from lumabri.rpc.address import Address
+from lumabri.rpc.credentials import accept_invitations
 from lumabri.rpc.dialer import TRACKER_SERVICE, Dialer
-from lumabri.rpc.invitation import Invitation, accept_invitations, parse_trackers
+from lumabri.rpc.invitation import Invitation, parse_trackers
 from lumabri.rpc.server import EVERY_INTERFACE, Capacity, Server
 from lumabri.rpc.status import most_telling
 from lumabri.settings import Settings
@@ -54,8 +55,8 @@ class Node:
         advertise: Address | None = None,
         host_tracker: bool = False,
     ) -> None:
+        self._settings = settings = accept_invitations(settings) if settings.tracker else settings
         self._trackers = list(parse_trackers(settings.tracker)) if settings.tracker else []
-        self._settings = settings = accept_invitations(settings) if self._trackers else settings
         self._identity = load_identity(settings)
         self.key = self._identity.public
         self._dialer = Dialer(settings)

@@ -88,7 +88,10 @@ class Guard(grpc.ServerInterceptor):
             return
         proof = dict(context.invocation_metadata()).get(PROOF_HEADER)
         if not isinstance(proof, str):
-            raise Denied("this swarm needs a token; use its invitation, or set LUMABRI_TOKEN")
+            raise Denied(
+                "this swarm is private and needs a token; ask its operator for the invitation, "
+                "which `lumabri invite` prints there, and give it in place of the address"
+            )
         if not hmac.compare_digest(proof.encode(errors="replace"), self._proof.encode()):
             raise Denied("wrong token; ask the swarm's operator for the current invitation")
 

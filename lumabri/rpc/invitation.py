@@ -6,14 +6,14 @@ Keys are in hex, or `-` when there is none. No character in it means anything to
 """
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote, unquote
 
 from lumabri.errors import BadInput
 from lumabri.limits import MAX_TRACKERS
 from lumabri.rpc.address import Address
-from lumabri.settings import Settings, read_lines, typed_path
+from lumabri.settings import read_lines, typed_path
 
 LABEL = "invitation:"  # what a server prints before its own, and so what gets copied with it
 
@@ -88,24 +88,3 @@ def _read_file(path: Path) -> list[Invitation]:
 def _read_line(text: str) -> list[Invitation]:
     words = text.replace(",", " ").split()
     return [Invitation.parse(word) for word in words if word != LABEL]
-
-
-def accept_invitations(settings: Settings) -> Settings:
-    """Take the token and operator keys that `settings.tracker` carries.
-
-    A key ring of the user's own wins, since an invitation's key goes stale at a rotation.
-    """
-    trackers = parse_trackers(settings.tracker)
-    token = next((tracker.token for tracker in trackers if tracker.token), settings.token)
-    keys = dict.fromkeys(tracker.operator_key.hex() for tracker in trackers if tracker.operator_key)
-    return replace(settings, token=token, pubkey=settings.pubkey or ",".join(keys) or None)
-
-
-def refuse_token(argument: str | None) -> str | None:
-    """Pass a command-line argument through, unless it would show a token to every user here."""
-    if argument and argument[0] != "@" and any(t.token for t in parse_trackers(argument)):
-        raise BadInput(
-            "this invitation holds a token, which others could read on a command line; "
-            "save it in a file and pass @FILE, or put it in LUMABRI_TRACKER"
-        )
-    return argument

@@ -13,8 +13,9 @@ from lumabri.engine.pack import Pack, is_expert_file, is_pack
 from lumabri.errors import LumabriError, Unavailable
 from lumabri.rpc import tls
 from lumabri.rpc.address import resolve
+from lumabri.rpc.credentials import accept_invitations
 from lumabri.rpc.dialer import Dialer, WrongPort, connect
-from lumabri.rpc.invitation import Invitation, accept_invitations, parse_trackers
+from lumabri.rpc.invitation import Invitation, parse_trackers
 from lumabri.rpc.pins import Pins
 from lumabri.settings import Settings
 from lumabri.store.mirror import Mirror

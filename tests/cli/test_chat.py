@@ -113,7 +113,6 @@ def test_a_full_context_drops_the_oldest_turns_and_says_so(pack_dir, run, tmp_pa
         ("", "give --tracker"),
         ("--local {pack} --tracker 127.0.0.1:1", "leave out either"),
         ("--tracker 127.0.0.1:1 --quant q4", "--quant with --local"),
-        ("--tracker lumabri://127.0.0.1:1/-/-/secret", "holds a token"),
         ("--tracker 127.0.0.1:{port}", "127.0.0.1:{port}"),
         ("--local {pack} --role compute", "lends to a swarm"),
         ("--local {pack} --donate 1", "--role disk"),

@@ -51,7 +51,7 @@ def closed_address():
         ("--tracker-only --model x", "--tracker-only serves no model"),
         ("--model x --no-exec --hold 4", "--no-exec"),
         ("--join 127.0.0.1:1 --donate 1 --key k", "a donor signs nothing"),
-        ("--join lumabri://127.0.0.1:1/-/-/secret --donate 1", "holds a token"),
+        ("--join 127.0.0.1:1 --donate 1 --open", "leave out --open"),
         ("--join http://x --donate 1", "not an address"),
         ("--tracker-only --advertise 127.0.0.1:7400", "needs --port"),
         ("--tracker-only --listen 127.0.0.1:7400", "takes no port"),
@@ -134,8 +134,6 @@ def test_a_private_swarm_needs_one_line_and_keeps_it_out_of_logs(swarm, pack_dir
 
     wrong = swarm.run("chat", "--prompt", "Hi", env={"LUMABRI_TRACKER": line + "x"})
     assert (wrong.returncode, "wrong token" in wrong.stderr) == (1, True)
-    exposed = swarm.run("chat", "--prompt", "Hi", "--tracker", line)
-    assert (exposed.returncode, "holds a token" in exposed.stderr) == (1, True)
 
 
 def test_a_second_server_cannot_share_a_running_ones_key(swarm, refusal, pack_dir, monkeypatch):

@@ -10,7 +10,8 @@ import pytest
 from lumabri.errors import BadInput
 from lumabri.rpc.access import token_proof
 from lumabri.rpc.address import Address
-from lumabri.rpc.invitation import Invitation, accept_invitations, parse_trackers
+from lumabri.rpc.credentials import accept_invitations
+from lumabri.rpc.invitation import Invitation, parse_trackers
 from lumabri.settings import Settings
 from tests.fuzz.mutation import SECONDS, rounds, spliced
 

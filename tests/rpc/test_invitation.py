@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from lumabri.errors import BadInput
 from lumabri.rpc.address import Address
-from lumabri.rpc.invitation import Invitation, accept_invitations, parse_trackers, refuse_token
+from lumabri.rpc.credentials import accept_invitations
+from lumabri.rpc.invitation import Invitation, parse_trackers
 from lumabri.settings import Settings
 
 PIN, OPERATOR = b"\xab" * 32, b"\xcd" * 32
@@ -87,9 +88,3 @@ def test_an_invitation_fills_in_settings_but_leaves_the_users_ring(tmp_path):
     assert "s3cret" not in repr(filled) + repr(PRIVATE)
     own = Settings(tmp_path, tracker=PRIVATE.line(), pubkey="ring")
     assert accept_invitations(own).pubkey == "ring"
-
-
-def test_a_token_is_refused_on_a_command_line():
-    assert refuse_token("lumabri://origin/-/-") == "lumabri://origin/-/-"
-    with pytest.raises(BadInput, match="@FILE"):
-        refuse_token(PRIVATE.line())

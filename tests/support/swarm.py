@@ -15,6 +15,8 @@ import psutil
 
 TIMEOUT_S = 120
 LUMABRI = (sys.executable, "-m", "lumabri")
+# Most tests are not about trust, so they let strangers compute and anyone publish.
+LAX = {"LUMABRI_TRUSTED_PEERS": "anyone", "LUMABRI_PUBLISHERS": "anyone"}
 
 
 def wait_until(condition, what="the condition", timeout_s=TIMEOUT_S):
@@ -36,8 +38,9 @@ def free_port():
             return port
 
 
-def environment(home, env=None):
-    """Of the `LUMABRI_` variables, only those that the test names."""
+def environment(home, env=None, defaults=False):
+    """Of the `LUMABRI_` variables, only those that the test names, and without `defaults` `LAX`."""
+    env = env if defaults else LAX | (env or {})
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("LUMABRI_")}
     own = {"LUMABRI_HOME": home, "LUMABRI_THREADS": 1, **(env or {})}
     return inherited | {name: str(value) for name, value in own.items()}
@@ -46,7 +49,7 @@ def environment(home, env=None):
 class Server:
     """One `lumabri serve`. Once it is ready, `facts` has the words of the line that said so."""
 
-    def __init__(self, command, home, env, log_path):
+    def __init__(self, command, home, env, log_path, defaults=False):
         self.home, self.facts, self._log_path = home, {}, log_path
         with log_path.open("wb") as log:
             self.process = subprocess.Popen(
@@ -54,7 +57,7 @@ class Server:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=environment(home, env),
+                env=environment(home, env, defaults),
             )
 
     @property
@@ -112,10 +115,20 @@ class Server:
         return self.process.wait(TIMEOUT_S)
 
 
-class Swarm:
-    """On leaving, it stops every server, and fails if one crashed, hung or left a process."""
+def _runs_a_tracker(flags):
+    names = {flag.partition("=")[0] for flag in flags}
+    return bool(names & {"--model", "--tracker-only"}) and not names & {"--join", "--donate"}
 
-    def __init__(self, folder):
+
+class Swarm:
+    """On leaving, it stops every server, and fails if one crashed, hung or left a process.
+
+    Its swarms are `--open` unless they are given a token, and its commands run with `LAX`.
+    With `defaults=True` neither is so, and all is as a user gets it.
+    """
+
+    def __init__(self, folder, defaults=False):
+        self.defaults = defaults
         self.folder, self.servers = Path(folder), []
         self.folder.mkdir(parents=True, exist_ok=True)
         self._numbers = itertools.count()
@@ -158,9 +171,15 @@ class Swarm:
         flags = [str(flag) for flag in flags]
         if not prefix:
             flags = ["--listen", "127.0.0.1", "--port", "0", *flags]  # a later flag wins
+        if not self.defaults and _runs_a_tracker(flags) and not (env or {}).get("LUMABRI_TOKEN"):
+            flags.append("--open")
         log_path = self.folder / f"server{next(self._numbers)}.log"
         server = Server(
-            [*prefix, *LUMABRI, "serve", *flags], home or self.new_home(), env, log_path
+            [*prefix, *LUMABRI, "serve", *flags],
+            home or self.new_home(),
+            env,
+            log_path,
+            self.defaults,
         )
         self.servers.append(server)
         return server
@@ -172,7 +191,7 @@ class Swarm:
         """Run a `lumabri` verb to its end. No outcome may include a traceback."""
         result = subprocess.run(
             [*prefix, *LUMABRI, *map(str, arguments)],
-            env=environment(home or self.new_home(), env),
+            env=environment(home or self.new_home(), env, self.defaults),
             input=stdin,
             capture_output=True,
             text=True,

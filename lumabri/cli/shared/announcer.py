@@ -1,21 +1,35 @@
 """What a server prints for its operator and for scripts: its invitation, and that it is ready."""
 
 import logging
+import shlex
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import click
 
-from lumabri.cli.shared.own_swarm import save_invitations
+from lumabri.disk import disk_errors, write_whole
 from lumabri.peer.files.publisher import Publisher
 from lumabri.peer.node import Node
 from lumabri.peer.role import Role
 from lumabri.rpc.address import Address, Scope, scope
+from lumabri.rpc.credentials import invitation_path
 from lumabri.rpc.invitation import LABEL, Invitation
 from lumabri.settings import Settings
 from lumabri.trust.ring import read_ring
 
 log = logging.getLogger(__name__)
+
+# Unlike an argument, a variable is never shown to the other users of the friend's machine.
+_COMMANDS = """
+A friend can paste this to chat:
+
+  LUMABRI_TRACKER={invitation} lumabri chat
+
+or this to lend spare RAM and cores:
+
+  LUMABRI_TRACKER={invitation} lumabri serve --hold auto
+"""
 
 
 class Announcer:
@@ -38,9 +52,20 @@ class Announcer:
 
     def invite(self) -> None:
         """Save and print the invitation if it is new, as when the operator's key is rotated."""
-        if (invitations := self._invitations()) != self._saved:
-            click.echo(f"{LABEL} {save_invitations(self._settings, invitations)}")
-            self._saved = invitations
+        invitations = self._invitations()
+        if invitations == self._saved:
+            return
+        self._saved = invitations
+        line = ",".join(invitation.line() for invitation in invitations)
+        path = invitation_path(self._settings)
+        with disk_errors(path):
+            write_whole(path, f"{line}\n".encode(), mode=0o600)
+        if sys.stdout.isatty():
+            click.echo(f"{LABEL} {line}\n{_COMMANDS.format(invitation=shlex.quote(line))}")
+        elif self._settings.token:  # what is not a terminal may be a log
+            click.echo(f"{LABEL} it is secret, so it is only in {path}; `lumabri invite` prints it")
+        else:
+            click.echo(f"{LABEL} {line}")
 
     def ready(self, facts: Mapping[str, str]) -> None:
         """Print `ready`, and then `name=value` words."""

@@ -109,10 +109,6 @@ def model_options(function: Callback) -> Callback:
         for name in _SWARM_ONLY:
             if flags["local"] is not None and flags[name] is not None:
                 raise BadInput(f"--{name} is for a swarm; leave out either it or --local")
-        if flags["tracker"]:
-            from lumabri.rpc.invitation import refuse_token
-
-            refuse_token(flags["tracker"])
         settings = Settings.load(**{name: flags.pop(name) for name in _SETTINGS})
         own = {name: flags.pop(name) for name in ("local", "quant", "experts", "spans", "ctx")}
         function(choice=ModelChoice(settings, **own), **flags)

@@ -1,32 +1,41 @@
-"""The swarm that this machine serves. Its server leaves the invitation for the other verbs."""
+"""The swarm that this machine serves: its token, and the settings of its operator's tools."""
 
-from collections.abc import Sequence
+import secrets
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
-from lumabri.disk import disk_errors, write_whole
-from lumabri.rpc.invitation import Invitation, refuse_token
-from lumabri.settings import Settings
+from lumabri.disk import disk_errors, locked, write_whole
+from lumabri.errors import BadInput
+from lumabri.rpc.credentials import invitation_path
+from lumabri.settings import Settings, read_lines
+
+_TOKEN_BYTES = 16
+_HEADER = "# This swarm's secret (format 1). Delete the file and restart to make another.\n"
 
 
-def invitation_path(settings: Settings) -> Path:
-    return settings.home / "invitation"
+def keep_token(settings: Settings) -> str:
+    """The token of the private swarm that this home serves, made at its first start.
 
-
-def save_invitations(settings: Settings, invitations: Sequence[Invitation]) -> str:
-    """Keep a server's invitation for `lumabri invite`, and return what a log may say of it."""
-    line = ",".join(invitation.line() for invitation in invitations)
-    with disk_errors(path := invitation_path(settings)):
-        write_whole(path, f"{line}\n".encode(), mode=0o600)
-    if any(invitation.token for invitation in invitations):
-        return f"it holds the token, so it is only in {path}; `lumabri invite` prints it"
-    return line
+    One that the settings give replaces it for good, so that a later start without the variable
+    does not let in those whom the change had shut out.
+    """
+    path = settings.home / "token"
+    with disk_errors(path), locked(settings.home):
+        if path.exists() and not settings.token:
+            lines = read_lines(path)
+            if len(lines) != 1:
+                raise BadInput(f"{path} must hold one token; restore it, or delete it for another")
+            return unquote(lines[0][1], errors="surrogateescape")
+        token = settings.token or secrets.token_hex(_TOKEN_BYTES)
+        line = quote(token, safe="", errors="surrogateescape")
+        write_whole(path, f"{_HEADER}{line}\n".encode(), mode=0o600)
+        return token
 
 
 def swarm_settings(tracker: str | None, **flags: Any) -> Settings:
     """The settings for an operator's tools, which fall back on the swarm that is served here."""
-    settings = Settings.load(tracker=refuse_token(tracker), **flags)
+    settings = Settings.load(tracker=tracker, **flags)
     if not settings.tracker and invitation_path(settings).exists():
         return replace(settings, tracker=f"@{invitation_path(settings)}")
     return settings

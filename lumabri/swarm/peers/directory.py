@@ -5,8 +5,9 @@ from typing import Self
 
 from lumabri.errors import LumabriError, Unavailable
 from lumabri.rpc.address import Address
+from lumabri.rpc.credentials import accept_invitations
 from lumabri.rpc.dialer import CONNECT_TIMEOUT_S, Dialer, Link
-from lumabri.rpc.invitation import accept_invitations, parse_trackers
+from lumabri.rpc.invitation import parse_trackers
 from lumabri.rpc.status import most_telling
 from lumabri.settings import Settings
 from lumabri.swarm.peers.listing import Listing, Peer
@@ -26,7 +27,7 @@ class Directory:
     """Any thread may call any method. Nothing is dialled before it is needed."""
 
     def __init__(self, settings: Settings) -> None:
-        self.settings = accept_invitations(settings)
+        self.settings = settings = accept_invitations(settings)
         self._dialer = Dialer(self.settings)
         clients = (TrackerClient(self._dialer, each) for each in parse_trackers(settings.tracker))
         self._trackers = {client.address: client for client in clients}

@@ -15,11 +15,14 @@ class Permits:
     """`key in permits` says whether a peer may be sent activations."""
 
     def __init__(self, settings: Settings) -> None:
-        if settings.trusted_peers and not settings.encrypt:
+        listed = (
+            None if (settings.trusted_peers or "").lower() == "anyone" else settings.trusted_peers
+        )
+        if listed and not settings.encrypt:
             raise BadInput("a trusted peer's key is proved only by TLS; unset LUMABRI_ENCRYPT=0")
         self.bans_path = settings.home / "banned_peers"
         self.banned = set(read_public_file(self.bans_path) if self.bans_path.exists() else ())
-        self.trusted = _trusted(settings.trusted_peers) if settings.trusted_peers else None
+        self.trusted = _trusted(listed) if listed else None
 
     def __contains__(self, key: bytes) -> bool:
         return key not in self.banned and (self.trusted is None or key in self.trusted)
