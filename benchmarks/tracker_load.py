@@ -20,8 +20,9 @@ import numpy as np
 import psutil
 from grpc import aio, ssl_channel_credentials
 
-from lumabri.cli.shared.service import allow_many_connections
+from lumabri.bitset import Bitset
 from lumabri.limits import MAX_MESSAGE_BYTES
+from lumabri.machine import allow_many_connections
 from lumabri.rpc import tls
 from lumabri.rpc.dialer import Dialer
 from lumabri.rpc.invitation import Invitation
@@ -45,7 +46,7 @@ LOCATES_PER_S = 20
 
 FINGERPRINT = dict(family="kimi_k3", numerics="1", format="q4", isa="avx2", compiler="gcc 12.2.0")
 FINGERPRINT |= dict(root="0" * 64, digest="0" * 64)
-EMPTY = ExpertHolding(version(), (1 << LAYERS) - 1, PER_LAYER, 0, FINGERPRINT, CAPACITY)
+EMPTY = ExpertHolding(version(), Bitset.below(LAYERS), PER_LAYER, Bitset(), FINGERPRINT, CAPACITY)
 OPTIONS = (
     ("grpc.ssl_target_name_override", tls.SERVER_NAME),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -149,13 +150,13 @@ def measure(server, locate):
     machine_percent = psutil.cpu_percent() * psutil.cpu_count()
     rates = [(now - then) / elapsed_s for now, then in zip(calls(), before, strict=True)]
     joined = re.findall(r"peer (\w+) joined", server.log())
-    covered = 0
+    covered = Bitset()
     for peer in reply.peers:
         covered |= wire.set_from_wire(peer.offer.experts[0].held)
     return {
         "peers listed": f"{min(listed)} to {max(listed)}",
         "leases lost": f"{len(joined) - len(set(joined))} by donors that were still there",
-        "experts listed": f"{covered.bit_count()} of {LAYERS * PER_LAYER}",
+        "experts listed": f"{len(covered)} of {LAYERS * PER_LAYER}",
         "calls a second": "{:.0f} Register, {:.0f} Locate".format(*rates),
         "whole list": f"{reply.ByteSize() / 1e3:.0f} KB, asked for {len(times_s)} times",
         "Locate, median": f"{np.median(times_s) * 1e3:.1f} ms",

@@ -21,19 +21,18 @@ from lumabri.cli.shared.options import (
 from lumabri.cli.shared.own_swarm import keep_token
 from lumabri.cli.shared.progress import show_progress
 from lumabri.cli.shared.service import (
-    allow_many_connections,
     export_metrics,
     start_log,
     stop_on_signals,
 )
 from lumabri.engine.run.device import check_device
 from lumabri.errors import BadInput
+from lumabri.machine import allow_many_connections
 from lumabri.peer.compute.budget import Holding
 from lumabri.peer.duties import Donating, Publishing
 from lumabri.peer.node import Node
-from lumabri.rpc.address import DEFAULT_PORT, Address, Scope, resolve, scope
+from lumabri.rpc.address import DEFAULT_PORT, Address, Scope, own_host, resolve, scope
 from lumabri.rpc.credentials import accept_invitations
-from lumabri.rpc.interfaces import own_host
 from lumabri.rpc.server import EVERY_INTERFACE
 from lumabri.settings import Settings
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from lumabri.errors import BadInput, LumabriError
 from lumabri.kernels._ffi import ffi as _ffi
 from lumabri.kernels.answers import KNOWN_ANSWERS
-from lumabri.kernels.cores import usable_cores
+from lumabri.machine import usable_cores
 
 log = logging.getLogger(__name__)
 

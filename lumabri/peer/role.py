@@ -5,6 +5,7 @@ from typing import Protocol
 
 import grpc
 
+from lumabri.bitset import Bitset
 from lumabri.tracker.holdings import Holding, Service
 
 
@@ -27,7 +28,7 @@ class Role(Protocol):
     def holdings(self) -> Sequence[Holding]:
         """What to offer now. A donor that holds nothing yet still says how much room it has."""
 
-    def assign(self, root: bytes, share: int) -> None:
+    def assign(self, root: bytes, share: Bitset) -> None:
         """Take a donor's share of a version. It is repeated with each heartbeat."""
 
     def ready(self) -> bool:

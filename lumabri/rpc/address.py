@@ -7,6 +7,7 @@ import socket
 from typing import NamedTuple
 
 from lumabri.errors import BadInput, Misnamed
+from lumabri.machine import interface_addresses
 
 DEFAULT_PORT = 7300
 
@@ -93,3 +94,15 @@ def _ip(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     if isinstance(ip, ipaddress.IPv4Address):
         return ip
     return None if ip.scope_id else ip.ipv4_mapped or ip
+
+
+def own_host(listen: str) -> str:
+    """The best guess at where others reach a server that listens on `listen`."""
+    if listen not in ("::", "0.0.0.0"):
+        return listen
+    ranked = [
+        (has_default_route, "." in host, scope(host), host)
+        for host, has_default_route in interface_addresses()
+        if scope(host) >= Scope.PRIVATE
+    ]
+    return max(ranked)[-1] if ranked else "127.0.0.1"

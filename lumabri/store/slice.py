@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from lumabri.bitset import Bitset
 from lumabri.errors import BadInput, Unavailable
 from lumabri.limits import KIB
 from lumabri.store.blocks import runs
@@ -33,7 +34,7 @@ class Slice:
                 f"the quota is too small for a piece of {mirror.version.name}; "
                 f"give --donate at least {least_gb + 0.0005:.3f}"
             )
-        self.held = self.begun = 0
+        self.held = self.begun = Bitset()
         self._sweep()
         self.recount()
         self._shed()
@@ -43,10 +44,10 @@ class Slice:
         """How many pieces are sure to fit, whichever they are, besides those held or begun."""
         taken = self.held | self.begun
         free_bytes = max(0, self._budget_bytes - self._cost(taken))
-        missing = [self._costs[piece] for piece in self.pieces.members(~taken)]
+        missing = [self._costs[piece] for piece in self.pieces.every - taken]
         return len(missing) if sum(missing) <= free_bytes else free_bytes // max(missing)
 
-    def size_bytes(self, pieces: int) -> int:
+    def size_bytes(self, pieces: Bitset) -> int:
         """The most that the mirror takes on disk when it holds these pieces."""
         return self._overhead_bytes + self._cost(pieces)
 
@@ -55,13 +56,11 @@ class Slice:
         marks = b"".join(map(self.mirror.present, self.manifest.files))
         held, partial = self.pieces.tally(marks)
         # A damaged piece still takes its space, so it is the one to fetch again.
-        self.held, self.begun = held, (partial | self.begun | self.held) & ~held
+        self.held, self.begun = held, (partial | self.begun | self.held) - held
 
-    def fill(self, pieces: int) -> None:
+    def fill(self, pieces: Bitset) -> None:
         try:
-            self.mirror.fetch(
-                *(e for piece in self.pieces.members(pieces) for e in self._extents[piece])
-            )
+            self.mirror.fetch(*(e for piece in pieces for e in self._extents[piece]))
         finally:
             self.recount()
 
@@ -85,18 +84,18 @@ class Slice:
 
     def _shed(self) -> None:
         """Drop what a lowered quota has no room for."""
-        kept = self.pieces.members(self.held) + self.pieces.members(self.begun)
+        kept = [*self.held, *self.begun]
         excess_bytes = sum(self._costs[piece] for piece in kept) - self._budget_bytes
         while excess_bytes > 0:
             piece = kept.pop()
             for extent in self._extents[piece]:
                 self.mirror.discard(extent)
             excess_bytes -= self._costs[piece]
-        self.held = self.begun = 0
+        self.held = self.begun = Bitset()
         self.recount()
 
-    def _cost(self, pieces: int) -> int:
-        return sum(self._costs[piece] for piece in self.pieces.members(pieces))
+    def _cost(self, pieces: Bitset) -> int:
+        return sum(self._costs[piece] for piece in pieces)
 
 
 def _has_data(path: Path, offset: int, size: int) -> bool:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lumabri.bitset import Bitset
 from lumabri.swarm.peers.listing import Peer
 from lumabri.trust.version import Version
 
@@ -41,23 +42,23 @@ class Census:
 
 def take_census(version: Version, peers: Sequence[Peer]) -> Census:
     members: list[Member] = []
-    piece_claims: list[tuple[int, int]] = []
-    expert_claims: list[tuple[int, int]] = []
+    piece_claims: list[tuple[int, Bitset]] = []
+    expert_claims: list[tuple[int, Bitset]] = []
     for peer in peers:
         files = next((h for h in peer.files if h.version.root == version.root), None)
         experts = next((h for h in peer.experts if h.version.root == version.root), None)
         if files:
             piece_claims.append((files.piece_count, files.held))
         if experts:
-            expert_claims.append((experts.layers.bit_count() * experts.per_layer, experts.held))
+            expert_claims.append((len(experts.layers) * experts.per_layer, experts.held))
         if files or experts:
             members.append(
                 Member(
                     key=peer.key.hex(),
                     addresses=[str(route.address) for route in peer.routes if not route.relayed],
                     relayed=any(route.relayed for route in peer.routes),
-                    pieces=files.held.bit_count() if files else 0,
-                    experts=experts.held.bit_count() if experts else 0,
+                    pieces=len(files.held) if files else 0,
+                    experts=len(experts.held) if experts else 0,
                 )
             )
     return Census(
@@ -71,12 +72,12 @@ def take_census(version: Version, peers: Sequence[Peer]) -> Census:
     )
 
 
-def _coverage(claims: Sequence[tuple[int, int]]) -> Coverage:
+def _coverage(claims: Sequence[tuple[int, Bitset]]) -> Coverage:
     """Each claim is a total and a set. Where totals differ, the commonest is believed."""
     if not claims:
         return Coverage()
     [(total, _)] = Counter(total for total, _ in claims).most_common(1)
-    once = twice = 0
+    once = twice = Bitset()
     for held in (held for claimed_total, held in claims if claimed_total == total):
         once, twice = once | held, twice | once & held
-    return Coverage(total, once.bit_count(), twice.bit_count())
+    return Coverage(total, len(once), len(twice))

@@ -11,6 +11,7 @@ from lumabri import kernels
 from lumabri.engine.fingerprint import Mismatch, check_fingerprint, fingerprint_of, required
 from lumabri.engine.pack import Pack, is_expert_file, is_pack
 from lumabri.errors import LumabriError, Unavailable
+from lumabri.machine import spare_ram_bytes
 from lumabri.rpc import tls
 from lumabri.rpc.address import resolve
 from lumabri.rpc.credentials import accept_invitations
@@ -21,7 +22,6 @@ from lumabri.settings import Settings
 from lumabri.store.mirror import Mirror
 from lumabri.store.source import Extent
 from lumabri.swarm.census import take_census
-from lumabri.swarm.memory import spare_ram_bytes
 from lumabri.swarm.peers.directory import Directory
 from lumabri.swarm.peers.listing import Peer
 from lumabri.swarm.peers.permits import Permits

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lumabri.bitset import to_grid
+from lumabri.bitset import Bitset
 from lumabri.swarm.peers.replica import Replica, Status
 from lumabri.swarm.peers.table import ReplicaTable
 from lumabri.swarm.spans.plan import Leg, Route
@@ -51,5 +51,5 @@ def _layer(table: ReplicaTable, layer: int) -> LayerView:
     replicas = np.zeros(count, np.int32)
     for replica, experts in table.holders(layer):
         if replica.status in _USABLE:
-            replicas += to_grid(experts, (1, count))[0]
+            replicas += Bitset.from_bits(experts).mask(count)
     return LayerView(layer, count, int(np.count_nonzero(replicas)), int(replicas.min()))

@@ -1,13 +1,10 @@
-"""What a peer holds, as values. tracker.proto says what each field means.
-
-A set of pieces, experts or layers is an `int` whose bit `i` says whether `i` is a member, so
-union is `|`, and size is `bit_count()`.
-"""
+"""What a peer holds, as values. tracker.proto says what each field means."""
 
 import enum
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from lumabri.bitset import Bitset
 from lumabri.trust.version import Version
 
 
@@ -23,9 +20,9 @@ class FileHolding:
     version: Version
     piece_count: int
     piece_bytes: int
-    held: int
+    held: Bitset
     quota_bytes: int = 0
-    claimed: int = 0
+    claimed: Bitset = Bitset()
 
     @property
     def is_donor(self) -> bool:
@@ -37,30 +34,29 @@ class ExpertHolding:
     """Expert `e` of layer `l` is the member `l * per_layer + e`."""
 
     version: Version
-    layers: int
+    layers: Bitset
     per_layer: int
-    held: int
+    held: Bitset
     fingerprint: Mapping[str, str] = field(default_factory=dict)
     capacity: int = 0
-    claimed: int = 0
-    allowed: int = 0
+    claimed: Bitset = Bitset()
+    allowed: Bitset = Bitset()
     streamed: bool = False
-    whole_layers: int = 0
+    whole_layers: Bitset = Bitset()
 
     @property
     def is_donor(self) -> bool:
         return self.capacity > 0
 
     @property
-    def every_expert(self) -> int:
-        whole = (1 << self.per_layer) - 1
-        layers = range(self.layers.bit_length())
-        return sum(whole << layer * self.per_layer for layer in layers if self.layers >> layer & 1)
+    def every_expert(self) -> Bitset:
+        whole = Bitset.below(self.per_layer)
+        return Bitset().union(*(whole.shifted(layer * self.per_layer) for layer in self.layers))
 
-    def by_layer(self, layers: Iterable[int]) -> dict[int, int]:
+    def by_layer(self, layers: Iterable[int]) -> dict[int, Bitset]:
         """The set of experts held, numbered from 0, in each of `layers` that has any."""
-        whole = (1 << self.per_layer) - 1
-        return {i: held for i in layers if (held := self.held >> i * self.per_layer & whole)}
+        held = {i: self.held.window(i * self.per_layer, self.per_layer) for i in layers}
+        return {layer: experts for layer, experts in held.items() if experts}
 
 
 Holding = FileHolding | ExpertHolding

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from lumabri import limits
+from lumabri.bitset import Bitset
 from lumabri.rpc.status import Overloaded
 from lumabri.tracker.holdings import Offer
 from lumabri.tracker.wire import offer_to_wire
@@ -38,9 +39,11 @@ class Lease:
         It is a serialised `LocateReply` with this peer alone, so joining several lists them all.
         """
         if (name, relayed) not in self._listed:
-            files = (replace(h, claimed=0) for h in self.offer.files if h.version.name == name)
+            files = (
+                replace(h, claimed=Bitset()) for h in self.offer.files if h.version.name == name
+            )
             experts = (h for h in self.offer.experts if h.version.name == name)
-            experts = (replace(holding, claimed=0, allowed=0) for holding in experts)
+            experts = (replace(holding, claimed=Bitset(), allowed=Bitset()) for holding in experts)
             offer = replace(self.offer, files=tuple(files), experts=tuple(experts))
             peer = tracker_pb2.Peer(key=self.key, offer=offer_to_wire(offer), relayed=relayed)
             self._listed[name, relayed] = tracker_pb2.LocateReply(peers=[peer]).SerializeToString()

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from lumabri.bitset import Grid, set_of, to_grid
+from lumabri.bitset import Bitset
 from lumabri.limits import MIB
 from lumabri.tracker.holdings import FileHolding
 
@@ -12,7 +12,7 @@ _BATCH_BYTES = 256 * MIB
 _LEAST_BATCHES = 8
 
 
-def assign_pieces(holdings: Mapping[bytes, FileHolding]) -> dict[bytes, int]:
+def assign_pieces(holdings: Mapping[bytes, FileHolding]) -> dict[bytes, Bitset]:
     """Give each donor of one version a batch to fetch. It keeps all that it holds.
 
     Batches are small, so that donors who join together each take a part from the origin. A piece
@@ -22,39 +22,36 @@ def assign_pieces(holdings: Mapping[bytes, FileHolding]) -> dict[bytes, int]:
     if not donors:
         return {}
     count = next(iter(donors.values())).piece_count
-    available = donated = under_way = 0
+    available = donated = under_way = Bitset()
     for holding in holdings.values():
         available |= holding.held
-        donated |= holding.held if holding.quota_bytes else 0
+        if holding.is_donor:
+            donated |= holding.held
 
     shares = {}
     replicas = np.zeros(count, np.int32)
     for key, holding in holdings.items():
-        share = 0
+        share = Bitset()
         if key in donors:
-            share = shares[key] = (
-                holding.claimed & available & ~holding.held if _room(holding) else 0
-            )
+            if _room(holding):
+                share = (holding.claimed & available) - holding.held
+            shares[key] = share
             under_way |= share
-        replicas += _flags(holding.held | share, count)
+        replicas += (holding.held | share).mask(count)
 
     for key, donor in donors.items():
-        offered = available & ~donor.held & ~(under_way & ~donated)
-        if shares[key] or not offered or not (room := _room(donor)):
+        offered = available - donor.held - (under_way - donated)
+        room = _room(donor)
+        if shares[key] or not offered or not room:
             continue
         batch = min(room, -(-count // _LEAST_BATCHES), -(-_BATCH_BYTES // donor.piece_bytes))
-        candidates = np.flatnonzero(_flags(offered, count))
+        candidates = np.flatnonzero(offered.mask(count))
         rarest = candidates[np.argsort(replicas[candidates], kind="stable")[:batch]]
         replicas[rarest] += 1
-        shares[key] = set_of(rarest.tolist())
+        shares[key] = Bitset(rarest.tolist())
         under_way |= shares[key]
     return shares
 
 
 def _room(donor: FileHolding) -> int:
-    return max(0, donor.quota_bytes // donor.piece_bytes - donor.held.bit_count())
-
-
-def _flags(pieces: int, count: int) -> Grid:
-    """Another holder may have stated a larger count."""
-    return to_grid(pieces & (1 << count) - 1, (1, count)).ravel()
+    return max(0, donor.quota_bytes // donor.piece_bytes - len(donor.held))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from lumabri.bitset import Counts, lowest, to_grid
+from lumabri.bitset import Bitset, Counts
 from lumabri.tracker.holdings import ExpertHolding
 
 _Shape = tuple[int, int]
@@ -13,7 +13,7 @@ _Shape = tuple[int, int]
 
 def assign_experts(
     holdings: Mapping[bytes, ExpertHolding], *, settled: bool = True
-) -> dict[bytes, int]:
+) -> dict[bytes, Bitset]:
     """The share of each donor among `holdings`, which are all of one model.
 
     A donor keeps what it has claimed, and fills its room with the least replicated experts. It
@@ -28,17 +28,19 @@ class Placement:
 
     def __init__(self, model: ExpertHolding) -> None:
         self._every = model.every_expert
-        self._shape = (model.layers.bit_length(), model.per_layer)
+        self._shape = (model.layers.end, model.per_layer)
         self._replicas = Counts()
         self._donors: dict[bytes, ExpertHolding] = {}
-        self._shares: dict[bytes, int] = {}
+        self._shares: dict[bytes, Bitset] = {}
 
-    def update(self, news: Mapping[bytes, ExpertHolding | None], settled: bool) -> dict[bytes, int]:
+    def update(
+        self, news: Mapping[bytes, ExpertHolding | None], settled: bool
+    ) -> dict[bytes, Bitset]:
         """The shares of the donors in `news`, and of others that must move. `None` has left."""
         donors = {key: holding for key, holding in news.items() if holding and holding.is_donor}
         for key, holding in news.items():
             self._donors.pop(key, None)
-            self._give(key, self._kept(holding) if holding else 0)
+            self._give(key, self._kept(holding) if holding else Bitset())
             if not holding:
                 del self._shares[key]
         self._donors |= donors
@@ -47,8 +49,8 @@ class Placement:
         moved = self._cover() if settled else []
         return {key: self._shares[key] for key in (*donors, *moved)}
 
-    def _give(self, key: bytes, share: int) -> None:
-        old, self._shares[key] = self._shares.get(key, 0), share
+    def _give(self, key: bytes, share: Bitset) -> None:
+        old, self._shares[key] = self._shares.get(key, Bitset()), share
         # A peer with every expert, such as the origin, is a backstop that often reads from disk.
         # Leaving it out changes no expert's rank, and has the donors cover the model themselves.
         if old != self._every:
@@ -56,37 +58,38 @@ class Placement:
         if share != self._every:
             self._replicas.add(share)
 
-    def _allowed(self, donor: ExpertHolding) -> int:
+    def _allowed(self, donor: ExpertHolding) -> Bitset:
         return donor.allowed & self._every if donor.allowed else self._every
 
-    def _kept(self, holding: ExpertHolding) -> int:
+    def _kept(self, holding: ExpertHolding) -> Bitset:
         """What a peer holds already. A donor that comes back with less room keeps the first."""
         if not holding.is_donor:
             return (holding.held | holding.claimed) & self._every
-        return lowest(holding.claimed & self._allowed(holding), holding.capacity)
+        return (holding.claimed & self._allowed(holding)).lowest(holding.capacity)
 
     def _fill(self, key: bytes) -> None:
         donor, share = self._donors[key], self._shares[key]
-        if (room := donor.capacity - share.bit_count()) and (free := self._allowed(donor) ^ share):
+        room = donor.capacity - len(share)
+        if room and (free := self._allowed(donor) - share):
             scarcer, ties = self._replicas.rarest(free, room)
-            share, room = share | scarcer, room - scarcer.bit_count()
+            share, room = share | scarcer, room - len(scarcer)
             self._give(key, share | _whole_layers_first(ties, share, room, self._shape))
 
     def _cover(self) -> list[bytes]:
         """Trade spare copies for experts that nobody has, and return the donors that did."""
         moved = []
-        uncovered, spare = self._every ^ self._replicas.present(), self._replicas.repeated()
+        uncovered, spare = self._every - self._replicas.present(), self._replicas.repeated()
         for key in _in_turn(self._donors) if uncovered and spare else ():
             share = self._shares[key]
             wanted = uncovered & self._allowed(self._donors[key])
             if wanted and share != self._every and (spared := share & spare):
-                count = min(wanted.bit_count(), spared.bit_count())
-                keeps = share.bit_count() - count
+                count = min(len(wanted), len(spared))
+                keeps = len(share) - count
                 scarcer, ties = self._replicas.rarest(share, keeps)
-                share = scarcer | lowest(ties, keeps - scarcer.bit_count())
+                share = scarcer | ties.lowest(keeps - len(scarcer))
                 taken = _whole_layers_first(wanted, share, count, self._shape)
                 self._give(key, share | taken)
-                uncovered, spare = uncovered ^ taken, self._replicas.repeated()
+                uncovered, spare = uncovered - taken, self._replicas.repeated()
                 moved.append(key)
         return moved
 
@@ -96,9 +99,9 @@ def _in_turn(donors: Mapping[bytes, ExpertHolding]) -> list[bytes]:
     return sorted(donors, key=lambda key: (-donors[key].capacity, key))
 
 
-def _whole_layers_first(choices: int, held: int, count: int, shape: _Shape) -> int:
+def _whole_layers_first(choices: Bitset, held: Bitset, count: int, shape: _Shape) -> Bitset:
     """Up to `count` equally needed experts, chosen so that a donor's layers are few, in a row."""
-    taken, per_layer = 0, shape[1]
+    taken, per_layer = Bitset(), shape[1]
     sizes, held_sizes = _layer_sizes(choices, shape), _layer_sizes(held, shape)
     mine, whole = held_sizes > 0, sizes + held_sizes == per_layer
     while count and sizes.any():
@@ -110,17 +113,17 @@ def _whole_layers_first(choices: int, held: int, count: int, shape: _Shape) -> i
             # A remainder goes where a layer is split already, rather than split another.
             ranks = [sizes > 0, mine, ~whole, beside_mine]
         layer = int(np.lexsort((-np.arange(len(sizes)), *reversed(ranks)))[-1])
-        experts = lowest(choices >> layer * per_layer & (1 << per_layer) - 1, count)
-        taken |= experts << layer * per_layer
+        experts = choices.window(layer * per_layer, per_layer).lowest(count)
+        taken |= experts.shifted(layer * per_layer)
         mine[layer], sizes[layer] = True, 0
-        count -= experts.bit_count()
+        count -= len(experts)
     return taken
 
 
-def _layer_sizes(experts: int, shape: _Shape) -> NDArray[np.int64]:
+def _layer_sizes(experts: Bitset, shape: _Shape) -> NDArray[np.int64]:
     if not experts:
         return np.zeros(shape[0], np.int64)
-    packed = np.packbits(to_grid(experts, shape), axis=1)
+    packed = np.packbits(experts.mask(shape[0] * shape[1]).reshape(shape), axis=1)
     sizes: NDArray[np.int64] = np.bitwise_count(packed).sum(axis=1, dtype=np.int64)
     return sizes
 

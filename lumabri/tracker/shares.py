@@ -6,12 +6,13 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
+from lumabri.bitset import Bitset
 from lumabri.tracker.holdings import ExpertHolding, FileHolding, Offer
 from lumabri.tracker.leases import Lease, Leases
 
 H = TypeVar("H", FileHolding, ExpertHolding)
 
-Policy = Callable[[Mapping[bytes, H | None], bool], dict[bytes, int]]
+Policy = Callable[[Mapping[bytes, H | None], bool], dict[bytes, Bitset]]
 """One model's. It is told which peers have changed or left, and whether the tracker is settled.
 
 It returns the shares of the donors among them, and of any others that have new ones.
@@ -37,7 +38,7 @@ class _Plan(Generic[H]):
     policy: Policy[H] | None = None
     revision: int = 0
     settled: bool = False
-    shares: dict[bytes, int] = field(default_factory=dict)
+    shares: dict[bytes, Bitset] = field(default_factory=dict)
     budget: _Budget = field(default_factory=_Budget)
     running: threading.Lock = field(default_factory=threading.Lock)
 
@@ -58,7 +59,7 @@ class Shares(Generic[H]):
         self._plans: dict[Hashable, _Plan[H]] = {}
         self._budgets: dict[str, _Budget] = {}  # by source
 
-    def share(self, key: bytes, holding: H, settled: bool) -> int | None:
+    def share(self, key: bytes, holding: H, settled: bool) -> Bitset | None:
         """The donor's share, or `None` until the policy has had its turn.
 
         The tracker is `settled` once every peer has had the time to register with it.
@@ -113,11 +114,11 @@ class Shares(Generic[H]):
         return {_cut(held): held for held in holdings}.get(cut)
 
 
-def afresh(assign: Callable[[Mapping[bytes, H]], dict[bytes, int]]) -> Policy[H]:
+def afresh(assign: Callable[[Mapping[bytes, H]], dict[bytes, Bitset]]) -> Policy[H]:
     """A policy that gives `assign` all the holdings each time, with the last shares as claims."""
     known: dict[bytes, H | None] = {}
 
-    def policy(news: Mapping[bytes, H | None], settled: bool) -> dict[bytes, int]:
+    def policy(news: Mapping[bytes, H | None], settled: bool) -> dict[bytes, Bitset]:
         nonlocal known
         holdings = {key: held for key, held in {**known, **news}.items() if held}
         shares = assign(holdings)
@@ -127,7 +128,7 @@ def afresh(assign: Callable[[Mapping[bytes, H]], dict[bytes, int]]) -> Policy[H]
     return policy
 
 
-def _claiming(holding: H | None, share: int | None) -> H | None:
+def _claiming(holding: H | None, share: Bitset | None) -> H | None:
     """A donor may not have heard of its last share yet."""
     if holding and holding.is_donor and share is not None:
         return replace(holding, claimed=share)

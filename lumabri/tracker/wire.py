@@ -4,6 +4,7 @@ import functools
 import zlib
 
 from lumabri import limits
+from lumabri.bitset import Bitset
 from lumabri.errors import BadInput
 from lumabri.tracker.holdings import ExpertHolding, FileHolding, Offer, Service
 from lumabri.trust.version import Version
@@ -15,12 +16,12 @@ _LONGEST_IP = len("ffff:ffff:ffff:ffff:ffff:ffff:255.255.255.255")
 _is_genuine = functools.lru_cache(limits.MAX_MODELS)(Version.is_genuine)
 
 
-def set_to_wire(members: int) -> bytes:
-    size = (members.bit_length() + 7) // 8
-    return zlib.compress(members.to_bytes(size, "little")) if members else b""
+def set_to_wire(members: Bitset) -> bytes:
+    size = (members.end + 7) // 8
+    return zlib.compress(members.bits.to_bytes(size, "little")) if members else b""
 
 
-def set_from_wire(data: bytes, size: int = limits.MAX_SET_MEMBERS) -> int:
+def set_from_wire(data: bytes, size: int = limits.MAX_SET_MEMBERS) -> Bitset:
     """Read a set whose members are all below `size`."""
     inflater = zlib.decompressobj()
     try:
@@ -29,7 +30,7 @@ def set_from_wire(data: bytes, size: int = limits.MAX_SET_MEMBERS) -> int:
         raise BadInput("a set is not a zlib stream; see tracker.proto") from None
     if data and (not inflater.eof or inflater.unused_data or members >> size):
         raise BadInput(f"a set is cut short, or has members past {size}; see tracker.proto")
-    return members
+    return Bitset.from_bits(members)
 
 
 def version_to_wire(version: Version) -> pb.ModelVersion:
@@ -61,7 +62,7 @@ def offer_from_wire(message: pb.Offer) -> Offer:
         raise BadInput(f"an offer has over {limits.MAX_HOLDINGS_PER_PEER} holdings; offer fewer")
     # Sets are compressed, so the size that counts is the one that they could inflate to.
     members = sum(2 * holding.piece_count for holding in message.files) + sum(
-        3 * holding.per_layer * set_from_wire(holding.layers, limits.MAX_LAYERS).bit_length()
+        3 * holding.per_layer * set_from_wire(holding.layers, limits.MAX_LAYERS).end
         for holding in message.experts
     )
     if members // 8 > limits.MAX_OFFER_BYTES:
@@ -119,7 +120,7 @@ def _experts_to_wire(holding: ExpertHolding) -> pb.ExpertHolding:
 
 def _experts_from_wire(message: pb.ExpertHolding) -> ExpertHolding:
     layers = set_from_wire(message.layers, limits.MAX_LAYERS)
-    count = layers.bit_length() * message.per_layer
+    count = layers.end * message.per_layer
     if not 0 < count <= limits.MAX_SET_MEMBERS or message.per_layer > limits.MAX_EXPERTS_PER_LAYER:
         raise BadInput(f"a model must have from 1 to {limits.MAX_SET_MEMBERS} experts")
     fingerprint = dict(message.fingerprint)

@@ -12,6 +12,7 @@ import pytest
 from google.protobuf.message import DecodeError
 
 from lumabri import kernels
+from lumabri.bitset import Bitset
 from lumabri.engine.run.experts import LocalExperts
 from lumabri.engine.run.layers import LocalLayers
 from lumabri.engine.seams import ExpertCall, Feed
@@ -88,7 +89,7 @@ def transcript(method, requests):
 
 
 def every_expert(pack):
-    return dict.fromkeys(pack.experts.layers, (1 << pack.experts.count) - 1)
+    return dict.fromkeys(pack.experts.layers, Bitset.below(pack.experts.count))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ from lumabri import kernels
 from lumabri.errors import BadInput, LumabriError
 from lumabri.kernels import Format, Matrix, library
 from lumabri.kernels.answers import KNOWN_ANSWERS
-from lumabri.kernels.cores import usable_cores
 from lumabri.kernels.tiles import tile
 
 X = np.random.default_rng(0).standard_normal((200, 200), np.float32)
@@ -63,19 +62,3 @@ def test_threads_and_concurrent_callers_change_nothing():
         kernels.configure(threads=threads)
         with ThreadPoolExecutor(4) as callers:
             assert set(callers.map(lambda _: matrix(X[:3]).tobytes(), range(500))) == {expected}
-
-
-def test_cores_count_once_and_within_the_quota(tmp_path, monkeypatch):
-    def write(name, text):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
-    assert usable_cores(tmp_path) == 8
-    for cpu in range(8):
-        write(f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list", f"{cpu // 2}")
-    assert usable_cores(tmp_path) == 4
-    write("proc/self/cgroup", "0::/slice/service\n")
-    write("sys/fs/cgroup/slice/service/cpu.max", "max 100000\n")
-    write("sys/fs/cgroup/slice/cpu.max", "250000 100000\n")
-    assert usable_cores(tmp_path) == 2

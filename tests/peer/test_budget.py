@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from lumabri.bitset import Bitset
 from lumabri.engine.pack.layout import ExpertLayout
 from lumabri.errors import BadInput
 from lumabri.peer.compute.budget import Holding, Room, affordable, budget, dense_costs
@@ -31,11 +32,11 @@ def test_capacity_follows_the_flags_and_ram_is_never_overdrawn(holding, room, ca
 
 
 def test_layers_and_strides_narrow_what_may_be_held():
-    assert budget(Holding(layers=(1, 3)), LAYOUT, DONOR, {}).allowed == 0xFF00FF00
-    assert budget(Holding(layers=(2,), stride=(4, 1)), LAYOUT, DONOR, {}).allowed == 0x220000
+    assert budget(Holding(layers=(1, 3)), LAYOUT, DONOR, {}).allowed.bits == 0xFF00FF00
+    assert budget(Holding(layers=(2,), stride=(4, 1)), LAYOUT, DONOR, {}).allowed.bits == 0x220000
     thirds = [budget(Holding(stride=(3, n)), LAYOUT, DONOR, {}).allowed for n in range(3)]
-    assert sum(thirds) == 0xFFFFFF00
-    assert {third.bit_count() for third in thirds} == {8}
+    assert Bitset().union(*thirds) == Bitset(range(8, 32))
+    assert {len(third) for third in thirds} == {8}
 
 
 @pytest.mark.parametrize(
@@ -76,5 +77,8 @@ def test_only_the_layers_whose_dense_part_fits_are_run_whole(ram_gb, layers):
         experts=LAYOUT, layer_count=4, dense_extent=lambda i: SimpleNamespace(size=sizes[i])
     )
     room, dense = Room(ram_gb * GB, None), dense_costs(pack)
-    held, limits = dict.fromkeys(LAYOUT.layers, 0xFF), budget(Holding(), LAYOUT, room, dense)
+    held, limits = (
+        dict.fromkeys(LAYOUT.layers, Bitset.below(8)),
+        budget(Holding(), LAYOUT, room, dense),
+    )
     assert list(affordable(held, LAYOUT, room, dense, limits)) == layers

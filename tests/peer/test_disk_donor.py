@@ -1,5 +1,6 @@
 import pytest
 
+from lumabri.bitset import Bitset
 from lumabri.errors import BadInput
 from lumabri.limits import MIB
 from lumabri.peer.files import disk_donor
@@ -35,7 +36,7 @@ def held(node):
 def test_small_donors_share_one_file_between_them(market, tmp_path):
     origin = market.origin()
     donors = [market.donate(7 * MIB, home=f"donor{n}") for n in range(3)]
-    assert all(held(donor).bit_count() >= 6 for donor in donors)
+    assert all(len(held(donor)) >= 6 for donor in donors)
     assert len(origin.role.served) == 16
     assert all(disk_usage(tmp_path / f"donor{n}/donated") <= 7 * MIB for n in range(3))
     origin.close()
@@ -50,23 +51,24 @@ def test_a_restart_resumes_and_a_lowered_quota_is_kept(market, tmp_path):
 
     smaller = market.donate(4 * MIB, home="donor")
     assert disk_usage(tmp_path / "donor/donated") <= 4 * MIB
-    assert held(smaller) == 0b1111
+    assert held(smaller) == Bitset.below(4)
 
 
 def test_what_a_crash_left_unmarked_does_not_break_the_quota(market, tmp_path):
-    first = market.origin(held=0xFF)
+    first = market.origin(held=range(8))
     market.donate(7 * MIB, home="donor").close()
     first.close()
     table = next(tmp_path.glob("donor/donated/v1/*/present"))
     table.write_bytes(table.read_bytes().replace(DURABLE, WRITTEN))
-    market.origin(held=0xFF00)
-    assert held(market.donate(7 * MIB, home="donor")) == 0x3F00
+    market.origin(held=range(8, 16))
+    assert held(market.donate(7 * MIB, home="donor")) == Bitset(range(8, 14))
     assert disk_usage(tmp_path / "donor/donated") <= 7 * MIB
 
 
 def test_a_greedy_assignment_cannot_break_the_quota(market, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "lumabri.tracker.service.assign_pieces", lambda holdings: dict.fromkeys(holdings, 2**99 - 1)
+        "lumabri.tracker.service.assign_pieces",
+        lambda holdings: dict.fromkeys(holdings, Bitset.below(99)),
     )
     market.origin()
     assert held(market.donate(5 * MIB, home="donor"))
@@ -76,15 +78,15 @@ def test_a_greedy_assignment_cannot_break_the_quota(market, tmp_path, monkeypatc
 def test_a_donor_that_never_fetches_its_share_holds_nobody_up(market, monkeypatch):
     monkeypatch.setattr(disk_donor, "_PATIENCE_S", 0.5)
     market.origin()
-    market.origin(held=0, quota_bytes=99 * MIB, claimed=0b1111)
-    assert held(market.donate(99 * MIB)) == 2**16 - 1
+    market.origin(held=(), quota_bytes=99 * MIB, claimed=Bitset.below(4))
+    assert held(market.donate(99 * MIB)) == Bitset.below(16)
 
 
 def test_pieces_that_only_a_liar_offers_hold_nobody_up(market, monkeypatch):
     monkeypatch.setattr(maintainers, "_PATIENCE_S", 0)
-    market.origin(held=0b11, tamper=lambda data: bytes(len(data)))
-    market.origin(held=2**16 - 4)
-    assert held(market.donate(99 * MIB)) == 2**16 - 4
+    market.origin(held=[0, 1], tamper=lambda data: bytes(len(data)))
+    market.origin(held=Bitset(range(2, 16)))
+    assert held(market.donate(99 * MIB)) == Bitset(range(2, 16))
 
 
 def test_a_donor_checks_what_other_donors_send(market, caplog):
@@ -108,7 +110,7 @@ def test_a_donor_follows_a_new_version_within_its_quota(
 
     def followed():
         holding = donor.role.holdings()[0]
-        return holding.version.serial == 2 and holding.held == 2**16 - 1
+        return holding.version.serial == 2 and holding.held == Bitset.below(16)
 
     wait_until(followed)
     assert 1 <= len(second.role.served) <= most_downloads

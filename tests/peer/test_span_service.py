@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from lumabri import limits
+from lumabri.bitset import Bitset
 from lumabri.engine.pack.layout import ExpertLayout
 from lumabri.peer.compute import span_service
 from lumabri.peer.compute.span_service import whole_layers
@@ -64,13 +65,13 @@ def served(pack_dir, tmp_path_factory):
 
 
 def test_the_tracker_lists_its_whole_layers(served):
-    assert served.offer.whole_layers == 0b0110
+    assert served.offer.whole_layers == Bitset([1, 2])
 
 
 def test_layers_without_experts_go_with_their_neighbours():
     pack = SimpleNamespace(layer_count=6, experts=ExpertLayout((2, 4), 2, top_k=1, shape=None))
-    assert whole_layers(pack, {2: 0b11, 4: 0b01}) == 0b000111
-    assert whole_layers(pack, {4: 0b11}) == 0b111000
+    assert whole_layers(pack, {2: Bitset([0, 1]), 4: Bitset([0])}) == Bitset([0, 1, 2])
+    assert whole_layers(pack, {4: Bitset([0, 1])}) == Bitset([3, 4, 5])
 
 
 def test_no_other_stream_can_continue_fork_or_close_a_conversation(served):

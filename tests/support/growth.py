@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
-from lumabri.bitset import set_of
+from lumabri.bitset import Bitset
 from lumabri.engine.fixture import real, write_fixture
 from lumabri.engine.pack import Pack
 from lumabri.engine.packing.plan import Plan
@@ -85,11 +85,11 @@ class Trial(ExitStack):
             "Manifest, KB": len(mirror.manifest.encoded) / 1e3,
             "Fetched for that, MB": tally.read().bytes_fetched / 1e6,
         }
-        return ExpertHolding(mirror.version, set_of(layout.layers), layout.count, 0)
+        return ExpertHolding(mirror.version, Bitset(layout.layers), layout.count, Bitset())
 
     def place_and_locate(self, nothing, capacity):
         """Just enough donors join to cover the model."""
-        count = -(-nothing.every_expert.bit_count() // capacity)
+        count = -(-len(nothing.every_expert) // capacity)
         donors = {SecretKey.generate(): replace(nothing, capacity=capacity) for _ in range(count)}
         address = Address.parse(self.origin.address)
         dialer = Dialer(Settings(self.swarm.new_home()))
@@ -109,9 +109,9 @@ class Trial(ExitStack):
         def covered():
             for key in donors:
                 beat(key)
-            held = 0
+            held = Bitset()
             for peer in locate():
-                held |= peer.experts[0].held if peer.key != self.origin.key else 0
+                held |= peer.experts[0].held if peer.key != self.origin.key else Bitset()
             return held == nothing.every_expert
 
         self.figures["Donors"], started = count, time.perf_counter()

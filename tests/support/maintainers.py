@@ -4,6 +4,7 @@ import itertools
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
+from lumabri.bitset import Bitset
 from lumabri.peer.files.disk_donor import DiskDonor
 from lumabri.peer.files.maintainer import Maintainer
 from lumabri.peer.files.publisher import Publisher
@@ -28,7 +29,7 @@ class Stall:
         self.served = []
         self._folder, self._tamper = folder, tamper or (lambda data: data)
         pieces = Pieces(folder.manifest)
-        held = pieces.every if held is None else held
+        held = pieces.every if held is None else Bitset(held)
         self._holding = FileHolding(version, pieces.count, pieces.size_bytes, held, **claims)
 
     def read(self, extent):

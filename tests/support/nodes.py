@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from lumabri.bitset import Bitset
 from lumabri.peer.node import Node
 from lumabri.rpc.dialer import Dialer
 from lumabri.rpc.invitation import Invitation
@@ -24,8 +25,10 @@ def version(name="tiny", serial=1, key=OPERATOR):
     return Version.sign(key, name, bytes([serial % 256]) * 32, serial)
 
 
-def holding(name="tiny", held=0b1111, **fields):
-    return FileHolding(version(name), piece_count=4, piece_bytes=1 << 20, held=held, **fields)
+def holding(name="tiny", held=range(4), **fields):
+    return FileHolding(
+        version(name), piece_count=4, piece_bytes=1 << 20, held=Bitset(held), **fields
+    )
 
 
 class Shelf(maintainer_pb2_grpc.MaintainerServicer):

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from lumabri.bitset import set_of
+from lumabri.bitset import Bitset
 from lumabri.engine.pack import Pack
 from lumabri.engine.pack.layout import ENDS_FILE
 from lumabri.peer.compute.budget import Holding, Room, affordable, budget, dense_costs
@@ -75,7 +75,7 @@ class _Donor(NamedTuple):
     offer: ExpertHolding
 
     def experts_s(self, size_bytes):
-        resident = min(self.limits.resident / max(self.offer.held.bit_count(), 1), 1)
+        resident = min(self.limits.resident / max(len(self.offer.held), 1), 1)
         return self.machine.read_s(size_bytes, resident)
 
 
@@ -84,8 +84,8 @@ class Simulation:
 
     def __init__(self, pack: Pack):
         self.pack, self.layout, self.donors = pack, pack.experts, {}
-        layers = set_of(self.layout.layers)
-        self._nothing = ExpertHolding(_VERSION, layers, self.layout.count, held=0)
+        layers = Bitset(self.layout.layers)
+        self._nothing = ExpertHolding(_VERSION, layers, self.layout.count, held=Bitset())
         self._dense_bytes = [pack.dense_extent(i).size for i in range(pack.layer_count)]
         self._active_bytes = self.layout.top_k * self.layout.shape.size_bytes
         # Of the embedding, a token reads one row.
@@ -101,15 +101,15 @@ class Simulation:
     @property
     def coverage(self):
         """The share of the experts that some donor holds."""
-        held = 0
+        held = Bitset()
         for donor in self.donors.values():
             held |= donor.offer.held
-        return held.bit_count() / self._nothing.every_expert.bit_count()
+        return len(held) / len(self._nothing.every_expert)
 
     def join(self, machine, holding=_AUTO):
         room = Room(int(machine.ram_bytes), None)
         limits = budget(holding, self.layout, room, dense_costs(self.pack))
-        if limits.capacity < limits.allowed.bit_count():
+        if limits.capacity < len(limits.allowed):
             offer = replace(self._nothing, capacity=limits.capacity, allowed=limits.allowed)
         else:
             offer = replace(self._nothing, held=limits.allowed)
@@ -201,7 +201,7 @@ class Simulation:
     def _call_s(self, table, layer, link, draw):
         """One token's wait for a layer's experts, whose holders work at the same time."""
         layout, shape = self.layout, self.layout.shape
-        needed = set_of(draw.sample(range(layout.count), layout.top_k))
+        needed = Bitset(draw.sample(range(layout.count), layout.top_k)).bits
         holders = (
             Holder(r.listing.key, held, r.pace.predict_s) for r, held in table.holders(layer)
         )

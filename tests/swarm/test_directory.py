@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from lumabri.bitset import Bitset
 from lumabri.errors import Unavailable
 from lumabri.rpc.address import Address
 from lumabri.rpc.status import Denied
@@ -42,9 +43,9 @@ def test_it_follows_peers_as_they_join_change_and_leave(nodes):
     directory.refresh("tiny")
     assert directory.peers("tiny") is listed
 
-    shelf.held = [holding(held=0b1)]
+    shelf.held = [holding(held=[0])]
     shelf.changed()
-    wait_until(lambda: directory.peers("tiny")[0].files[0].held == 0b1)
+    wait_until(lambda: directory.peers("tiny")[0].files[0].held == Bitset([0]))
     peer.close()
     wait_until(lambda: not keys(directory))
 
@@ -57,7 +58,7 @@ def test_losing_one_of_two_trackers_is_harmless(nodes):
     assert keys(directory) == {early.key}
 
     first.close()
-    donor = Shelf(holding(held=0, quota_bytes=4 << 20))
+    donor = Shelf(holding(held=(), quota_bytes=4 << 20))
     late = nodes.peer(first, second, role=donor)
     wait_until(lambda: keys(directory) == {early.key, late.key})
     wait_until(lambda: any(donor.shares))
@@ -105,7 +106,7 @@ def test_a_public_tracker_cannot_steer_us_home(host, dialled):
 
 
 def test_census_counts_replicas_and_passes_over_a_misstated_size():
-    claims = [holding(held=0b0011), holding(held=0b0110), replace(holding(), piece_count=99)]
+    claims = [holding(held=[0, 1]), holding(held=[1, 2]), replace(holding(), piece_count=99)]
     peers = [Peer(bytes([n]) * 32, (), (claim,), ()) for n, claim in enumerate(claims)]
     assert take_census(version(), peers).pieces == Coverage(total=4, held=3, replicated=1)
     assert take_census(version(serial=2), peers).peers == []

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
+from lumabri.bitset import Bitset
 from lumabri.errors import BadInput, Unavailable
 from lumabri.limits import MIB
 from lumabri.rpc.status import Overloaded
@@ -41,8 +42,8 @@ def market(tmp_path, monkeypatch):
 
 
 def test_a_file_is_pieced_together_from_partial_holders(market):
-    stripes = int("00011" * 7, 2) & (1 << 32) - 1
-    nodes = [market.stall(held=held) for held in (stripes, ~stripes & (1 << 32) - 1)]
+    stripes = Bitset.from_bits(int("00011" * 7, 2) & (1 << 32) - 1)
+    nodes = [market.stall(held=held) for held in (stripes, Bitset.below(32) - stripes)]
     assert read_all(market.open()) == market.contents
     assert [len(node.role.served) for node in nodes] == [14, 18]
 
@@ -135,7 +136,7 @@ def test_a_range_resumes_where_a_failing_peer_left_off(market):
 
 
 def test_a_block_that_nobody_has_is_named(market):
-    market.stall(held=0b1011)
+    market.stall(held=[0, 1, 3])
     with pytest.raises(Unavailable, match="no peer can serve MiB 2 of weights of model; start"):
         market.open().read(Extent("weights", 0, 4 * MIB))
 
@@ -217,6 +218,6 @@ def test_maintainers_that_left_are_forgotten_and_liars_last(market):
     for crowd in (range(300), range(300, 600), range(600, 601)):
         listed = tuple(Peer(n.to_bytes(32), (), holding, ()) for n in crowd)
         chooser._directory = SimpleNamespace(peers=lambda _, listed=listed: listed)
-        chooser._take(chooser._holders(1), since=-math.inf)  # all have failed since then
+        chooser._take(chooser._holders(Bitset([0])), since=-math.inf)  # all have failed since then
     assert len(chooser._contacts) < 300
     assert chooser._contacts[liar].lied

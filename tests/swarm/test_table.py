@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from lumabri import kernels, limits
+from lumabri.bitset import Bitset
 from lumabri.errors import Unavailable
 from lumabri.settings import Settings
 from lumabri.swarm.peers.listing import Peer
@@ -33,7 +34,9 @@ def churn(pack_dir, tmp_path):
     """`churn()` lists a new crowd in place of the last, and returns its ids."""
     kernels.configure(None, 1)
     pack, numbers = open_pack(pack_dir), itertools.count()
-    holding = ExpertHolding(replace(version(), root=pack.store.root), 1, pack.experts.count, 1)
+    holding = ExpertHolding(
+        replace(version(), root=pack.store.root), Bitset([0]), pack.experts.count, Bitset([0])
+    )
 
     def churn(keys=None):
         keys = keys or [next(numbers).to_bytes(32) for _ in range(CROWD)]

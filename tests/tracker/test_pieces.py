@@ -1,40 +1,39 @@
 from dataclasses import replace
-from functools import reduce
-from operator import or_
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lumabri.bitset import Bitset
 from lumabri.limits import MIB
 from lumabri.tracker.holdings import FileHolding
 from lumabri.tracker.pieces import assign_pieces
 
 COUNT = 32
-EVERY = (1 << COUNT) - 1
+EVERY = Bitset.below(COUNT)
 
 
-def holding(held=0, room=0, claimed=0):
-    return FileHolding(None, COUNT, MIB, held, room * MIB, claimed)
+def holding(held=(), room=0, claimed=()):
+    return FileHolding(None, COUNT, MIB, Bitset(held), room * MIB, Bitset(claimed))
 
 
 def test_the_rarest_pieces_go_first():
     swarm = {
         b"origin": holding(EVERY),
-        b"a": holding(EVERY & ~0b1100_0000, room=30),
-        b"b": holding(EVERY & ~0b1100_0100, room=29),
+        b"a": holding(EVERY - Bitset([6, 7]), room=30),
+        b"b": holding(EVERY - Bitset([2, 6, 7]), room=29),
         b"new": holding(room=3),
     }
-    assert assign_pieces(swarm) == {b"a": 0, b"b": 0, b"new": 0b1100_0100}
+    assert assign_pieces(swarm) == {b"a": Bitset(), b"b": Bitset(), b"new": Bitset([2, 6, 7])}
 
 
 def test_a_batch_stands_until_it_is_fetched():
-    swarm = {b"origin": holding(EVERY), b"a": holding(0b0100, room=9, claimed=0b1100)}
-    assert assign_pieces(swarm) == {b"a": 0b1000}
+    swarm = {b"origin": holding(EVERY), b"a": holding(Bitset([2]), room=9, claimed=Bitset([2, 3]))}
+    assert assign_pieces(swarm) == {b"a": Bitset([3])}
 
 
 def test_what_nobody_has_is_not_assigned():
-    swarm = {b"a": holding(0b11, room=2), b"b": holding(room=9, claimed=0b1100)}
-    assert assign_pieces(swarm) == {b"a": 0, b"b": 0b11}
+    swarm = {b"a": holding(Bitset([0, 1]), room=2), b"b": holding(room=9, claimed=Bitset([2, 3]))}
+    assert assign_pieces(swarm) == {b"a": Bitset(), b"b": Bitset([0, 1])}
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -44,11 +43,11 @@ def test_at_any_pace_the_origin_sends_each_piece_once_and_donors_fill_up(rooms, 
     from_origin = 0
     while any((shares := assign_pieces({b"origin": holding(EVERY), **donors})).values()):
         donors = {key: replace(donor, claimed=shares[key]) for key, donor in donors.items()}
-        donated = reduce(or_, (donor.held for donor in donors.values()))
-        first_copies = [share & ~donated for share in shares.values()]
-        assert sum(first_copies) == reduce(or_, first_copies)
+        donated = Bitset().union(*(donor.held for donor in donors.values()))
+        first_copies = [share - donated for share in shares.values()]
+        assert sum(map(len, first_copies)) == len(Bitset().union(*first_copies))
         key = chance.choice([key for key in shares if shares[key]])
-        from_origin += (shares[key] & ~donated).bit_count()
+        from_origin += len(shares[key] - donated)
         donors[key] = replace(donors[key], held=donors[key].held | shares[key])
-    assert [d.held.bit_count() for d in donors.values()] == [min(room, COUNT) for room in rooms]
+    assert [len(d.held) for d in donors.values()] == [min(room, COUNT) for room in rooms]
     assert from_origin == min(sum(rooms), COUNT)

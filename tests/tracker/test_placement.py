@@ -4,23 +4,23 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lumabri.bitset import to_grid
+from lumabri.bitset import Bitset
 from lumabri.tracker.holdings import ExpertHolding
 from lumabri.tracker.placement import assign_experts
 from lumabri.trust.version import Version
 
 VERSION = Version("model", bytes(32), 1, bytes(32), b"")
 LAYERS, PER_LAYER = 6, 8
-NOTHING = ExpertHolding(VERSION, (1 << LAYERS) - 1, PER_LAYER, held=0)
+NOTHING = ExpertHolding(VERSION, Bitset.below(LAYERS), PER_LAYER, held=Bitset())
 EVERY = NOTHING.every_expert
 
 
 def layers(*numbers):
-    return sum(0xFF << number * PER_LAYER for number in numbers)
+    return Bitset(number * PER_LAYER + expert for number in numbers for expert in range(PER_LAYER))
 
 
-def donor(capacity, claimed=0, allowed=0):
-    return replace(NOTHING, capacity=capacity, claimed=claimed, allowed=allowed)
+def donor(capacity, claimed=(), allowed=()):
+    return replace(NOTHING, capacity=capacity, claimed=Bitset(claimed), allowed=Bitset(allowed))
 
 
 def fixed(held):
@@ -28,14 +28,14 @@ def fixed(held):
 
 
 def replicas(shares):
-    return sum(to_grid(share, (LAYERS, PER_LAYER)).astype(int) for share in shares.values())
+    return sum(share.mask(LAYERS * PER_LAYER).astype(int) for share in shares.values())
 
 
 def join_in_turn(capacities):
     shares = {}
     for count in range(1, len(capacities) + 1):
         keys = [bytes([n]) for n in range(count)]
-        shares = assign_experts({k: donor(capacities[k[0]], shares.get(k, 0)) for k in keys})
+        shares = assign_experts({k: donor(capacities[k[0]], shares.get(k, ())) for k in keys})
     return shares
 
 
@@ -46,8 +46,8 @@ def test_donors_take_whole_consecutive_layers():
 
 def test_a_remainder_completes_a_split_layer_rather_than_split_another():
     shares = join_in_turn([12, 12])
-    assert shares[b"\0"] == layers(0) | 0x0F << 8
-    assert shares[b"\1"] == layers(2) | 0xF0 << 8
+    assert shares[b"\0"] == layers(0) | Bitset(range(8, 12))
+    assert shares[b"\1"] == layers(2) | Bitset(range(12, 16))
 
 
 def test_a_gap_long_enough_is_preferred_to_an_earlier_one():
@@ -88,15 +88,15 @@ def test_a_donor_that_returns_with_less_room_keeps_what_fits():
 
 
 def test_claims_and_limits_outside_the_model_are_ignored():
-    beyond = 1 << LAYERS * PER_LAYER
+    beyond = [LAYERS * PER_LAYER]
     assert assign_experts({b"a": donor(10**9, beyond), b"b": donor(4, allowed=beyond)}) == {
         b"a": EVERY,
-        b"b": 0,
+        b"b": Bitset(),
     }
 
 
 def test_layers_without_experts_are_skipped():
-    sparse = replace(donor(16), layers=0b101010)
+    sparse = replace(donor(16), layers=Bitset([1, 3, 5]))
     assert assign_experts({b"a": sparse}) == {b"a": layers(1, 3)}
 
 
@@ -104,30 +104,27 @@ def test_layers_without_experts_are_skipped():
 @given(st.lists(st.integers(1, 47), min_size=1, max_size=8))
 def test_joining_fills_every_donor_evenly_and_moves_nobody(capacities):
     before, shares = join_in_turn(capacities[:-1]), join_in_turn(capacities)
-    assert [shares[bytes([n])].bit_count() for n in range(len(capacities))] == capacities
+    assert [len(shares[bytes([n])]) for n in range(len(capacities))] == capacities
     assert before.items() <= shares.items()
     assert np.ptp(replicas(shares)) <= 1
 
 
-sets = st.integers(0, EVERY)
+sets = st.integers(0, EVERY.bits).map(Bitset.from_bits)
 
 
 @settings(derandomize=True, deadline=None, max_examples=100)
-@given(st.lists(st.tuples(st.integers(1, 47), sets, sets | st.just(0)), min_size=1, max_size=6))
+@given(st.lists(st.tuples(st.integers(1, 47), sets, sets | st.just(())), min_size=1, max_size=6))
 def test_any_swarm_gets_shares_within_its_limits_and_loses_no_coverage(pledges):
     swarm = {bytes([n]): donor(*pledge) for n, pledge in enumerate(pledges)}
     unrepaired, shares = assign_experts(swarm, settled=False), assign_experts(swarm)
     for key, holding in swarm.items():
         allowed = holding.allowed or EVERY
-        assert not shares[key] & ~allowed
-        assert shares[key].bit_count() == min(holding.capacity, allowed.bit_count())
+        assert shares[key] <= allowed
+        assert len(shares[key]) == min(holding.capacity, len(allowed))
     assert ((replicas(shares) > 0) >= (replicas(unrepaired) > 0)).all()
 
 
 def test_a_model_of_82_000_experts_is_covered_by_2_000_donors():
-    model = replace(NOTHING, layers=(1 << 92) - 1, per_layer=896)
+    model = replace(NOTHING, layers=Bitset.below(92), per_layer=896)
     shares = assign_experts({n.to_bytes(2): replace(model, capacity=42) for n in range(2000)})
-    union = 0
-    for share in shares.values():
-        union |= share
-    assert union == model.every_expert
+    assert Bitset().union(*shares.values()) == model.every_expert

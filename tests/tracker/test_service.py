@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from lumabri import limits
+from lumabri.bitset import Bitset
 from lumabri.errors import BadInput
 from lumabri.rpc.status import Denied, Overloaded, calling
 from lumabri.tracker import service, wire
@@ -121,7 +122,9 @@ def test_a_follower_of_partial_replies_agrees_with_the_whole_list(nodes, monkeyp
     for _ in range(30):
         for peer in rng.choices(peers, k=rng.choice([1, 2, 3, 12])):
             names = rng.sample(["tiny", "other"], rng.randrange(3))
-            register(link, peer, Offer(files=tuple(holding(n, rng.randrange(16)) for n in names)))
+            register(
+                link, peer, Offer(files=tuple(holding(n, range(rng.randrange(5))) for n in names))
+            )
         directory.refresh("tiny")
         listed = {p.key: wire.offer_from_wire(p.offer).files for p in locate(link).peers}
         assert {peer.key: peer.files for peer in directory.peers("tiny")} == listed
@@ -137,12 +140,14 @@ def test_one_name_under_two_keys_is_two_models_in_order_of_arrival(link):
 
 def test_donors_get_disjoint_shares_and_a_liar_is_planned_apart(link):
     def share(**fields):
-        donor = ExpertHolding(version(), **{"layers": 0b11, "per_layer": 4, "held": 0} | fields)
+        donor = ExpertHolding(
+            version(), **{"layers": Bitset.below(2), "per_layer": 4, "held": Bitset()} | fields
+        )
         [assignment] = register(link, SecretKey.generate(), Offer(experts=(donor,))).experts
         return wire.set_from_wire(assignment.share)
 
     share(per_layer=1, capacity=2)
-    assert {share(capacity=4), share(capacity=4)} == {0x0F, 0xF0}
+    assert {share(capacity=4), share(capacity=4)} == {Bitset(range(4)), Bitset(range(4, 8))}
 
 
 def _offer(**fields):
@@ -152,7 +157,9 @@ def _offer(**fields):
 
 
 def _experts(count=1, **fields):
-    experts = ExpertHolding(version(), **{"layers": 1, "per_layer": 4, "held": 0} | fields)
+    experts = ExpertHolding(
+        version(), **{"layers": Bitset([0]), "per_layer": 4, "held": Bitset()} | fields
+    )
     return Offer(experts=(experts,) * count)
 
 
@@ -168,7 +175,7 @@ BAD_OFFERS = {
     "at most 524288": _offer(piece_count=limits.MAX_SET_MEMBERS + 1),
     "impossible address": Offer(ports={Service.EXECUTOR: 65536}),
     "from 1 to": _experts(per_layer=0),
-    "inflates": _experts(16, layers=1 << 100, per_layer=4096),
+    "inflates": _experts(16, layers=Bitset([100]), per_layer=4096),
     "fingerprint": _experts(fingerprint={"isa": "x" * 5000}),
 }
 
@@ -210,7 +217,9 @@ def test_limits_on_leases(nodes, monkeypatch, limit, words, others_get_in):
 
 def test_one_source_cannot_fill_the_listing(nodes):
     tracker, members = nodes.tracker(), limits.MAX_SET_MEMBERS
-    bulky = replace(holding(held=random.Random(0).getrandbits(members)), piece_count=members)
+    bulky = replace(
+        holding(), held=Bitset.from_bits(random.Random(0).getrandbits(members)), piece_count=members
+    )
     greedy = nodes.link(tracker)
     with pytest.raises(Overloaded, match="bytes of offers from one"), calling("tracker"):  # noqa: PT012
         for _ in range(limits.MAX_PEERS_PER_SOURCE):

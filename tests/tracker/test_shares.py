@@ -8,14 +8,14 @@ from dataclasses import replace
 import pytest
 
 from lumabri import limits
-from lumabri.bitset import Counts
+from lumabri.bitset import Bitset, Counts
 from lumabri.tracker import shares
 from lumabri.tracker.holdings import ExpertHolding, Offer
 from lumabri.tracker.leases import Lease, Leases
 from lumabri.tracker.placement import Placement, assign_experts
 from tests.support.nodes import holding, version
 
-MODEL = ExpertHolding(version(), layers=0b10111, per_layer=5, held=0)
+MODEL = ExpertHolding(version(), layers=Bitset([0, 1, 2, 4]), per_layer=5, held=Bitset())
 
 
 @pytest.mark.parametrize("shared", ["model", "source"])
@@ -31,7 +31,7 @@ def test_policies_run_on_every_change_until_they_have_spent_a_part_of_a_core(mon
 
     def policy(holdings, settled):
         clock.cpu_s += 0.015
-        return dict.fromkeys(holdings, 1)
+        return dict.fromkeys(holdings, Bitset([0]))
 
     monkeypatch.setattr(shares, "time", clock := Clock())
     leases = Leases()
@@ -56,7 +56,7 @@ def test_a_plan_is_forgotten_when_its_last_donor_goes(later):
             policies.add(self)
 
         def __call__(self, holdings, settled):
-            return dict.fromkeys(holdings, 1)
+            return dict.fromkeys(holdings, Bitset([0]))
 
     leases, donor, policies = Leases(), holding(quota_bytes=1), weakref.WeakSet()
     planner = shares.Shares(leases, lambda offer: offer.files, Policy)
@@ -75,7 +75,7 @@ def test_a_slow_policy_holds_up_only_the_donor_that_runs_it():
     def policy(holdings, settled):
         started.set()
         assert released.wait(120)
-        return dict.fromkeys(holdings, 1)
+        return dict.fromkeys(holdings, Bitset([0]))
 
     leases, donor = Leases(), holding(quota_bytes=1)
     for key in (b"first", b"second"):
@@ -87,7 +87,7 @@ def test_a_slow_policy_holds_up_only_the_donor_that_runs_it():
         assert planner.share(b"second", donor, settled=True) is None
         planner.prune()
         released.set()
-    assert first.result() == planner.share(b"second", donor, settled=True) == 1
+    assert first.result() == planner.share(b"second", donor, settled=True) == Bitset([0])
 
 
 def test_a_donor_that_joins_a_large_swarm_costs_no_more_than_in_a_small_one(monkeypatch):
@@ -103,7 +103,7 @@ def test_a_donor_that_joins_a_large_swarm_costs_no_more_than_in_a_small_one(monk
     planner = shares.Shares(leases, experts_of, lambda model: Placement(model).update)
     for number in range(100):
         leases.take(Lease(key := bytes([number]), str(number), Offer(experts=(donor,)), 0, 999))
-        assert planner.share(key, donor, settled=True).bit_count() == 3
+        assert len(planner.share(key, donor, settled=True)) == 3
     assert len(looked_at) == 100
     assert len(counted) <= 200
 
@@ -121,9 +121,11 @@ def test_following_the_changes_gives_the_same_shares_as_placing_all(monkeypatch,
         for key in rng.choices(keys, k=rng.choice([1, 1, 2, 3, 12])):
             peer = replace(
                 MODEL,
-                held=rng.choice([0, rng.getrandbits(25), MODEL.every_expert]),
-                claimed=rng.choice([0, rng.getrandbits(25)]),
-                allowed=rng.choice([0, 0, rng.getrandbits(25)]),
+                held=rng.choice(
+                    [Bitset(), Bitset.from_bits(rng.getrandbits(25)), MODEL.every_expert]
+                ),
+                claimed=rng.choice([Bitset(), Bitset.from_bits(rng.getrandbits(25))]),
+                allowed=rng.choice([Bitset(), Bitset(), Bitset.from_bits(rng.getrandbits(25))]),
                 capacity=rng.choice([0, 2, 5, 7, 30]),
             )
             offered[key] = rng.choice([(), (peer,), (peer,)])

@@ -1,7 +1,6 @@
-"""What a long-running server owes its operator: a log, metrics, room and a clean stop."""
+"""What a long-running server owes its operator: a log, metrics and a clean stop."""
 
 import logging
-import resource
 import signal
 import sys
 from types import FrameType
@@ -40,12 +39,6 @@ def stop_on_signals() -> None:
 
     for each in _STOP_SIGNALS:
         signal.signal(each, stop)
-
-
-def allow_many_connections() -> None:
-    """Each is a descriptor, and a shell's usual allowance of 1,024 is far below our own limits."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def export_metrics(where: str) -> Address:

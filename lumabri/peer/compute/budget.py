@@ -11,13 +11,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from lumabri.bitset import to_set
+from lumabri.bitset import Bitset
 from lumabri.engine.pack import Pack
 from lumabri.engine.pack.layout import ExpertLayout
 from lumabri.engine.run.device import spare_vram_bytes
 from lumabri.errors import BadInput
+from lumabri.machine import spare_ram_bytes
 from lumabri.settings import Settings
-from lumabri.swarm.memory import spare_ram_bytes
 
 _DENSE_SHARE = 0.75  # of RAM, at most; the rest keeps experts flowing from disk
 
@@ -44,7 +44,7 @@ class Room(NamedTuple):
 
 
 class Budget(NamedTuple):
-    allowed: int  # the set of experts that it may hold
+    allowed: Bitset  # the set of experts that it may hold
     capacity: int  # how many of those; if fewer than all, the tracker chooses which
     resident: int  # how many fit in RAM; those beyond it and VRAM are read from disk as needed
 
@@ -52,8 +52,8 @@ class Budget(NamedTuple):
 def budget(holding: Holding, layout: ExpertLayout, room: Room, dense: Mapping[int, int]) -> Budget:
     """`dense` has the bytes that each layer needs beyond its experts, if it is run whole."""
     allowed = _allowed(holding, layout)
-    size_bytes, whole = layout.shape.size_bytes, (1 << layout.count) - 1
-    costs = (size for i, size in dense.items() if allowed >> i * layout.count & whole == whole)
+    size_bytes, count = layout.shape.size_bytes, layout.count
+    costs = (size for i, size in dense.items() if len(allowed.window(i * count, count)) == count)
     worst_bytes = [0, *accumulate(sorted(costs, reverse=True))]
 
     def dense_bytes(experts: int) -> int:
@@ -67,19 +67,19 @@ def budget(holding: Holding, layout: ExpertLayout, room: Room, dense: Mapping[in
     elif holding.cache:
         capacity = disk_bytes // size_bytes
     elif holding.hold == "auto":
-        counts = range(1, allowed.bit_count() + 1)
+        counts = range(1, len(allowed) + 1)
         most_bytes = min(room.ram_bytes + room.vram_bytes, disk_bytes)
         capacity = bisect_right(counts, most_bytes, key=lambda n: n * size_bytes + dense_bytes(n))
     else:
-        capacity = allowed.bit_count()
+        capacity = len(allowed)
     if not capacity:
         raise BadInput(
             f"there is no room for one expert of {size_bytes / 1e6:.3g} MB; free some RAM and "
             "disk, or set LUMABRI_RAM_GB and LUMABRI_CACHE_GB to what may be used"
         )
-    capacity = min(capacity, allowed.bit_count())
+    capacity = min(capacity, len(allowed))
     resident = (room.ram_bytes - dense_bytes(capacity)) // size_bytes
-    resident = max(min(resident, holding.cache or allowed.bit_count()), 1)
+    resident = max(min(resident, holding.cache or len(allowed)), 1)
     return Budget(allowed, capacity, resident)
 
 
@@ -92,20 +92,20 @@ def dense_costs(pack: Pack) -> dict[int, int]:
 
 
 def affordable(
-    held: Mapping[int, int],
+    held: Mapping[int, Bitset],
     layout: ExpertLayout,
     room: Room,
     dense: Mapping[int, int],
     limits: Budget,
-) -> dict[int, int]:
+) -> dict[int, Bitset]:
     """The first whole layers of `held`, as far as their dense weights fit beside the experts."""
     left_bytes = room.ram_bytes - min(limits.capacity, limits.resident) * layout.shape.size_bytes
-    whole = [layer for layer in dense if held.get(layer, 0).bit_count() == layout.count]
+    whole = [layer for layer in dense if len(held.get(layer, ())) == layout.count]
     totals = list(accumulate(dense[layer] for layer in whole))
     return {layer: held[layer] for layer in whole[: bisect_right(totals, left_bytes)]}
 
 
-def _allowed(holding: Holding, layout: ExpertLayout) -> int:
+def _allowed(holding: Holding, layout: ExpertLayout) -> Bitset:
     layers = holding.layers or layout.layers
     if strays := set(layers).difference(layout.layers):
         raise BadInput(
@@ -118,7 +118,7 @@ def _allowed(holding: Holding, layout: ExpertLayout) -> int:
     grid &= np.arange(grid.size).reshape(grid.shape) % step == offset
     if not grid.any():
         raise BadInput(f"--stride {step}:{offset} picks no expert; give a smaller offset")
-    return to_set(grid)
+    return Bitset.from_mask(grid)
 
 
 def spare_room(settings: Settings, fetches_to: Path | None) -> Room:

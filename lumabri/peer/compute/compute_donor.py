@@ -9,6 +9,7 @@ from typing import Any
 
 import grpc
 
+from lumabri.bitset import Bitset
 from lumabri.engine.pack import is_pack
 from lumabri.errors import BadInput
 from lumabri.peer.compute.budget import Holding
@@ -54,7 +55,7 @@ class ComputeDonor:
     def holdings(self) -> list[ExpertHolding]:
         return self._executor.holdings()
 
-    def assign(self, root: bytes, share: int) -> None:
+    def assign(self, root: bytes, share: Bitset) -> None:
         self._executor.assign(root, share)
 
     def ready(self) -> bool:

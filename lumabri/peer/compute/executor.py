@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 
 from lumabri import kernels
-from lumabri.bitset import members, set_of
+from lumabri.bitset import Bitset
 from lumabri.engine.fingerprint import fingerprint_of
 from lumabri.engine.pack import Pack
 from lumabri.engine.run.device import open_experts
@@ -60,19 +60,19 @@ class Executor:
         }
         # An origin that was asked for nothing serves at once, and reads experts on first use.
         self._preloads = bool(holding) and not streamed
-        placed = capacity < allowed.bit_count()
+        placed = capacity < len(allowed)
         self._offer = ExpertHolding(
             version,
-            layers=set_of(layout.layers),
+            layers=Bitset(layout.layers),
             per_layer=layout.count,
-            held=0,
+            held=Bitset(),
             fingerprint=self.fingerprint,
             capacity=capacity if placed else 0,
-            allowed=allowed if placed and (holding.layers or holding.stride) else 0,
+            allowed=allowed if placed and (holding.layers or holding.stride) else Bitset(),
             streamed=streamed,
         )
-        self._share = 0 if placed else allowed
-        self._loaded = 0
+        self._share = Bitset() if placed else allowed
+        self._loaded = Bitset()
         self._routine = Routine("executor")
 
     def attach(self, server: grpc.Server) -> None:
@@ -86,23 +86,23 @@ class Executor:
     def holdings(self) -> list[ExpertHolding]:
         offer = self._offer
         loading = self._share != offer.held
-        claimed = self._share if offer.capacity or loading else 0
+        claimed = self._share if offer.capacity or loading else Bitset()
         return [replace(offer, version=self.version, claimed=claimed)]
 
     def relabel(self, version: Version) -> None:
         """Offer the same files under another signature. Nothing is loaded again."""
         self.version = version
 
-    def assign(self, root: bytes, share: int) -> None:
+    def assign(self, root: bytes, share: Bitset) -> None:
         # The tracker is not trusted with the budget.
-        fits = not share & ~self._budget.allowed and share.bit_count() <= self._offer.capacity
-        if root == self.version.root and fits and share not in (0, self._share):
+        fits = share <= self._budget.allowed and len(share) <= self._offer.capacity
+        if root == self.version.root and fits and share and share != self._share:
             self._share = share
             self._routine.wake()
 
     def ready(self) -> bool:
         self._routine.check()
-        return 0 != self._offer.held == self._share
+        return bool(self._share) and self._offer.held == self._share
 
     def close(self) -> None:
         self._routine.stop()
@@ -116,31 +116,31 @@ class Executor:
         if self._share != self._offer.held:
             self._move_to(self._share)
 
-    def _move_to(self, share: int) -> None:
+    def _move_to(self, share: Bitset) -> None:
         """Let go before loading, so that the budget holds throughout."""
         self._publish(self._offer.held & share)
-        for layer, experts in self._by_layer(self._loaded & ~share).items():
-            self.experts.unload(layer, members(experts))
+        for layer, experts in self._by_layer(self._loaded - share).items():
+            self.experts.unload(layer, list(experts))
         self._loaded = share
 
-        layout, wanted = self.pack.experts, self._by_layer(share & ~self._offer.held)
+        layout, wanted = self.pack.experts, self._by_layer(share - self._offer.held)
         if isinstance(self.pack.store, Mirror):
             self.pack.store.fetch(
-                *(layout.extent(layer, e) for layer in wanted for e in members(wanted[layer]))
+                *(layout.extent(layer, e) for layer in wanted for e in wanted[layer])
             )
         for layer, experts in wanted.items() if self._preloads else ():
-            self.experts.load(layer, members(experts))
+            self.experts.load(layer, list(experts))
         self._publish(share)
         log.info(
             "running %d of %d experts, in %d layers, with up to %d (%.2f GB) in RAM",
-            share.bit_count(),
+            len(share),
             len(layout.layers) * layout.count,
             len(self._service.held),
-            resident := min(max(share.bit_count() - self._in_vram, 0), self._budget.resident),
+            resident := min(max(len(share) - self._in_vram, 0), self._budget.resident),
             resident * layout.shape.size_bytes / 1e9,
         )
 
-    def _publish(self, held: int) -> None:
+    def _publish(self, held: Bitset) -> None:
         experts = self._by_layer(held)
         whole = affordable(experts, self.pack.experts, self._room, self._dense, self._budget)
         whole_layers = self._spans.offer(whole)
@@ -148,5 +148,5 @@ class Executor:
         self._offer = replace(self._offer, held=held, whole_layers=whole_layers)
         self._changed()
 
-    def _by_layer(self, experts: int) -> dict[int, int]:
+    def _by_layer(self, experts: Bitset) -> dict[int, Bitset]:
         return replace(self._offer, held=experts).by_layer(self.pack.experts.layers)

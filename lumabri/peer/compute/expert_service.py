@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import grpc
 from prometheus_client import Counter
 
+from lumabri.bitset import Bitset
 from lumabri.engine.fingerprint import Fingerprint, check_fingerprint
 from lumabri.engine.pack.layout import ExpertLayout
 from lumabri.engine.seams import NO_EXPERT
@@ -23,7 +24,7 @@ class ExpertService(ExpertServicer):
     """It never logs a request: a row's routes alone give most of the text away."""
 
     def __init__(self, layout: ExpertLayout, fingerprint: Fingerprint, batcher: Batcher) -> None:
-        self.held: Mapping[int, int] = {}  # by layer, the set of experts that it will run
+        self.held: Mapping[int, Bitset] = {}  # by layer, the set of experts that it will run
         self._layout = layout
         self._fingerprint = fingerprint
         self._batcher = batcher
@@ -43,9 +44,9 @@ class ExpertService(ExpertServicer):
 
     def _run(self, chatter: str, request: ExecRequest) -> ExecReply:
         call = self._codec.decode_call(request)
-        held = self.held.get(call.layer, 0)
+        held = self.held.get(call.layer, ())
         for expert in set(request.experts) - {NO_EXPERT}:
-            if expert < 0 or not held >> expert & 1:
+            if expert not in held:
                 self._layout.check(call)  # otherwise left to the `Experts`, on this hot path
                 raise Unavailable(
                     f"expert {expert} of layer {call.layer} is not held here; "

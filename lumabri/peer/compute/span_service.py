@@ -11,13 +11,14 @@ import grpc
 from prometheus_client import Counter
 
 from lumabri import limits
-from lumabri.bitset import members, set_of
+from lumabri.bitset import Bitset
 from lumabri.engine.fingerprint import Fingerprint
 from lumabri.engine.pack import Pack
 from lumabri.engine.run.layers import LocalLayers
 from lumabri.engine.run.state import LocalState
 from lumabri.engine.seams import ExpertCall, Feed, Sums, between_layers
 from lumabri.errors import BadInput, Unavailable
+from lumabri.machine import spare_ram_bytes
 from lumabri.peer.compute.batcher import Batcher
 from lumabri.peer.compute.conversations import Conversations, Locker
 from lumabri.peer.compute.expert_service import greet
@@ -26,7 +27,6 @@ from lumabri.rpc.sources import Quota, caller, source_of
 from lumabri.rpc.span_wire import Boundary, encode_reach
 from lumabri.rpc.status import Overloaded
 from lumabri.settings import Settings
-from lumabri.swarm.memory import spare_ram_bytes
 from lumabri.v1.span_pb2 import SpanReply, SpanRequest
 from lumabri.v1.span_pb2_grpc import SpanServicer
 
@@ -35,10 +35,10 @@ _ROWS = Counter("lumabri_span_rows", "Rows that this executor has run through wh
 _RUNNING_CALLS = 8  # their experts take turns; the rest of their work shares the cores freely
 
 
-def whole_layers(pack: Pack, held: Mapping[int, int]) -> int:
+def whole_layers(pack: Pack, held: Mapping[int, Bitset]) -> Bitset:
     """The set of layers that an executor can run, given its set of experts in each."""
     layout, layers = pack.experts, range(pack.layer_count)
-    return set_of(i for i in layers if held.get(layout.sponsor(i), 0).bit_count() == layout.count)
+    return Bitset(i for i in layers if len(held.get(layout.sponsor(i), ())) == layout.count)
 
 
 @dataclass
@@ -104,7 +104,7 @@ class SpanService(SpanServicer):
         else:
             self._budget_bytes = int(settings.span_gb * 1e9)
         self._conversations = Conversations(self._budget_bytes, settings.span_idle_s)
-        self._whole = 0
+        self._whole = Bitset()
         self._quota = Quota("calls to spans", limits.MAX_SPAN_CALLS_PER_SOURCE)
         self._admitted = threading.Semaphore(limits.MAX_SPAN_CALLS)
         self._running = threading.Semaphore(_RUNNING_CALLS)
@@ -112,18 +112,18 @@ class SpanService(SpanServicer):
         sweep_s = min(settings.span_idle_s / 4, 10)
         threading.Thread(target=self._sweep, args=[sweep_s], name="expiry", daemon=True).start()
 
-    def offer(self, held: Mapping[int, int]) -> int:
+    def offer(self, held: Mapping[int, Bitset]) -> Bitset:
         """Fetch the dense weights of the layers whose experts are all `held`, and serve those."""
-        whole = whole_layers(self._pack, held) if self._budget_bytes else 0
-        for layer in members(self._whole & ~whole):
+        whole = whole_layers(self._pack, held) if self._budget_bytes else Bitset()
+        for layer in self._whole - whole:
             self._pack.store.release(self._pack.dense_extent(layer))
         self._whole &= whole
-        self._pack.store.fetch(*map(self._pack.dense_extent, members(whole)))
+        self._pack.store.fetch(*map(self._pack.dense_extent, whole))
         self._whole = whole
         return whole
 
     def close(self) -> None:
-        self._whole = 0
+        self._whole = Bitset()
         self._closed.set()
 
     def Run(
@@ -151,7 +151,7 @@ class SpanService(SpanServicer):
                 f"there is no span from layer {span.start} to before {span.stop}; "
                 f"choose among this model's {count} layers"
             )
-        if lacking := [layer for layer in span if not self._whole >> layer & 1]:
+        if lacking := [layer for layer in span if layer not in self._whole]:
             raise Unavailable(f"layer {lacking[0]} is not held here; ask the tracker who holds it")
         return span
 

@@ -5,13 +5,11 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import reduce
-from operator import or_
 from pathlib import Path
 
 import grpc
 
-from lumabri.bitset import set_of
+from lumabri.bitset import Bitset
 from lumabri.peer.files.maintainer import Maintainer
 from lumabri.routine import Routine
 from lumabri.settings import Settings, typed_path
@@ -52,9 +50,9 @@ class DiskDonor:
         self._quota_bytes = quota_bytes
         self._slice = self._open(version)
         self._version, self._name = version, version.name
-        self._assigned = (b"", 0)
-        self._offer = self._holding(0)
-        self._failed = 0  # pieces that were offered, and did not come
+        self._assigned = (b"", Bitset())
+        self._offer = self._holding(Bitset())
+        self._failed = Bitset()  # pieces that were offered, and did not come
         self._busy_at = time.monotonic()
         self._ready = False
         self._routine = Routine("disk donor")
@@ -69,7 +67,7 @@ class DiskDonor:
     def holdings(self) -> list[FileHolding]:
         return [self._offer]
 
-    def assign(self, root: bytes, share: int) -> None:
+    def assign(self, root: bytes, share: Bitset) -> None:
         if self._assigned != (root, share):
             self._assigned = (root, share)
             self._routine.wake()
@@ -89,51 +87,53 @@ class DiskDonor:
             self._fill(batch)
             self._routine.wake()
 
-    def _next_batch(self) -> int:
+    def _next_batch(self) -> Bitset:
         """The tracker's choice, as far as it fits: a tracker is not trusted with the quota."""
         slice_, (root, share) = self._slice, self._assigned
         slice_.recount()
-        share = share & ~slice_.held & slice_.pieces.every if root == slice_.mirror.root else 0
+        share = (
+            (share & slice_.pieces.every) - slice_.held if root == slice_.mirror.root else Bitset()
+        )
         self._publish(share)
         if share:
             self._directory.refresh(self._name)  # another donor may have just got these pieces
         if overdue := time.monotonic() > self._busy_at + _PATIENCE_S:
-            self._failed = 0
+            self._failed = Bitset()
 
         others = self._others()
-        wanted = reduce(or_, (holding.held for holding in others), 0) & ~slice_.held & ~self._failed
+        wanted = Bitset().union(*(holding.held for holding in others)) - slice_.held - self._failed
         if not (wanted := wanted if slice_.room else wanted & slice_.begun):
             self._settle()
-            return 0
+            return Bitset()
         if not share & wanted and (overdue or share & self._failed):
             sources = (replace(h, held=h.held & wanted, quota_bytes=0) for h in others)
-            swarm = [self._holding(0), *sources]
+            swarm = [self._holding(Bitset()), *sources]
             share = assign_pieces({b"%d" % n: holding for n, holding in enumerate(swarm)})[b"0"]
-        fresh = slice_.pieces.members(share & wanted & ~slice_.begun)[: slice_.room]
-        return set_of(fresh) | slice_.begun & wanted
+        fresh = ((share & wanted) - slice_.begun).lowest(slice_.room)
+        return fresh | (slice_.begun & wanted)
 
-    def _fill(self, batch: int) -> None:
+    def _fill(self, batch: Bitset) -> None:
         self._make_room(self._slice, batch)
         try:
             self._slice.fill(batch)
         finally:
-            self._failed |= batch & ~self._slice.held
+            self._failed |= batch - self._slice.held
             self._busy_at = time.monotonic()
 
     def _others(self) -> list[FileHolding]:
         holdings = (h for peer in self._directory.peers(self._name) for h in peer.files)
         return [h for h in holdings if h.version.root == self._slice.mirror.root]
 
-    def _holding(self, claimed: int) -> FileHolding:
+    def _holding(self, claimed: Bitset) -> FileHolding:
         """Short pieces cost less, so the quota is stated as so many whole ones."""
         slice_, pieces = self._slice, self._slice.pieces
-        capacity = (slice_.held | slice_.begun).bit_count() + slice_.room
+        capacity = len(slice_.held | slice_.begun) + slice_.room
         quota_bytes = max(1, capacity * pieces.size_bytes)
         return FileHolding(
             self._version, pieces.count, pieces.size_bytes, slice_.held, quota_bytes, claimed
         )
 
-    def _publish(self, claimed: int) -> None:
+    def _publish(self, claimed: Bitset) -> None:
         if self._offer != (offer := self._holding(claimed)):
             self._offer = offer
             self._changed()
@@ -145,7 +145,7 @@ class DiskDonor:
             size_gb = self._slice.size_bytes(held) / GB
             log.info(
                 "holding %d of %d pieces of %s, in %.2f GB",
-                held.bit_count(),
+                len(held),
                 count,
                 self._name,
                 size_gb,
@@ -157,20 +157,20 @@ class DiskDonor:
             return
         old, self._slice = self._slice, self._open(best)
         old.mirror.close()
-        self._version, self._failed = best, 0
+        self._version, self._failed = best, Bitset()
         log.info("moving to serial %d of %s", self._version.serial, self._name)
-        self._make_room(self._slice, 0)
+        self._make_room(self._slice, Bitset())
 
     def _open(self, version: Version) -> Slice:
         mirror = open_version(self._directory, version, self._settings, Tally(), spare_origin=True)
         with ExitStack() as on_failure:
             on_failure.callback(mirror.close)
             opened = Slice(mirror, self._quota_bytes)
-            self._make_room(opened, 0)
+            self._make_room(opened, Bitset())
             on_failure.pop_all()
         return opened
 
-    def _make_room(self, slice_: Slice, batch: int) -> None:
+    def _make_room(self, slice_: Slice, batch: Bitset) -> None:
         """Evict older versions, whose equal blocks have saved downloads until now."""
         with closing(Cache(self._settings)) as cache:
             own = sum(e.disk_bytes for e in cache.entries() if e.root == slice_.mirror.root)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import grpc
 
+from lumabri.bitset import Bitset
 from lumabri.engine.pack import is_pack
 from lumabri.errors import BadInput, LumabriError
 from lumabri.limits import MAX_HOLDINGS_PER_PEER
@@ -81,7 +82,7 @@ class Publisher:
             FileHolding(v, pieces.count, pieces.size_bytes, pieces.every) for v in self.versions
         ]
 
-    def assign(self, root: bytes, share: int) -> None:
+    def assign(self, root: bytes, share: Bitset) -> None:
         """It holds everything already."""
 
     def ready(self) -> bool:

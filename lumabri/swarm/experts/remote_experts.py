@@ -12,7 +12,7 @@ from typing import Any
 import grpc
 import numpy as np
 
-from lumabri.bitset import members
+from lumabri.bitset import Bitset
 from lumabri.engine.seams import ExpertCall, Experts, Sums
 from lumabri.errors import BadInput, LumabriError, Unavailable
 from lumabri.rpc.expert_wire import cut
@@ -224,7 +224,7 @@ class RemoteExperts:
 
 def _shortage(call: ExpertCall, holders: list[Replica]) -> Unavailable:
     needed = demand(call)[0]
-    spans = runs(members(needed), longest=needed.bit_length())
+    spans = runs(Bitset.from_bits(needed), longest=needed.bit_length())
     names = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in spans]
     return Unavailable(
         f"no peer can run expert{'s' * (needed.bit_count() > 1)} {', '.join(names)} of layer "

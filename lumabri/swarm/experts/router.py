@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from lumabri.bitset import set_of, to_grid
+from lumabri.bitset import Bitset
 from lumabri.engine.seams import NO_EXPERT, ExpertCall
 from lumabri.swarm.experts.choice import Holder, choose
 from lumabri.swarm.experts.exec_channel import PendingExec, Share
@@ -69,11 +69,11 @@ class Router:
 def demand(call: ExpertCall) -> tuple[int, int]:
     """The set of experts that a call needs, and how many of its slots are filled."""
     slots = call.experts.ravel().tolist()
-    return set_of({*slots} - {NO_EXPERT}), len(slots) - slots.count(NO_EXPERT)
+    return Bitset({*slots} - {NO_EXPERT}).bits, len(slots) - slots.count(NO_EXPERT)
 
 
 def part_of(call: ExpertCall, experts: int) -> tuple[NDArray[np.intp], ExpertCall]:
     """The call for a set of experts alone, and the rows that its sums belong to."""
     # One place past the last expert is false, and that is where NO_EXPERT, being -1, looks.
-    is_member = to_grid(experts, (1, int(call.experts.max()) + 2))[0]
+    is_member = Bitset.from_bits(experts).mask(int(call.experts.max()) + 2)
     return call.share(is_member[call.experts])

@@ -15,7 +15,7 @@ import numpy as np
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from lumabri.bitset import members
+from lumabri.bitset import Bitset
 from lumabri.engine.fingerprint import Fingerprint, check_fingerprint, required
 from lumabri.engine.pack.layout import ExpertLayout
 from lumabri.engine.seams import ExpertCall
@@ -95,7 +95,7 @@ class Replica:
 
     @property
     def held(self) -> int:
-        return self.holding.held if self.holding else 0
+        return self.holding.held.bits if self.holding else 0
 
     @property
     def barred(self) -> bool:
@@ -105,12 +105,13 @@ class Replica:
         """Take the tracker's news. Returns whether its experts have changed."""
         if holding and holding.per_layer != self._terms.layout.count:
             holding = None
-        changed = self.held != (holding.held if holding else 0)
+        changed = self.held != (holding.held.bits if holding else 0)
         if changed or listing.routes != self.listing.routes:
             self.probe_at = 0
         self.listing, self.holding = listing, holding
         if changed:
-            self.by_layer = holding.by_layer(self._terms.layout.layers) if holding else {}
+            held = holding.by_layer(self._terms.layout.layers) if holding else {}
+            self.by_layer = {layer: experts.bits for layer, experts in held.items()}
         return changed
 
     def send(self, request: ExecRequest) -> PendingExec:
@@ -232,7 +233,8 @@ class Replica:
         if not (layers := list(self.by_layer.items())):
             raise Unavailable(f"{self.name} holds no expert")
         layer, held = random.choice(layers)
-        experts = random.sample(members(held), min(held.bit_count(), self._terms.layout.top_k))
+        members = list(Bitset.from_bits(held))
+        experts = random.sample(members, min(len(members), self._terms.layout.top_k))
         row = np.zeros((1, self._terms.codec.row_bytes), np.uint8)
         gates = np.full((1, len(experts)), 1 / len(experts), np.float32)
         return ExpertCall(layer, row, np.array([experts], np.int32), gates)

@@ -198,7 +198,9 @@ class ReplicaTable:
             key=lambda r: (r.status is Status.NEW, r.pace.predict_s(self.terms.layout.top_k)),
         )
         best = shortlist(((replica, replica.held) for replica in healthy), _CONNECTED_PER_EXPERT)
-        spans = [(r, h.whole_layers) for r in healthy if self._wants_spans and (h := r.holding)]
+        spans = [
+            (r, h.whole_layers.bits) for r in healthy if self._wants_spans and (h := r.holding)
+        ]
         spans.sort(key=lambda span: -span[1].bit_count())
         best += [r for r in shortlist(spans, _CONNECTED_PER_SPAN) if r not in best]
         surplus = sorted(set(healthy).difference(best), key=lambda replica: replica.probe_at)

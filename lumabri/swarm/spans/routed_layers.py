@@ -9,9 +9,9 @@ from contextlib import suppress
 from lumabri.engine.pack import Pack
 from lumabri.engine.seams import Carry, Experts, Feed
 from lumabri.errors import Unavailable
+from lumabri.machine import spare_ram_bytes
 from lumabri.settings import Settings
 from lumabri.swarm.experts.remote_experts import REPAIR_S
-from lumabri.swarm.memory import spare_ram_bytes
 from lumabri.swarm.peers.audits import Audits
 from lumabri.swarm.peers.costs import await_audits
 from lumabri.swarm.peers.replica import Status

@@ -9,7 +9,6 @@ import time
 from collections import deque
 from collections.abc import Collection, Iterable
 
-from lumabri.bitset import members
 from lumabri.engine.pack import Pack
 from lumabri.store.mirror import Mirror
 from lumabri.store.source import Extent
@@ -93,8 +92,8 @@ class Survey:
 
     def _offered(self, replica: Replica) -> list[int]:
         """None of a skewed peer's: no tolerance could audit the drift over many layers."""
-        whole = replica.holding.whole_layers if replica.holding and not replica.skewed else 0
-        return members(whole & (1 << len(self._layers)) - 1)
+        whole = replica.holding.whole_layers if replica.holding and not replica.skewed else ()
+        return [layer for layer in whole if layer < len(self._layers)]
 
     def _holder(self, replica: Replica, layers: Iterable[int]) -> Place:
         pace, expert_bytes = replica.pace, self._pack.experts.shape.size_bytes

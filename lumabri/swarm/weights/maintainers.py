@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import grpc
 
+from lumabri.bitset import Bitset
 from lumabri.errors import LumabriError, Unavailable
 from lumabri.limits import MAX_DEPARTED_PEERS
 from lumabri.rpc.dialer import Link
@@ -40,7 +41,7 @@ class Lie(Exception):
 
 class _Holder(NamedTuple):
     peer: Peer
-    held: int
+    held: Bitset
     donor: bool
 
 
@@ -75,7 +76,7 @@ class Maintainers:
         self._closed = threading.Event()
 
     def ask(
-        self, what: str, pieces: int, stream: Callable[[Stub, int], Iterator[bytes]]
+        self, what: str, pieces: Bitset, stream: Callable[[Stub, Bitset], Iterator[bytes]]
     ) -> Iterator[bytes]:
         """Run `stream` on holders of any of `pieces`, in turn, until it yields something.
 
@@ -113,7 +114,7 @@ class Maintainers:
                 _hang_up(contact)
             self._changed.notify_all()
 
-    def _holders(self, pieces: int) -> list[_Holder]:
+    def _holders(self, pieces: Bitset) -> list[_Holder]:
         holders, listed = [], self._directory.peers(self._version.name)
         if listed is not self._listed:
             self._relist(listed)
@@ -178,7 +179,7 @@ class Maintainers:
         holder: _Holder,
         contact: _Contact,
         link: Link,
-        stream: Callable[[Stub, int], Iterator[bytes]],
+        stream: Callable[[Stub, Bitset], Iterator[bytes]],
     ) -> Iterator[bytes]:
         who, started, parts, failure = f"peer {holder.peer.name}", time.monotonic(), 0, ""
         try:

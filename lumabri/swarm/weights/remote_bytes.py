@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
+from lumabri.bitset import Bitset
 from lumabri.engine.pack import is_expert_file
-from lumabri.limits import MAX_MANIFEST_BYTES
+from lumabri.limits import MAX_MANIFEST_BYTES, MAX_SET_MEMBERS
 from lumabri.store.blocks import block_hash, blocks_of, check_extent
 from lumabri.store.pieces import Pieces
 from lumabri.store.source import Extent
@@ -12,7 +13,7 @@ from lumabri.telemetry import Tally
 from lumabri.trust.manifest import BLOCK_BYTES, HASH_BYTES, File, Manifest, digest
 from lumabri.v1 import maintainer_pb2 as pb
 
-_ANY_PIECE = -1
+_ANY_PIECE = Bitset.below(MAX_SET_MEMBERS)
 _CALL_TIMEOUT_S = 60  # a call that runs out of time after a block or more is just made again
 _BYTES_PER_TIMEOUT = 4 * BLOCK_BYTES
 
@@ -59,7 +60,7 @@ class RemoteBytes:
         """Each block in turn. When a peer fails or runs out, another goes on from there."""
         at = blocks.start
 
-        def stream(stub: Stub, held: int) -> Iterator[bytes]:
+        def stream(stub: Stub, held: Bitset) -> Iterator[bytes]:
             nonlocal at
             gaps = (n for n in range(at, blocks.stop) if not held & self._piece(file, n))
             stop = next(gaps, blocks.stop)
@@ -84,7 +85,7 @@ class RemoteBytes:
     def close(self) -> None:
         self._maintainers.close()
 
-    def _piece(self, file: File, block: int) -> int:
+    def _piece(self, file: File, block: int) -> Bitset:
         return self._pieces.of(file.path, range(block, block + 1))
 
     def _fetch_manifest(self) -> Manifest:
@@ -101,12 +102,12 @@ class RemoteBytes:
     def _fetch_whole(
         self,
         what: str,
-        pieces: int,
+        pieces: Bitset,
         call: Callable[[Stub], Iterator[pb.Chunk]],
         wanted: bytes,
         most_bytes: int,
     ) -> bytes:
-        def stream(stub: Stub, held: int) -> Iterator[bytes]:
+        def stream(stub: Stub, held: Bitset) -> Iterator[bytes]:
             data = bytearray()
             for chunk in call(stub):
                 data += chunk.data
