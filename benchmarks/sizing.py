@@ -13,7 +13,7 @@ from lumabri.engine.fixture import real
 from lumabri.engine.pack import Pack
 from lumabri.engine.packing.plan import Plan
 from lumabri.errors import BadInput
-from lumabri.peer.compute.budget import Holding
+from lumabri.peer.compute.budget import HoldOptions
 from lumabri.store.folder import Folder
 from tests.support.hollow import write_hollow_pack
 from tests.support.simulation import Link, Machine, Simulation
@@ -42,7 +42,7 @@ def shaped_like(model):
 def just_covered(pack, machine, hold="auto"):
     swarm = Simulation(pack)
     while swarm.coverage < 1:
-        swarm.join(machine, Holding(hold))
+        swarm.join(machine, HoldOptions(hold))
     return swarm
 
 
@@ -128,7 +128,7 @@ def predict(model, donors, hold, ram_gb, gb_s, rtt_ms, mbit_s):
         try:
             swarm = Simulation(pack) if donors else just_covered(pack, machine, hold or "auto")
             for _ in range(donors or 0):
-                swarm.join(machine, Holding(hold or "auto"))
+                swarm.join(machine, HoldOptions(hold or "auto"))
         except BadInput as error:
             raise click.ClickException(str(error)) from None
         click.echo(

@@ -14,7 +14,7 @@ from lumabri.cli.shared.options import (
     pubkey_option,
 )
 from lumabri.errors import BadInput
-from lumabri.peer.compute.budget import Holding
+from lumabri.peer.compute.budget import HoldOptions
 from lumabri.rpc.address import Address
 from lumabri.settings import Settings
 from lumabri.tracker.holdings import Service
@@ -36,7 +36,11 @@ _PORT = click.IntRange(_LOWEST_PORT, 65535)
 @click.option("--advertise", metavar="HOST[:P]", help="This port, as others reach it.")
 @metrics_option
 def command(
-    tracker: str | None, holding: Holding, port: int | None, advertise: str | None, **flags: object
+    tracker: str | None,
+    holding: HoldOptions,
+    port: int | None,
+    advertise: str | None,
+    **flags: object,
 ) -> None:
     """Lend RAM and cores to a swarm. Without other flags, as much as is spare.
 

@@ -28,7 +28,7 @@ from lumabri.cli.shared.service import (
 from lumabri.engine.run.device import check_device
 from lumabri.errors import BadInput
 from lumabri.machine import allow_many_connections
-from lumabri.peer.compute.budget import Holding
+from lumabri.peer.compute.budget import HoldOptions
 from lumabri.peer.duties import Donating, Publishing
 from lumabri.peer.node import Node
 from lumabri.rpc.address import DEFAULT_PORT, Address, Scope, own_host, resolve, scope
@@ -160,7 +160,7 @@ def _duty(
     no_exec: bool,
     tracker_only: bool,
     donate: float | None,
-    holding: Holding,
+    holding: HoldOptions,
 ) -> Publishing | Donating | None:
     signs = bool(key or signature or as_files)
     if tracker_only:

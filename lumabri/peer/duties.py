@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lumabri.engine.pack import is_pack
 from lumabri.errors import BadInput, Misnamed, Unavailable
-from lumabri.peer.compute.budget import Holding
+from lumabri.peer.compute.budget import HoldOptions
 from lumabri.peer.compute.compute_donor import ComputeDonor
 from lumabri.peer.compute.executor import Executor
 from lumabri.peer.files.disk_donor import DiskDonor
@@ -36,7 +36,7 @@ class Publishing:
     as_files: bool
     keys: tuple[Path, ...]
     signatures: tuple[Path, ...]
-    holding: Holding | None
+    holding: HoldOptions | None
 
     @property
     def services(self) -> list[Service]:
@@ -70,7 +70,7 @@ class Donating:
     folder: str | None
     quant: str | None
     quota_bytes: int
-    holding: Holding | None
+    holding: HoldOptions | None
 
     @property
     def services(self) -> list[Service]:

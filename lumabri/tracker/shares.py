@@ -26,7 +26,7 @@ _WAIT_S = 0.1
 
 
 @dataclass
-class _Budget:
+class _CpuAllowance:
     rests_until_s: float = 0
 
     def spend(self, cpu_s: float, now_s: float) -> None:
@@ -39,7 +39,7 @@ class _Plan(Generic[H]):
     revision: int = 0
     settled: bool = False
     shares: dict[bytes, Bitset] = field(default_factory=dict)
-    budget: _Budget = field(default_factory=_Budget)
+    budget: _CpuAllowance = field(default_factory=_CpuAllowance)
     running: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -57,7 +57,7 @@ class Shares(Generic[H]):
         self._policy_for: Callable[[H], Policy[H]] = policy_for
         self._lock = threading.Lock()
         self._plans: dict[Hashable, _Plan[H]] = {}
-        self._budgets: dict[str, _Budget] = {}  # by source
+        self._budgets: dict[str, _CpuAllowance] = {}  # by source
 
     def share(self, key: bytes, holding: H, settled: bool) -> Bitset | None:
         """The donor's share, or `None` until the policy has had its turn.
@@ -67,7 +67,7 @@ class Shares(Generic[H]):
         source = lease.source if (lease := self._leases.get(key)) else ""
         with self._lock:
             plan = self._plans.setdefault(_cut(holding), _Plan())
-            budget = self._budgets.setdefault(source, _Budget())
+            budget = self._budgets.setdefault(source, _CpuAllowance())
         if plan.running.acquire(timeout=_WAIT_S):
             try:
                 self._update(plan, holding, settled, (plan.budget, budget))
@@ -90,7 +90,9 @@ class Shares(Generic[H]):
         holding = self._holding(self._leases.get(key), cut)
         return holding is not None and holding.is_donor
 
-    def _update(self, plan: _Plan[H], model: H, settled: bool, budgets: Sequence[_Budget]) -> None:
+    def _update(
+        self, plan: _Plan[H], model: H, settled: bool, budgets: Sequence[_CpuAllowance]
+    ) -> None:
         name, cut = model.version.name, _cut(model)
         revision, now_s = self._leases.revision(name), time.monotonic()
         resting = any(now_s < budget.rests_until_s for budget in budgets)

@@ -4,7 +4,7 @@ from click.testing import CliRunner
 
 from lumabri.cli import expert_node
 from lumabri.cli.shared.holding import holding_options
-from lumabri.peer.compute.budget import Holding
+from lumabri.peer.compute.budget import HoldOptions
 
 
 def parse(*flags):
@@ -16,8 +16,8 @@ def parse(*flags):
 
 def test_flags_become_a_holding():
     assert not parse()
-    assert parse("--hold", "Auto", "--exec-cache", "4") == Holding("auto", 4)
-    assert parse("--hold", "12", "--layers", "7, 0,2-4", "--stride", "2:0") == Holding(
+    assert parse("--hold", "Auto", "--cache", "4") == HoldOptions("auto", 4)
+    assert parse("--hold", "12", "--layers", "7, 0,2-4", "--stride", "2:0") == HoldOptions(
         12, None, (0, 2, 3, 4, 7), (2, 0)
     )
 

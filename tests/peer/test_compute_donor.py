@@ -91,7 +91,7 @@ def test_coverage_is_repaired_and_a_restarted_tracker_moves_nobody(
 
 
 def test_an_origin_and_an_expert_node_each_run_half(swarm, pack_dir, local_reply):
-    origin = swarm.serve("--model", pack_dir, "--stride", "2:0", "--exec-cache", 2)
+    origin = swarm.serve("--model", pack_dir, "--stride", "2:0", "--cache", 2)
     port, home = free_port(), swarm.new_home()
     launcher = Path(__file__).parents[2] / "cmd" / "expert_node"
     flags = ["--model", pack_dir, "--model-name", origin.facts["model"], "--stride", "2:1"]

@@ -9,7 +9,7 @@ import pytest
 from lumabri.engine.fixture import write_fixture
 from lumabri.engine.packing import ensure_pack
 from lumabri.errors import LumabriError, Unavailable
-from lumabri.peer.compute.budget import Holding
+from lumabri.peer.compute.budget import HoldOptions
 from lumabri.peer.duties import Donating
 from lumabri.peer.files.publisher import Publisher
 from lumabri.swarm.peers.directory import Directory
@@ -20,7 +20,7 @@ from tests.support.maintainers import Market
 from tests.support.swarm import free_port, wait_until
 
 DISK = Donating("model", None, None, 10**9, None)
-COMPUTE = Donating("model", None, None, 0, Holding(stride=(1, 0)))
+COMPUTE = Donating("model", None, None, 0, HoldOptions(stride=(1, 0)))
 
 
 @pytest.fixture

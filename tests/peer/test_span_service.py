@@ -86,12 +86,12 @@ def test_no_other_stream_can_continue_fork_or_close_a_conversation(served):
 
 
 def test_conversations_end_when_closed_and_with_their_stream(served):
-    before, stream = set(served.holder.conversations._lockers), served.stream()
+    before, stream = set(served.holder.conversations._owners), served.stream()
     stream.call(request())
     assert stream.call(request(position=3, closed=[1])).resume_at == [0]
-    assert served.holder.conversations._lockers - before
+    assert served.holder.conversations._owners - before
     stream.replies.cancel()
-    wait_until(lambda: not served.holder.conversations._lockers - before, "the state to be freed")
+    wait_until(lambda: not served.holder.conversations._owners - before, "the state to be freed")
 
 
 MALFORMED = {
@@ -130,7 +130,7 @@ def test_another_build_is_refused(served):
 
 def test_a_call_stops_between_layers_when_its_chatter_has_gone(served, monkeypatch):
     batcher, layers, release = served.holder.executor.batcher, [], threading.Event()
-    before, contexts, greet = set(served.holder.conversations._lockers), [], span_service.greet
+    before, contexts, greet = set(served.holder.conversations._owners), [], span_service.greet
     monkeypatch.setattr(span_service, "greet", lambda *a: contexts.append(a[1]) or greet(*a))
     stream, run = served.stream(), batcher.run
     stream.call(request())
@@ -147,7 +147,7 @@ def test_a_call_stops_between_layers_when_its_chatter_has_gone(served, monkeypat
         wait_until(lambda: not contexts[0].is_active(), "the cancellation")
     finally:
         release.set()
-    wait_until(lambda: not served.holder.conversations._lockers - before, "the call to end")
+    wait_until(lambda: not served.holder.conversations._owners - before, "the call to end")
     assert layers == [1]
 
 

@@ -14,7 +14,7 @@ from tests.support.swarm import Swarm, free_port
 from tests.support.terminal import Terminal
 
 FLAGS = {
-    "lumabri serve": "model port join model-name donate key pubkey advertise no-exec exec-cache",
+    "lumabri serve": "model port join model-name donate key pubkey advertise no-exec",
     "lumabri chat": "tracker model local engine engines-dir max-new ctx cap role donate model-dir "
     "plain",
     "lumabri key": "out",
@@ -44,7 +44,7 @@ USES = {
     "an origin": (
         """
         lumabri serve $HERE --model $PACK --model-name mine --port $PORT --key $KEY \\
-            --advertise 127.0.0.1 --exec-cache 2 &
+            --advertise 127.0.0.1 --cache 2 &
         lumabri status --tracker 127.0.0.1:$PORT
         """,
         rf"mine, serial .* operator +{PUBLIC}\n.* experts +(\d+) of \1 held",

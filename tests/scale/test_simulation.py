@@ -2,7 +2,7 @@
 
 import pytest
 
-from lumabri.peer.compute.budget import Holding
+from lumabri.peer.compute.budget import HoldOptions
 from tests.support.distant_swarm import DistantSwarm, decode, simulated
 from tests.support.manual import REPOSITORY, run_commands, run_page
 from tests.support.models import open_pack
@@ -59,7 +59,7 @@ def test_the_clock_adds_up_trips_links_and_reads(pack):
 def test_experts_beyond_a_donors_ram_cost_the_disks_time(pack):
     layout, swarm = pack.experts, Simulation(pack)
     total = len(layout.layers) * layout.count
-    swarm.join(Machine(1e9, float("inf"), disk_bytes_s=1e6), Holding(total, cache=total // 4))
+    swarm.join(Machine(1e9, float("inf"), disk_bytes_s=1e6), HoldOptions(total, cache=total // 4))
     missed_bytes = 0.75 * len(layout.layers) * layout.top_k * layout.shape.size_bytes
     tok_s = swarm.predict(INSTANT, Link(0, call_s=0, wake_s=0), "never").tok_s
     assert tok_s == pytest.approx(1e6 / missed_bytes)

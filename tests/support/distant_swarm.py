@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import lumabri
-from lumabri.peer.compute.budget import Holding
+from lumabri.peer.compute.budget import HoldOptions
 from lumabri.settings import Settings
 from tests.support.delay import DelayLine
 from tests.support.simulation import Simulation
@@ -41,7 +41,7 @@ class DistantSwarm(ExitStack):
 def simulated(pack, machine, holds):
     simulation = Simulation(pack)
     for hold in holds:
-        simulation.join(machine, Holding(hold))
+        simulation.join(machine, HoldOptions(hold))
     return simulation
 
 

@@ -14,7 +14,7 @@ from lumabri.engine.fixture.tiny import CONFIGS
 from lumabri.engine.generate.generation import Generator
 from lumabri.engine.generate.sampler import Sampling
 from lumabri.engine.packing import ensure_pack
-from lumabri.peer.compute.budget import Holding
+from lumabri.peer.compute.budget import HoldOptions
 from lumabri.peer.compute.executor import Executor
 from lumabri.peer.files.publisher import Publisher
 from lumabri.peer.node import Node
@@ -141,7 +141,7 @@ class Holders(ExitStack):
         return Settings(home or next(self._homes), tracker=self.tracker, threads=1, **settings)
 
     def holder(self, layers=None, *, rtt_s=None, cache=None, **settings):
-        holding, version = Holding(layers=layers, cache=cache), self._publisher.version
+        holding, version = HoldOptions(layers=layers, cache=cache), self._publisher.version
         return Holder(self, self._store, version, holding, self.settings(**settings), rtt_s)
 
     def chatter(self, *only, experts="remote", spans="always", speculate=False, **settings):

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from lumabri.bitset import Bitset
 from lumabri.engine.pack import Pack
 from lumabri.engine.pack.layout import ENDS_FILE
-from lumabri.peer.compute.budget import Holding, Room, affordable, budget, dense_costs
+from lumabri.peer.compute.budget import HoldOptions, Room, affordable, budget, dense_costs
 from lumabri.peer.compute.span_service import whole_layers
 from lumabri.rpc.expert_wire import Codec
 from lumabri.rpc.span_wire import Boundary
@@ -32,7 +32,7 @@ from lumabri.trust.version import Version
 _VERSION = Version("simulated", bytes(32), 1, bytes(32), b"")
 _TOKENS = 16
 _SAMPLES = 9  # fills the windows over which a chatter takes its medians
-_AUTO = Holding(hold="auto")
+_AUTO = HoldOptions(hold="auto")
 
 
 @dataclass(frozen=True)

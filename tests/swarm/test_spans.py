@@ -343,7 +343,7 @@ class TestFailover:
         chatter = holders.chatter()
 
         def idle():
-            wait_until(lambda: not holder.conversations._lockers, "the expiry")
+            wait_until(lambda: not holder.conversations._owners, "the expiry")
 
         assert chatter.reply(midway=idle) == holders.local_reply()
         assert rows_fed(holder) > 2 * len(PROMPT)
@@ -400,7 +400,7 @@ class TestAudits:
         with pytest.raises(Tainted, match="offline"):
             chatter.reply()
         assert not chatter.swarm.table.permits.banned
-        wait_until(lambda: not auditor.conversations._lockers, "the auditor to be let go")
+        wait_until(lambda: not auditor.conversations._owners, "the auditor to be let go")
         assert chatter.reply() == holders.local_reply()
 
     def test_without_a_second_holder_the_audit_is_counted_as_skipped(self, holders):

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from lumabri.limits import MAX_LAYERS
-from lumabri.peer.compute.budget import Holding
+from lumabri.peer.compute.budget import HoldOptions
 
 _NUMBER = r"\s*([0-9]{1,9})\s*"
 
@@ -46,7 +46,6 @@ def holding_options(command: Callable[..., None]) -> Callable[..., None]:
     )
     @click.option(
         "--cache",
-        "--exec-cache",
         type=click.IntRange(1),
         metavar="N",
         help="Keep this many experts in RAM, and read the others from disk.",
@@ -55,6 +54,6 @@ def holding_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--stride", type=_stride, metavar="N:OFFSET", help="Only every Nth expert.")
     @functools.wraps(command)
     def with_holding(hold: Any, cache: Any, layers: Any, stride: Any, **flags: Any) -> None:
-        command(holding=Holding(hold, cache, layers, stride), **flags)
+        command(holding=HoldOptions(hold, cache, layers, stride), **flags)
 
     return with_holding

@@ -24,17 +24,17 @@ TURN_ROWS = 128
 _COMPANY_S = 2.0  # how long after its call another chatter counts as being about
 
 
-class Outcome(NamedTuple):
+class TimedSums(NamedTuple):
     sums: Sums
     queue_s: float
     compute_s: float
 
 
 @dataclass(eq=False)
-class _Job:
+class _QueuedCall:
     call: ExpertCall
     woken: threading.Event | None = None
-    batch: list["_Job"] = field(default_factory=list)  # set for the job whose thread runs the pass
+    batch: list["_QueuedCall"] = field(default_factory=list)  # if its thread runs the pass
     result: Sums | Exception | None = None
     compute_s: float = 0
 
@@ -46,13 +46,13 @@ class Batcher:
         self._experts = experts
         self._lock = threading.Lock()
         self._busy = False
-        self._queues: dict[Hashable, deque[_Job]] = {}  # in the order of their turns
+        self._queues: dict[Hashable, deque[_QueuedCall]] = {}  # in the order of their turns
         self._rows = 0  # admitted, and not yet answered
         self._calls: dict[Hashable, int] = {}  # likewise
         self._last_chatter: Hashable = None
         self._company_until = 0.0
 
-    def run(self, chatter: Hashable, call: ExpertCall) -> Outcome:
+    def run(self, chatter: Hashable, call: ExpertCall) -> TimedSums:
         """Run a call whose sizes agree, or raise `Overloaded` at once."""
         began = time.monotonic()
         with self._lock:
@@ -67,7 +67,7 @@ class Batcher:
                     self._calls[chatter] = calls
         sums = turns[0][0] if whole else np.concatenate([sums for sums, _ in turns])
         compute_s = sum(compute_s for _, compute_s in turns)
-        return Outcome(sums, max(time.monotonic() - began - compute_s, 0), compute_s)
+        return TimedSums(sums, max(time.monotonic() - began - compute_s, 0), compute_s)
 
     def _admit(self, chatter: Hashable, rows: int, now: float) -> None:
         calls = self._calls.get(chatter, 0)
@@ -82,37 +82,37 @@ class Batcher:
         self._last_chatter = chatter
 
     def _turn(self, chatter: Hashable, call: ExpertCall) -> tuple[Sums, float]:
-        job = _Job(call)
+        queued = _QueuedCall(call)
         with self._lock:
             if self._busy:
-                job.woken = threading.Event()
-                self._queues.setdefault(chatter, deque()).append(job)
+                queued.woken = threading.Event()
+                self._queues.setdefault(chatter, deque()).append(queued)
             else:
-                self._busy, job.batch = True, [job]
-        if job.woken:
-            job.woken.wait()
-        if job.batch:
-            self._lead(job.batch)
-            job.batch = []
-        if isinstance(job.result, Exception):
-            raise job.result
-        assert job.result is not None
-        return job.result, job.compute_s
+                self._busy, queued.batch = True, [queued]
+        if queued.woken:
+            queued.woken.wait()
+        if queued.batch:
+            self._lead(queued.batch)
+            queued.batch = []
+        if isinstance(queued.result, Exception):
+            raise queued.result
+        assert queued.result is not None
+        return queued.result, queued.compute_s
 
-    def _lead(self, batch: list[_Job]) -> None:
+    def _lead(self, batch: list[_QueuedCall]) -> None:
         self._compute(batch)
         with self._lock:
             following = self._next_batch()
             self._busy = bool(following)
         if following:
             following[0].batch = following
-        for job in (*following[:1], *batch[1:]):
-            assert job.woken
-            job.woken.set()
+        for queued in (*following[:1], *batch[1:]):
+            assert queued.woken
+            queued.woken.set()
 
-    def _next_batch(self) -> list[_Job]:
+    def _next_batch(self) -> list[_QueuedCall]:
         """The call whose turn it is, and each other chatter's next, if it is for the same layer."""
-        batch: list[_Job] = []
+        batch: list[_QueuedCall] = []
         room = 2 * TURN_ROWS
         for chatter, queue in list(self._queues.items()):
             call = queue[0].call
@@ -124,19 +124,19 @@ class Batcher:
                     self._queues[chatter] = queue
         return batch
 
-    def _compute(self, batch: Sequence[_Job]) -> None:
+    def _compute(self, batch: Sequence[_QueuedCall]) -> None:
         began = time.monotonic()
         try:
-            sums = self._experts.start(_merged([job.call for job in batch]))()
+            sums = self._experts.start(_merged([queued.call for queued in batch]))()
         except Exception as error:
             batch[0].result = error
             # One chatter's overflow must not fail the others.
-            for job in batch if len(batch) > 1 else ():
-                self._compute([job])
+            for queued in batch if len(batch) > 1 else ():
+                self._compute([queued])
         else:
-            for job in batch:
-                job.result, sums = sums[: len(job.call.rows)], sums[len(job.call.rows) :]
-                job.compute_s = time.monotonic() - began
+            for queued in batch:
+                queued.result, sums = sums[: len(queued.call.rows)], sums[len(queued.call.rows) :]
+                queued.compute_s = time.monotonic() - began
 
 
 def _kind(call: ExpertCall) -> tuple[int, int]:

@@ -23,7 +23,7 @@ _DENSE_SHARE = 0.75  # of RAM, at most; the rest keeps experts flowing from disk
 
 
 @dataclass(frozen=True)
-class Holding:
+class HoldOptions:
     """What the operator asked for. `hold` and `cache` count experts. False if nothing was."""
 
     hold: int | Literal["auto"] | None = None
@@ -49,7 +49,9 @@ class Budget(NamedTuple):
     resident: int  # how many fit in RAM; those beyond it and VRAM are read from disk as needed
 
 
-def budget(holding: Holding, layout: ExpertLayout, room: Room, dense: Mapping[int, int]) -> Budget:
+def budget(
+    holding: HoldOptions, layout: ExpertLayout, room: Room, dense: Mapping[int, int]
+) -> Budget:
     """`dense` has the bytes that each layer needs beyond its experts, if it is run whole."""
     allowed = _allowed(holding, layout)
     size_bytes, count = layout.shape.size_bytes, layout.count
@@ -105,7 +107,7 @@ def affordable(
     return {layer: held[layer] for layer in whole[: bisect_right(totals, left_bytes)]}
 
 
-def _allowed(holding: Holding, layout: ExpertLayout) -> Bitset:
+def _allowed(holding: HoldOptions, layout: ExpertLayout) -> Bitset:
     layers = holding.layers or layout.layers
     if strays := set(layers).difference(layout.layers):
         raise BadInput(

@@ -12,7 +12,7 @@ import grpc
 from lumabri.bitset import Bitset
 from lumabri.engine.pack import is_pack
 from lumabri.errors import BadInput
-from lumabri.peer.compute.budget import Holding
+from lumabri.peer.compute.budget import HoldOptions
 from lumabri.peer.compute.executor import Executor
 from lumabri.routine import Routine
 from lumabri.settings import Settings
@@ -35,7 +35,7 @@ class ComputeDonor:
         self,
         directory: Directory,
         version: Version,
-        holding: Holding,
+        holding: HoldOptions,
         settings: Settings,
         progress: Progress,
     ) -> None:
@@ -46,7 +46,7 @@ class ComputeDonor:
 
     def attach(self, server: grpc.Server) -> None:
         for add_to_server in self._executor.servicers:
-            add_to_server(_Switchboard(partial(self._servicer, add_to_server)), server)
+            add_to_server(_CurrentServicer(partial(self._servicer, add_to_server)), server)
 
     def start(self, changed: Callable[[], None]) -> None:
         self._executor.start(changed)
@@ -95,7 +95,7 @@ class ComputeDonor:
             changed()
 
 
-class _Switchboard:
+class _CurrentServicer:
     """A servicer that looks up the real one at each call. A stream stays with the one it got."""
 
     def __init__(self, current: Callable[[], object]) -> None:

@@ -13,7 +13,7 @@ from lumabri.engine.fingerprint import fingerprint_of
 from lumabri.engine.pack import Pack
 from lumabri.engine.run.device import open_experts
 from lumabri.peer.compute.batcher import Batcher
-from lumabri.peer.compute.budget import Holding, affordable, budget, dense_costs, spare_room
+from lumabri.peer.compute.budget import HoldOptions, affordable, budget, dense_costs, spare_room
 from lumabri.peer.compute.expert_service import ExpertService
 from lumabri.peer.compute.span_service import SpanService
 from lumabri.routine import Routine
@@ -35,7 +35,7 @@ class Executor:
     service = Service.EXECUTOR
 
     def __init__(
-        self, store: Store, version: Version, holding: Holding, settings: Settings
+        self, store: Store, version: Version, holding: HoldOptions, settings: Settings
     ) -> None:
         kernels.configure(settings.isa, settings.threads)
         self.version = version

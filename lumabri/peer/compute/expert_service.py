@@ -52,11 +52,11 @@ class ExpertService(ExpertServicer):
                     f"expert {expert} of layer {call.layer} is not held here; "
                     "ask the tracker who holds it"
                 )
-        outcome = self._batcher.run(chatter, call)
+        timed = self._batcher.run(chatter, call)
         _ROWS.inc(len(call.rows))
-        _COMPUTE.inc(outcome.compute_s)
-        _QUEUE.inc(outcome.queue_s)
-        return self._codec.encode_sums(*outcome)
+        _COMPUTE.inc(timed.compute_s)
+        _QUEUE.inc(timed.queue_s)
+        return self._codec.encode_sums(*timed)
 
 
 def greet(fingerprint: Fingerprint, context: grpc.ServicerContext) -> None:

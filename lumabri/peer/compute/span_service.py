@@ -20,7 +20,7 @@ from lumabri.engine.seams import ExpertCall, Feed, Sums, between_layers
 from lumabri.errors import BadInput, Unavailable
 from lumabri.machine import spare_ram_bytes
 from lumabri.peer.compute.batcher import Batcher
-from lumabri.peer.compute.conversations import Conversations, Locker
+from lumabri.peer.compute.conversations import ConversationStore, StreamStates
 from lumabri.peer.compute.expert_service import greet
 from lumabri.rpc.expert_wire import microseconds
 from lumabri.rpc.sources import Quota, caller, source_of
@@ -51,9 +51,9 @@ class _Turns:
 
     def start(self, call: ExpertCall) -> Callable[[], Sums]:
         def wait() -> Sums:
-            outcome = self.batcher.run(self.chatter, call)
-            self.queue_s += outcome.queue_s
-            return outcome.sums
+            timed = self.batcher.run(self.chatter, call)
+            self.queue_s += timed.queue_s
+            return timed.sums
 
         return wait
 
@@ -67,8 +67,8 @@ class _Turns:
 class _Stream:
     """One chatter's use of one range of layers."""
 
-    def __init__(self, pack: Pack, span: range, turns: _Turns, locker: Locker) -> None:
-        self.span, self.turns, self.locker = span, turns, locker
+    def __init__(self, pack: Pack, span: range, turns: _Turns, owner: StreamStates) -> None:
+        self.span, self.turns, self.owner = span, turns, owner
         self.entry, self.exit = Boundary(pack.family, span.start), Boundary(pack.family, span.stop)
         self._pack = pack
 
@@ -103,7 +103,7 @@ class SpanService(SpanServicer):
             self._budget_bytes = spare_ram_bytes(replace(settings, ram_gb=None)) // 4
         else:
             self._budget_bytes = int(settings.span_gb * 1e9)
-        self._conversations = Conversations(self._budget_bytes, settings.span_idle_s)
+        self._conversations = ConversationStore(self._budget_bytes, settings.span_idle_s)
         self._whole = Bitset()
         self._quota = Quota("calls to spans", limits.MAX_SPAN_CALLS_PER_SOURCE)
         self._admitted = threading.Semaphore(limits.MAX_SPAN_CALLS)
@@ -130,19 +130,22 @@ class SpanService(SpanServicer):
         self, request_iterator: Iterator[SpanRequest], context: grpc.ServicerContext
     ) -> Iterator[SpanReply]:
         greet(self._fingerprint, context)
-        turns, locker = _Turns(self._batcher, context.peer()), Locker(source_of(caller(context)))
+        turns, owner = (
+            _Turns(self._batcher, context.peer()),
+            StreamStates(source_of(caller(context))),
+        )
         stream = None
         try:
             for request in request_iterator:
                 span = self._span_of(request)
-                stream = stream or _Stream(self._pack, span, turns, locker)
+                stream = stream or _Stream(self._pack, span, turns, owner)
                 if span != stream.span:
                     raise BadInput("the layers changed within a stream; open one for each span")
                 with _while_wanted(context):
                     reply = self._answer(stream, request)
                 yield reply
         finally:
-            self._conversations.forget(locker)
+            self._conversations.forget(owner)
 
     def _span_of(self, request: SpanRequest) -> range:
         span, count = range(request.first_layer, request.end_layer), self._pack.layer_count
@@ -158,9 +161,9 @@ class SpanService(SpanServicer):
     def _answer(self, stream: _Stream, request: SpanRequest) -> SpanReply:
         carry = stream.entry.decode(request.carry, self._count_rows(stream, request))
         began = time.monotonic()
-        with self._quota.take(stream.locker.source), self._turn():
+        with self._quota.take(stream.owner.source), self._turn():
             stream.turns.queue_s = time.monotonic() - began
-            states = self._resume(stream.locker, request)
+            states = self._resume(stream.owner, request)
             feeds = [Feed(states[feed.conversation], feed.rows) for feed in request.feeds]
             reached = [state.length for state, _ in feeds]
             if reached == [feed.position for feed in request.feeds]:
@@ -169,7 +172,7 @@ class SpanService(SpanServicer):
                 _ROWS.inc(sum(rows for _, rows in feeds))
             else:
                 reply = SpanReply(resume_at=reached)
-            self._conversations.keep(stream.locker, states)
+            self._conversations.keep(stream.owner, states)
         reply.queue_us = microseconds(stream.turns.queue_s)
         reply.compute_us = microseconds(max(time.monotonic() - began - stream.turns.queue_s, 0))
         return reply
@@ -196,15 +199,15 @@ class SpanService(SpanServicer):
             )
         return rows
 
-    def _resume(self, locker: Locker, request: SpanRequest) -> dict[int, LocalState]:
+    def _resume(self, owner: StreamStates, request: SpanRequest) -> dict[int, LocalState]:
         """Each fed conversation's state, as near to its feed's position as it can get."""
         conversations = self._conversations
         for fork in request.forks:
-            twin = conversations.find(locker, fork.source).fork(fork.length)
-            conversations.keep(locker, {fork.conversation: twin})
+            twin = conversations.find(owner, fork.source).fork(fork.length)
+            conversations.keep(owner, {fork.conversation: twin})
         if request.closed:
-            conversations.forget(locker, request.closed)
-        states = {f.conversation: conversations.find(locker, f.conversation) for f in request.feeds}
+            conversations.forget(owner, request.closed)
+        states = {f.conversation: conversations.find(owner, f.conversation) for f in request.feeds}
         for feed in request.feeds:
             states[feed.conversation].rewind(feed.position)
         return states

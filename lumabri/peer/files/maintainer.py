@@ -10,6 +10,7 @@ from prometheus_client import Counter
 from lumabri.errors import BadInput, LumabriError, Unavailable
 from lumabri.store.blocks import by_block, check_extent
 from lumabri.store.source import Extent
+from lumabri.telemetry import Notice
 from lumabri.trust.manifest import BLOCK_BYTES, Manifest
 from lumabri.v1 import maintainer_pb2 as pb
 from lumabri.v1 import maintainer_pb2_grpc as pb_grpc
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 _SENT = Counter("lumabri_maintainer_sent_bytes", "Bytes of model files sent by ReadRange.")
 
 
-class Stock(Protocol):
+class ServedFiles(Protocol):
     """What is served. For a part that it lacks it raises `Unavailable`, and never fetches."""
 
     @property
@@ -31,44 +32,42 @@ class Stock(Protocol):
 
 
 class Maintainer(pb_grpc.MaintainerServicer):
-    def __init__(self, stock: Callable[[], Stock | None]) -> None:
-        self._stock = stock
-        self._last_fault = ""
+    def __init__(self, current: Callable[[], ServedFiles | None]) -> None:
+        self._current = current
+        self._fault = Notice(log, logging.ERROR)
 
     def attach(self, server: grpc.Server) -> None:
         pb_grpc.add_MaintainerServicer_to_server(self, server)
 
     def ReadManifest(self, request: pb.ReadManifestRequest, context: object) -> Iterator[pb.Chunk]:
-        yield from _chunks(self._stock_of(request.root).manifest.encoded)
+        yield from _chunks(self._files_of(request.root).manifest.encoded)
 
     def ReadHashes(self, request: pb.ReadHashesRequest, context: object) -> Iterator[pb.Chunk]:
-        stock = self._stock_of(request.root)
-        check_extent(Extent(request.file, 0, 0), stock.manifest.sizes)
-        yield from _chunks(stock.hashes(request.file))
+        files = self._files_of(request.root)
+        check_extent(Extent(request.file, 0, 0), files.manifest.sizes)
+        yield from _chunks(files.hashes(request.file))
 
     def ReadRange(self, request: pb.ReadRangeRequest, context: object) -> Iterator[pb.Chunk]:
-        stock = self._stock_of(request.root)
+        files = self._files_of(request.root)
         extent = Extent(request.file, request.offset, request.size)
-        check_extent(extent, stock.manifest.sizes)
+        check_extent(extent, files.manifest.sizes)
         for part in by_block(extent):
-            yield pb.Chunk(data=self._read(stock, part))
+            yield pb.Chunk(data=self._read(files, part))
             _SENT.inc(part.size)
 
-    def _stock_of(self, root: bytes) -> Stock:
-        if (stock := self._stock()) is None or stock.manifest.root != root:
+    def _files_of(self, root: bytes) -> ServedFiles:
+        if (files := self._current()) is None or files.manifest.root != root:
             raise Unavailable("that model root is not held here; ask the tracker who holds it")
-        return stock
+        return files
 
-    def _read(self, stock: Stock, extent: Extent) -> bytes:
+    def _read(self, files: ServedFiles, extent: Extent) -> bytes:
         try:
-            return stock.read(extent)
+            return files.read(extent)
         except (BadInput, Unavailable):
             raise
         except LumabriError as fault:
             # A fault of this machine: its owner gets the details, once, and strangers no paths.
-            if str(fault) != self._last_fault:
-                self._last_fault = str(fault)
-                log.error("%s", fault)
+            self._fault.say(str(fault))
             raise LumabriError(
                 f"{extent.file} changed or became unreadable on the server; tell its operator"
             ) from None
