@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from lumabri.disk import disk_errors, write_whole
+from lumabri.disk import disk_errors, read_file, write_whole
 from lumabri.errors import BadInput
+from lumabri.limits import MAX_SETTINGS_FILE_BYTES
 
 # A comment begins with a `#` that follows a space, outside quotes.
 _LINE = re.compile(r"""([^=#]*)=(?:\s*(["'])(.*?)\2|(.*?))(?:\s+#.*)?\s*""")
@@ -14,7 +15,7 @@ _LINE = re.compile(r"""([^=#]*)=(?:\s*(["'])(.*?)\2|(.*?))(?:\s+#.*)?\s*""")
 def read_text(path: Path) -> str:
     """The text of any file that people edit."""
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return read_file(path, MAX_SETTINGS_FILE_BYTES, "check the path").decode("utf-8-sig")
     except UnicodeDecodeError:
         raise BadInput(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except OSError as error:

@@ -6,9 +6,11 @@ import os
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
+from typing import BinaryIO
 
-from lumabri.errors import LumabriError
+from lumabri.errors import BadInput, LumabriError
 
 
 def disk_full(path: Path) -> LumabriError:
@@ -34,6 +36,28 @@ def disk_errors(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise with_remedy(error, path) from None
+
+
+def read_stream(stream: BinaryIO, name: str, limit_bytes: int, remedy: str) -> bytes:
+    """All of a stream that a user named. One that is too long is refused before it fills memory."""
+    data = stream.read(limit_bytes + 1)
+    if len(data) > limit_bytes:
+        raise BadInput(f"{name} is over {limit_bytes >> 20} MiB; {remedy}")
+    return data
+
+
+def read_file(path: Path, limit_bytes: int, remedy: str) -> bytes:
+    """The same for a file, which may be a pipe or a device, and so have no size to ask for."""
+    with path.open("rb") as file:
+        return read_stream(file, str(path), limit_bytes, remedy)
+
+
+def keep_copy(path: Path) -> Path:
+    """Copy a small private file that is about to be replaced, to `NAME.1.EXT` or the next free."""
+    names = (path.with_name(f"{path.stem}.{number}{path.suffix}") for number in count(1))
+    copy = next(name for name in names if not os.path.lexists(name))
+    write_whole(copy, path.read_bytes(), mode=0o600)
+    return copy
 
 
 def write_whole(

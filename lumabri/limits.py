@@ -45,6 +45,12 @@ MAX_STOP_CHARS = 256
 MAX_LOGPROBS = 20
 MAX_REQUESTS = 64
 
+# Files and streams that are read whole
+MAX_SETTINGS_FILE_BYTES = 16 * MIB
+MAX_SAVED_CHAT_BYTES = 128 * MIB
+MAX_HISTORY_BYTES = 16 * MIB
+MAX_RECEIPT_BYTES = 16 * MIB
+
 # Servers. A source is an IPv4 address, an IPv6 /64, or one connection from this machine.
 MAX_STREAMS = 1024
 MAX_STREAMS_PER_SOURCE = 256

@@ -75,8 +75,8 @@ class Writer(ABC):
         choice = {"index": 0, **choice, "finish_reason": summary and summary.finish_reason}
         wrapped = self._head | {"object": kind, "choices": [choice]}
         if summary:
-            ids = () if self._request.return_token_ids else ("prompt_ids", "token_ids")
-            omitted = ("text", "reasoning", "finish_reason", *ids)
+            ids = () if self._request.return_token_ids else ("prompt_ids", "token_ids", "tools")
+            omitted = ("text", "reasoning", "tool_calls", "finish_reason", *ids)
             wrapped["lumabri"] = {k: v for k, v in asdict(summary).items() if k not in omitted}
         return wrapped
 

@@ -2,7 +2,7 @@
 
 import secrets
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 from lumabri.engine.errors import ContextFull
 from lumabri.engine.generate.generation import Generator, list_ids
-from lumabri.engine.generate.sampler import Sampling, check_whole
+from lumabri.engine.generate.sampler import check_whole
+from lumabri.engine.options import check_sampling, check_stop, record_options
 from lumabri.engine.pack import Pack
+from lumabri.engine.receipt import Receipt
 from lumabri.engine.reply import Prompt, Reply
 from lumabri.engine.seams import Layers
 from lumabri.engine.text.format import Format
@@ -24,8 +26,9 @@ from lumabri.engine.text.messages import (
     check_tools,
 )
 from lumabri.engine.text.reader import Reader
+from lumabri.engine.verdict import Verdict, verify
 from lumabri.errors import BadInput
-from lumabri.limits import MAX_LOGPROBS, MAX_STOP_CHARS, MAX_STOP_STRINGS
+from lumabri.limits import MAX_LOGPROBS
 from lumabri.settings import Settings
 from lumabri.telemetry import Counts, Progress, Tally, no_progress
 
@@ -133,15 +136,26 @@ class Model:
         ids = self._format.vocabulary.encode_prompt(self._check_length(text))
         functions = (tool["function"] for tool in conversation.tools)
         schemas = {function["name"]: function.get("parameters") for function in functions}
-        reader = Reader(self._format, _check_stop(options.get("stop")), text, schemas)
-        return self._reply(Prompt(ids, conversation.date, dropped), reader, options)
+        reader = Reader(self._format, check_stop(options.get("stop")), text, schemas)
+        prompt = Prompt(ids, conversation.date, dropped, conversation.tools)
+        return self._reply(prompt, reader, options)
 
     def complete(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Reply:
         """Continue raw text or ids, with no template."""
         if isinstance(prompt, str):
             prompt = self.encode(self._check_length(prompt))
-        reader = Reader(self._format, _check_stop(options.get("stop")))
+        reader = Reader(self._format, check_stop(options.get("stop")))
         return self._reply(Prompt(list_ids(prompt)), reader, options)
+
+    def verify(self, receipt: Receipt, progress: Progress = no_progress, **options: Any) -> Verdict:
+        """Replay a receipt. `options` are for one that does not record its own."""
+        if receipt.model_root != self.root:
+            raise BadInput(
+                f"the receipt is from {receipt.describe_model()}, but {self.name} ({self.quant}) "
+                f"has the root {self.root}; verify it with the same model, version and --quant"
+            )
+        vocab_size = self._pack.vocab_size
+        return verify(receipt, options, self._generator, self._format, vocab_size, progress)
 
     def close(self) -> None:
         self._generator.close()
@@ -203,34 +217,21 @@ class Model:
         if logprobs not in (None, *range(MAX_LOGPROBS + 1)):
             raise BadInput(f"logprobs is {logprobs}; use a number from 0 to {MAX_LOGPROBS}")
         # 53 bits survive a trip through any JSON parser.
-        seed = given.setdefault("seed", secrets.randbits(53))
-        sampling = Sampling(**self._format.sampling | given)
+        given.setdefault("seed", secrets.randbits(53))
+        sampling = check_sampling(self._format.sampling | given)
         stop_ids = self._format.stop_ids
         generation = self._generator.generate(
             prompt.ids, sampling, max_new, stop_ids, progress, cache_key
         )
+        longest = int(min(max_new or self.context, self.context - len(prompt.ids)))
         replied, self._replied = self._replied, True
         return Reply(
             generation,
             reader,
             prompt,
-            seed=seed,
+            seed=sampling.seed,
+            options=record_options(sampling, check_stop(options.get("stop")), longest),
             logprobs=logprobs,
-            tally=self.tally,
             counts_before=self.tally.read() if replied else Counts(),  # the first pays for opening
-            model_root=lambda: self.root,
+            model=self,
         )
-
-
-def _check_stop(stop: str | Sequence[str] | None) -> Sequence[str]:
-    strings = [stop] if isinstance(stop, str) else stop or []
-    if not (
-        isinstance(strings, Collection)
-        and len(strings) <= MAX_STOP_STRINGS
-        and all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_CHARS for s in strings)
-    ):
-        raise BadInput(
-            f"stop is out of bounds; give up to {MAX_STOP_STRINGS} strings, "
-            f"of 1 to {MAX_STOP_CHARS} characters"
-        )
-    return strings

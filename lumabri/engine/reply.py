@@ -1,15 +1,20 @@
 """One reply of a model, as it streams and after it has ended."""
 
 import hashlib
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any, Self
 
 from lumabri import kernels
 from lumabri.engine.generate.generation import Generation, Token
+from lumabri.engine.receipt import Receipt
 from lumabri.engine.text.events import Answer, Event, Logprob, Reasoning, Scored, ToolCall
 from lumabri.engine.text.reader import Reader
-from lumabri.telemetry import Counts, Tally
+from lumabri.engine.text.vocabulary import Decoder
+from lumabri.telemetry import Counts
+
+if TYPE_CHECKING:
+    from lumabri.engine.model import Model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,13 +23,18 @@ class Summary(Counts):
 
     text: str
     reasoning: str
+    tool_calls: list[dict[str, object]]
     finish_reason: str | None
     prompt_ids: list[int]
     token_ids: list[int]
     logits_sha256: str
+    model: str
+    quant: str
     model_root: str
     seed: int
     date: str | None
+    options: dict[str, Any]
+    tools: list[dict[str, Any]]
     reused: int
     dropped: int
     prefill_s: float
@@ -40,6 +50,7 @@ class Prompt:
     ids: list[int]
     date: str | None = None
     dropped: int = 0
+    tools: list[dict[str, Any]] = field(default_factory=list)
 
 
 class Reply:
@@ -56,10 +67,10 @@ class Reply:
         prompt: Prompt,
         *,
         seed: int,
+        options: dict[str, Any],
         logprobs: int | None,
-        tally: Tally,
         counts_before: Counts,
-        model_root: Callable[[], str],
+        model: "Model",
     ) -> None:
         self.prompt_ids, self.date, self.dropped = prompt.ids, prompt.date, prompt.dropped
         self.seed = seed
@@ -67,7 +78,8 @@ class Reply:
         self.tool_calls: list[ToolCall] = []
         self.finish_reason: str | None = None
         self._generation, self._reader, self._logprobs = generation, reader, logprobs
-        self._tally, self._model_root = tally, model_root
+        self._model, self._tally = model, model.tally
+        self._options, self._tools = options, prompt.tools
         self._counts_before = counts_before
         self._counts_after: Counts | None = None
         self._error: Exception | None = None
@@ -109,6 +121,15 @@ class Reply:
         return list(self._generation.token_ids)
 
     @property
+    def unchecked_text(self) -> str:
+        """What has been drawn beyond the text so far, and may be taken back. For any thread."""
+        vocabulary = self._reader.vocabulary
+        decoder = Decoder(vocabulary, continues=True)
+        text = "".join(map(decoder.step, self._generation.unchecked_ids))
+        # Its first token may finish a character that the last checked token began.
+        return vocabulary.controls.show(text).lstrip("\ufffd")
+
+    @property
     def reused(self) -> int:
         """How many of the prompt's tokens did not have to be computed again."""
         return self._generation.reused
@@ -130,13 +151,18 @@ class Reply:
             **asdict((self._counts_after or self._tally.read()) - self._counts_before),
             text=self.text,
             reasoning=self.reasoning,
+            tool_calls=[call.to_openai() for call in self.tool_calls],
             finish_reason=self.finish_reason,
-            prompt_ids=self.prompt_ids,
+            prompt_ids=list(map(int, self.prompt_ids)),
             token_ids=token_ids,
             logits_sha256=generation.logits_sha256,
-            model_root=self._model_root(),
+            model=self._model.name,
+            quant=self._model.quant,
+            model_root=self._model.root,
             seed=self.seed,
             date=self.date,
+            options=self._options,
+            tools=self._tools,
             reused=self.reused,
             dropped=self.dropped,
             prefill_s=generation.prefill_s,
@@ -144,6 +170,12 @@ class Reply:
             prefill_tok_s=_rate(len(self.prompt_ids) - self.reused, generation.prefill_s),
             decode_tok_s=_rate(len(token_ids) - 1, generation.decode_s),  # prefill gave the first
         )
+
+    def receipt(self) -> Receipt:
+        """What it takes to check the reply so far. Save it, or give it to `Model.verify`."""
+        self._check_sound()
+        summary = self.summary()
+        return Receipt(**{f.name: getattr(summary, f.name) for f in fields(Receipt)})
 
     def _check_sound(self) -> None:
         if self._error:
