@@ -23,6 +23,10 @@ from lumabri.trust.version import Version, read_versions
 log = logging.getLogger(__name__)
 
 GB = 10**9
+CACHE_USER = "user"
+"""Who opens a mirror, unless it is a donor: a chat, a command or a program of this machine's."""
+
+_USERS_FILE = "users-v1"
 _RECOUNT_BYTES = 256 * MIB  # other processes fill the cache too
 
 
@@ -35,6 +39,7 @@ class Entry:
     disk_bytes: int
     used_at: float
     in_use: bool
+    users: frozenset[str]  # all who have opened it
 
     @property
     def root(self) -> bytes:
@@ -48,7 +53,8 @@ class Entry:
 class Cache:
     """Mirrors are made, opened and removed under one lock, so none is removed while it is open."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, user: str = CACHE_USER) -> None:
+        self._user = user
         self.folder = (settings.cache or settings.home / "cache") / "v1"
         self.index = ContentIndex(settings.cas or settings.home / "cas")
         self._cap_bytes = None if settings.cache_gb is None else int(settings.cache_gb * GB)
@@ -66,6 +72,8 @@ class Cache:
     def open(self, version: Version, manifest: Manifest) -> SparseFiles:
         folder = self.folder / manifest.root.hex()
         with disk_errors(folder), locked(self.folder):
+            users = _users(folder) | {self._user}
+            _update(folder / _USERS_FILE, "".join(f"{user}\n" for user in sorted(users)).encode())
             if _update(folder / "manifest", manifest.encoded):
                 self.index.add(folder / "manifest", [(manifest.root, 0, len(manifest.encoded))])
             _update(folder / "version", version.line().encode())
@@ -167,17 +175,29 @@ def _update(path: Path, data: bytes) -> bool:
     return stale
 
 
+def _users(folder: Path) -> frozenset[str]:
+    """A mirror without a list of them may have been anyone's."""
+    with suppress(OSError, ValueError):
+        return frozenset((folder / _USERS_FILE).read_text().splitlines())
+    return frozenset(["unknown"] if folder.exists() else [])
+
+
 def _entry(folder: Path) -> Entry:
     version = None
     with suppress(LumabriError):
         version = next(iter(read_versions(folder / "version")), None)
     return Entry(
-        folder, version, sum(_allocated(folder)), folder.stat().st_mtime, is_in_use(folder)
+        folder,
+        version,
+        sum(_allocated(folder)),
+        folder.stat().st_mtime,
+        is_in_use(folder),
+        _users(folder),
     )
 
 
 def _allocated(folder: Path) -> Iterator[int]:
-    for part in ("manifest", "present", "version", "hashes/*", "files/**/*"):
+    for part in ("manifest", "present", "version", _USERS_FILE, "hashes/*", "files/**/*"):
         for path in folder.glob(part):
             with suppress(FileNotFoundError):
                 yield path.lstat().st_blocks * 512

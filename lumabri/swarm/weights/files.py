@@ -4,7 +4,7 @@ from contextlib import ExitStack, closing
 
 from lumabri.engine.pack import is_expert_file
 from lumabri.settings import Settings
-from lumabri.store.cache import Cache
+from lumabri.store.cache import CACHE_USER, Cache
 from lumabri.store.mirror import Mirror
 from lumabri.swarm.peers.directory import Directory
 from lumabri.swarm.weights.maintainers import Maintainers
@@ -36,10 +36,12 @@ def open_version(
     progress: Progress = no_progress,
     *,
     spare_origin: bool = False,
+    user: str = CACHE_USER,
 ) -> Mirror:
     """Open and accept what `Trust` gave. Only its manifest is fetched, and only the first time.
 
-    With `spare_origin`, whatever a donor holds is fetched from a donor.
+    With `spare_origin`, whatever a donor holds is fetched from a donor. The mirror remembers its
+    `user`, so that a donor can tell which old versions are its own to drop.
     """
     prefetch = _PREFETCH_BLOCKS if settings.prefetch is None else settings.prefetch
 
@@ -47,7 +49,7 @@ def open_version(
         return 0 if is_expert_file(file) else prefetch
 
     with ExitStack() as on_failure:
-        cache = on_failure.enter_context(closing(Cache(settings)))
+        cache = on_failure.enter_context(closing(Cache(settings, user)))
         maintainers = on_failure.enter_context(
             closing(Maintainers(directory, version, spare_origin))
         )

@@ -66,14 +66,19 @@ class RemoteBytes:
             stop = next(gaps, blocks.stop)
             offset, size = file.span(range(at, stop))
             request = pb.ReadRangeRequest(root=self.root, file=file.path, offset=offset, size=size)
+            block = bytearray()
             for chunk in stub.ReadRange(request, timeout=_CALL_TIMEOUT_S):
                 data = chunk.data
                 expert_bytes = len(data) if is_expert_file(file.path) else 0
                 self._tally.add(bytes_fetched=len(data), expert_bytes_fetched=expert_bytes)
-                if at == stop or digest(data) != block_hash(hashes, at):
+                block += data
+                if at == stop or not data:
                     raise Lie
-                at += 1
-                yield data
+                if len(block) >= file.span(range(at, at + 1))[1]:
+                    if digest(whole := bytes(block)) != block_hash(hashes, at):
+                        raise Lie
+                    at, block = at + 1, bytearray()
+                    yield whole
             if at != stop:
                 raise Lie
 
