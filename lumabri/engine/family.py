@@ -63,6 +63,9 @@ class Family(ABC):
     # of its bases too.
     HARMLESS: ClassVar[set[str]] = {"vision_config", "audio_config"}
     ALIASES: ClassVar[dict[str, str]] = {"model_max_length": "max_position_embeddings"}
+    # The kernels that its blocks call beyond those that every model does, by the names of their
+    # known answers. A class has those of its bases too.
+    KERNELS: ClassVar[set[str]] = set()
 
     vocab_size: int
     hidden_size: int
@@ -87,6 +90,10 @@ class Family(ABC):
                 config.rename(keys, old, new)
         cls.respell_config(keys)
         return config.parse(cls, keys, {key for base in bases for key in base.get("HARMLESS", ())})
+
+    @classmethod
+    def kernels(cls) -> set[str]:
+        return {name for base in cls.__mro__ for name in vars(base).get("KERNELS", ())}
 
     @classmethod  # noqa: B027
     def respell_config(cls, keys: dict[str, Any]) -> None:

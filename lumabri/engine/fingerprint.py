@@ -1,9 +1,11 @@
 """The build fingerprint: what two processes must share to compute the same bits."""
 
+import hashlib
 from collections.abc import Mapping
 
 from lumabri import kernels
 from lumabri.engine.pack import Pack
+from lumabri.engine.pack.layout import QUANTS
 from lumabri.errors import LumabriError
 
 Fingerprint = Mapping[str, str]
@@ -14,7 +16,7 @@ _REMEDIES = {
     "numerics": "run the same release of Lumabri on both",
     "format": "use an executor of the same pack",
     "root": "use an executor of the same version of the model",
-    "digest": "rebuild Lumabri on both, or accept inexact results with "
+    "digest": "run the same release of Lumabri on both, or accept inexact results with "
     "LUMABRI_ALLOW_CODEGEN_SKEW=1",
 }
 
@@ -23,15 +25,32 @@ class Mismatch(LumabriError):
     """Two builds would not give the same bits."""
 
 
+def kernels_used(pack: Pack) -> set[str]:
+    """The names of the known answers for all that running `pack` may call.
+
+    Peers of different releases must arrive at the same names, so this set never changes for a
+    family and format that have been released.
+    """
+    dense, experts = QUANTS[pack.quant][0].name, pack.experts.shape.format.name
+    names = {"elementary", "route", "rowwise", f"experts.{experts}"}
+    names |= {"matmul.F32", f"matmul.{dense}"}  # Routers are never quantised.
+    if experts != "F32":
+        names |= {"encode", "fused"}
+    for name in pack.family.kernels():
+        names.add(f"groups.{dense}" if name == "groups" else name)
+    return names
+
+
 def fingerprint_of(pack: Pack) -> Fingerprint:
     """This process's, for `pack`. The kernels must have been configured."""
     build = kernels.describe()
+    answers = "".join(f"{name} {build.answers[name]:x}\n" for name in sorted(kernels_used(pack)))
     return {
         "family": pack.family_name,
         "numerics": str(kernels.NUMERICS_VERSION),
         "format": pack.experts.shape.format.name.lower(),
         "root": pack.store.root.hex(),
-        "digest": build.digest,
+        "digest": hashlib.sha256(answers.encode()).hexdigest(),
         "isa": build.isa,
         "compiler": build.compiler,
     }

@@ -1,7 +1,7 @@
 """Choosing, checking and calling the build of the kernels that suits this processor."""
 
-import hashlib
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,7 @@ class Build:
     isa: str
     compiler: str
     threads: int
-    digest: str  # of the known-answer test, as this process ran it
+    answers: Mapping[str, int]  # by kernel: the known-answer test, as this process ran it
 
 
 class _Native:
@@ -71,9 +71,8 @@ def configure(isa: str | None = None, threads: int | None = None) -> None:
             continue
         threads = threads or usable_cores()
         lib.lk_set_threads(threads)
-        digest = hashlib.sha256(repr(answers).encode()).hexdigest()
         native.lib = lib
-        native.build = Build(candidate, _text(lib.lk_compiler()).strip(), threads, digest)
+        native.build = Build(candidate, _text(lib.lk_compiler()).strip(), threads, answers)
         return
     raise LumabriError(
         "the kernels failed their known-answer test; "

@@ -72,8 +72,7 @@ def _in_turn(steps: Steps) -> Iterator[Finding]:
 
 def _kernels(settings: Settings) -> str:
     kernels.configure(settings.isa, settings.threads)
-    build = kernels.describe()
-    return f"the {build.isa} kernels pass their known-answer test, digest {build.digest[:16]}"
+    return f"the {kernels.describe().isa} kernels pass their known-answer test"
 
 
 class _TrackerSteps:

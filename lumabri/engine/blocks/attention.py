@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 from lumabri.engine.blocks.history import Bounded
 from lumabri.engine.blocks.mlp import Projection, with_bias
@@ -19,6 +20,8 @@ Adjustment = Callable[[Floats], None]
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionConfig(RopeConfig):
+    KERNELS: ClassVar = {"attention"}
+
     num_attention_heads: Few
     num_key_value_heads: Few
     head_dim: HeadSize | None = None

@@ -6,7 +6,7 @@ turned by its position, the output is turned back by the query's.
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,8 @@ _NEVER = 1 << 30  # a pool that no conversation fills
 
 @dataclass(frozen=True, kw_only=True)
 class CompressedConfig(IndexerConfig):
+    KERNELS: ClassVar = {"groups", "latents"}
+
     num_attention_heads: Few
     head_dim: HeadSize
     qk_rope_head_dim: HeadSize

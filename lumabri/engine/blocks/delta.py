@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 
@@ -97,6 +97,8 @@ class KimiDeltaOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class KimiDeltaConfig(Family):
+    KERNELS: ClassVar = {"recurrent"}
+
     linear_attn_config: KimiDeltaOptions
 
     @classmethod

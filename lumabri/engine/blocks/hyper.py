@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,8 @@ from lumabri.kernels import Floats, blend, rms_norm, sigmoid, sinkhorn, softmax
 
 @dataclass(frozen=True, kw_only=True)
 class HyperConfig(Family):
+    KERNELS: ClassVar = {"streams"}
+
     hc_mult: Annotated[int, 1, 64]
     hc_sinkhorn_iters: Few
     hc_eps: float

@@ -22,6 +22,7 @@ from lumabri.kernels import Chosen, Floats, sigmoid
 
 @dataclass(frozen=True, kw_only=True)
 class LatentConfig(Family):
+    KERNELS: ClassVar = {"groups", "latents"}
     HARMLESS: ClassVar = {"head_dim", "qk_head_dim", "num_key_value_heads"}
 
     num_attention_heads: Few

@@ -1,6 +1,7 @@
 """Inkling's attention: in place of rope, each query makes its own bias for each distance."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from lumabri.kernels import Floats, KVCache
 
 @dataclass(frozen=True, kw_only=True)
 class RelativeConfig(Family):
+    KERNELS: ClassVar = {"attention", "recurrent"}
+
     num_attention_heads: Few
     num_key_value_heads: Few
     head_dim: HeadSize

@@ -28,6 +28,7 @@ from lumabri.kernels import Activation, ExpertShape, Floats, Routing, Scoring
 
 @dataclass(frozen=True, kw_only=True)
 class Model(RelativeConfig):
+    KERNELS: ClassVar = {"streams"}
     SKIPPED = r"model\.(audio|visual|mtp)\..*"
     HARMLESS: ClassVar = {
         "chain_hidden_post_norm", "mtp_config", "mtp_hidden_states_first", "mtp_local_layer_ids",

@@ -19,6 +19,7 @@ from lumabri.kernels import Activation, ActivationKind, ExpertShape, Floats, Rou
 
 @dataclass(frozen=True, kw_only=True)
 class Model(KimiConfig):
+    KERNELS: ClassVar = {"streams"}
     ROOT = "language_model.model"
     HEAD = "language_model.lm_head"
     SKIPPED = r"(vision_tower|mm_projector|language_model\.(model\.)?mtp)\..*"

@@ -20,6 +20,7 @@ from lumabri.kernels import Activation, DeltaRule, ExpertShape, Floats, Routing,
 
 @dataclass(frozen=True, kw_only=True)
 class Model(AttentionConfig):
+    KERNELS: ClassVar = {"recurrent"}
     ROOT = "model.language_model"
     SKIPPED = r"(model\.visual|mtp)\..*"
     HARMLESS: ClassVar = {

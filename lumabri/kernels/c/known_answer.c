@@ -1,6 +1,8 @@
 /* The known-answer test: every kernel on fixed inputs of awkward sizes, hashed.
  *
- * A process runs this before it trusts a build. It takes a millisecond or two.
+ * A process runs this before it trusts a build, and peers compare the answers that their model uses.
+ * So each answer starts afresh and depends on no other, and a released one never changes: a new
+ * kernel, format or option gets a new answer.
  */
 #include "pool.h"
 #include "product.h"
@@ -28,10 +30,12 @@ static void note(exam *e, const void *result, size_t bytes) {
 
 static void note_out(exam *e, int count) { note(e, e->out, (size_t)count * sizeof(float)); }
 
-static void answer(exam *e, const char *kernel) {
-    *e->next++ = (lk_answer){kernel, e->hash};
-    e->hash = 0xcbf29ce484222325u;
+static void begin(exam *e) {
+    e->random = 2, e->hash = 0xcbf29ce484222325u;
+    memset(e->out, 0, sizeof e->out), memset(e->weights, 0, sizeof e->weights);
 }
+
+static void answer(exam *e, const char *kernel) { *e->next++ = (lk_answer){kernel, e->hash}; }
 
 /* Writes random panels for a matrix, and returns their end. */
 static uint8_t *random_matrix(exam *e, lk_format format, int rows, int cols, uint8_t *at) {
@@ -51,48 +55,50 @@ static uint8_t *random_matrix(exam *e, lk_format format, int rows, int cols, uin
     return at;
 }
 
-static void check_quantize(exam *e) {
+static void check_encode(exam *e) {
     uint8_t encoded[ROWS * 3 * sizeof(wire_block)];
     lk_encode_rows(e->x, ROWS, WIDTH, encoded);
     note(e, encoded, sizeof encoded);
-    for (lk_format format = LK_Q8; format <= LK_Q4; format++) {
-        int8_t codes[16 * BLOCK];
-        uint16_t scales[16];
-        lk_quantize_weights(format, e->x, 16, codes, scales);
-        note(e, codes, sizeof codes), note(e, scales, sizeof scales);
-    }
-    answer(e, "quantize");
 }
 
-static void check_matmul(exam *e) {
-    for (lk_format format = LK_F32; format <= LK_MXFP4; format++) {
-        lk_matrix matrix = {e->weights, INNER, WIDTH, format};
-        random_matrix(e, format, INNER, WIDTH, e->weights);
-        for (int rows = 1; rows <= ROWS; rows++)
-            lk_matmul(&matrix, e->x, rows, e->out), note_out(e, rows * INNER);
-    }
-    answer(e, "matmul");
+static void check_quantize(exam *e, lk_format format) {
+    int8_t codes[16 * BLOCK];
+    uint16_t scales[16];
+    lk_quantize_weights(format, e->x, 16, codes, scales);
+    note(e, codes, sizeof codes), note(e, scales, sizeof scales);
 }
 
-static void check_experts(exam *e) {
+static void check_matmul(exam *e, lk_format format) {
+    lk_matrix matrix = {e->weights, INNER, WIDTH, format};
+    random_matrix(e, format, INNER, WIDTH, e->weights);
+    for (int rows = 1; rows <= ROWS; rows++)
+        lk_matmul(&matrix, e->x, rows, e->out), note_out(e, rows * INNER);
+}
+
+/* Writes a random expert with biases, and returns its end. */
+static uint8_t *random_expert(exam *e, lk_format format, uint8_t *at) {
+    enum { BIAS_BYTES = 7 * BLOCK * sizeof(float) };
+    at = random_matrix(e, format, 4 * BLOCK, WIDTH, at);
+    at = random_matrix(e, format, WIDTH, INNER, at);
+    memcpy(at, e->x + 512, BIAS_BYTES);
+    return at + BIAS_BYTES;
+}
+
+static void check_experts(exam *e, lk_format format) {
     static const int32_t experts[ROWS] = {0, 0, -1, 0, 0, 0, 0};
     const uint8_t *weights[] = {e->weights};
     uint8_t encoded[ROWS * 3 * sizeof(wire_block)];
     lk_encode_rows(e->x, ROWS, WIDTH, encoded);
-    for (lk_format format = LK_F32; format <= LK_MXFP4; format++) {
-        uint8_t *down = random_matrix(e, format, 4 * BLOCK, WIDTH, e->weights);
-        memcpy(random_matrix(e, format, WIDTH, INNER, down), e->x + 512, 7 * BLOCK * sizeof(float));
-        for (lk_activation_kind kind = LK_SWIGLU; kind <= LK_SITU; kind++) {
-            lk_expert_shape shape = {WIDTH, INNER, format, {kind, 1.5f, 2.5f}, kind == LK_GPT_OSS};
-            int64_t sums[ROWS * WIDTH] = {0};
-            lk_experts(&shape, weights, 1, format == LK_F32 ? (const uint8_t *)e->x : encoded, ROWS,
-                       experts, e->x + 1024, 1, sums);
-            lk_from_fixed(sums, ROWS * WIDTH, e->out);
-            note(e, sums, sizeof sums), note_out(e, WIDTH);
-            lk_activate(&shape.activation, e->x, 2, INNER, e->out), note_out(e, 2 * INNER);
-        }
+    random_expert(e, format, e->weights);
+    for (lk_activation_kind kind = LK_SWIGLU; kind <= LK_SITU; kind++) {
+        lk_expert_shape shape = {WIDTH, INNER, format, {kind, 1.5f, 2.5f}, kind == LK_GPT_OSS};
+        int64_t sums[ROWS * WIDTH] = {0};
+        lk_experts(&shape, weights, 1, format == LK_F32 ? (const uint8_t *)e->x : encoded, ROWS,
+                   experts, e->x + 1024, 1, sums);
+        lk_from_fixed(sums, ROWS * WIDTH, e->out);
+        note(e, sums, sizeof sums), note_out(e, WIDTH);
+        lk_activate(&shape.activation, e->x, 2, INNER, e->out), note_out(e, 2 * INNER);
     }
-    answer(e, "experts");
 }
 
 static void check_route(exam *e) {
@@ -102,7 +108,8 @@ static void check_route(exam *e) {
         lk_route(&router, e->x, ROWS, experts, e->out);
         note(e, experts, sizeof experts), note_out(e, ROWS * 4);
     }
-    answer(e, "route");
+    int32_t best[ROWS * 5];
+    lk_top_k(e->x, ROWS, WIDTH, 5, best), note(e, best, sizeof best);
 }
 
 static void check_attention(exam *e) {
@@ -115,7 +122,6 @@ static void check_attention(exam *e) {
             note_out(e, rows * WIDTH);
         }
     }
-    answer(e, "attention");
 }
 
 static void check_rowwise(exam *e) {
@@ -126,7 +132,6 @@ static void check_rowwise(exam *e) {
         lk_softmax(e->x, ROWS, WIDTH, option, e->out);
         lk_rotate(e->out, ROWS, WIDTH, 2, 36, e->x + 512, 17, option), note_out(e, ROWS * WIDTH);
     }
-    answer(e, "rowwise");
 }
 
 static void check_elementary(exam *e) {
@@ -139,15 +144,13 @@ static void check_elementary(exam *e) {
         lk_map(function, x, COUNT, e->out), note_out(e, COUNT);
         lk_map_double(function, wide, COUNT, wide), note(e, wide, sizeof wide);
     }
-    answer(e, "elementary");
 }
 
-static void check_groups(exam *e) {
-    uint8_t *second = random_matrix(e, LK_Q8, INNER, WIDTH, e->weights);
-    random_matrix(e, LK_Q8, INNER, WIDTH, second);
-    lk_matrix matrices[] = {{e->weights, INNER, WIDTH, LK_Q8}, {second, INNER, WIDTH, LK_Q8}};
+static void check_groups(exam *e, lk_format format) {
+    uint8_t *second = random_matrix(e, format, INNER, WIDTH, e->weights);
+    random_matrix(e, format, INNER, WIDTH, second);
+    lk_matrix matrices[] = {{e->weights, INNER, WIDTH, format}, {second, INNER, WIDTH, format}};
     lk_matmul_groups(matrices, 2, e->x, 3, e->out), note_out(e, 2 * 3 * INNER);
-    answer(e, "groups");
 }
 
 static void check_latents(exam *e) {
@@ -167,42 +170,76 @@ static void check_latents(exam *e) {
     latents.dim = 7;
     lk_latent_attention some = {MANY_HEADS, 5, 0.3f, e->x + 128, chosen, BUDGET, halves + 1024, 3};
     lk_attend_latents(&some, &latents, e->x + 256, 40, 1, e->out), note_out(e, MANY_HEADS * 5);
-    answer(e, "latents");
 }
 
 static void check_recurrent(exam *e) {
     static const float rates[] = {0.5f, 2};
     lk_convolve(e->x, ROWS, WIDTH, e->x + 1024, 4, e->out), note_out(e, ROWS * WIDTH);
-    float *state = memset(e->weights, 0, MATRIX_BYTES);
+    float *state = (float *)e->weights;
     for (int kind = 0; kind < 3; kind++) {
         lk_delta delta = {1, 2, 17, WIDTH, 3, e->x + 2048, kind ? 17 : 1, e->x + 3072, rates, kind == 2 ? -5 : 0};
         lk_delta_rule(&delta, state, e->x + 128, 2, e->out), note_out(e, 2 * 2 * WIDTH);
     }
-    answer(e, "recurrent");
 }
 
 static void check_streams(exam *e) {
     lk_blend(e->x + 512, e->x, 2, 3, 4, WIDTH, e->out), note_out(e, 2 * 4 * WIDTH);
     lk_softmax(e->x, 2 * 4, 4, 0, e->out);
     lk_sinkhorn(e->out, 2, 4, 20, 1e-6f), note_out(e, 2 * 4 * 4);
-    answer(e, "streams");
 }
+
+static void check_fused(exam *e) {
+    enum { HEAD = 24, EXPERTS = 3, TOP_K = 2 };
+    lk_matrix qkv = {.rows = 4 * HEAD, .cols = WIDTH}, output = {.rows = WIDTH, .cols = 2 * HEAD};
+    lk_matrix router = {.rows = EXPERTS, .cols = WIDTH}, *matrices[] = {&qkv, &output, &router};
+    uint8_t *at = e->weights;
+    for (int i = 0; i < 3; i++) {
+        matrices[i]->panels = at, matrices[i]->format = LK_Q8;
+        at = random_matrix(e, LK_Q8, matrices[i]->rows, matrices[i]->cols, at);
+    }
+    const uint8_t *weights[EXPERTS];
+    for (int i = 0; i < EXPERTS; i++) weights[i] = at, at = random_expert(e, LK_Q8, at);
+
+    lk_router routing = {EXPERTS, TOP_K, LK_SOFTMAX, NULL, 1, 1, 1, 1};
+    lk_expert_shape shape = {WIDTH, INNER, LK_Q8, {LK_SWIGLU, 1.5f, 2.5f}, 0};
+    lk_plain_layer layer = {
+        e->x + 512, e->x + 1024, 1e-6f, 0.22f, &qkv, &output, &router, {2, 0.3f, 0, NULL, NULL, 0},
+        HEAD / 2, 0, &routing, &shape, weights,
+    };
+    lk_cache cache = {at, at + 4096, 1, HEAD, HEAD, 16, 1};
+    lk_segment segment = {&cache, 0, ROWS};
+    uint8_t encoded[ROWS * 3 * sizeof(wire_block)];
+    int32_t experts[ROWS * TOP_K];
+    float gates[ROWS * TOP_K];
+    lk_workspace work = {ROWS, e->out, encoded, experts, gates, 0};
+    memcpy(e->out, e->x, ROWS * WIDTH * sizeof(float));
+    lk_run_layer(&layer, &segment, 1, e->x + 2048, &work), note_out(e, ROWS * WIDTH);
+
+    static const int64_t sums[] = {1, -123456789, 0x7654321fedcb};
+    lk_after_experts(e->out, sums, 0.22f, 3), note_out(e, 3);
+}
+
+#define ASK(kernel) begin(&e), check_##kernel(&e), answer(&e, #kernel)
+#define ASK_IN(kernel, format) \
+    begin(&e), check_##kernel(&e, LK_##format), answer(&e, #kernel "." #format)
 
 void lk_known_answers(lk_answer answers[64]) {
     standard_floats();
-    exam e = {.random = 1, .hash = 0xcbf29ce484222325u, .next = answers};
+    exam e = {.random = 1, .next = answers};
     for (int i = 0; i < SAMPLES; i++) e.x[i] = 2 * uniform(&e);
     for (int i = 0; i < BLOCK; i++) e.x[WIDTH + i] *= 0x1p-130f; /* denormals */
-    check_quantize(&e);
-    check_matmul(&e);
-    check_experts(&e);
-    check_route(&e);
-    check_attention(&e);
-    check_rowwise(&e);
-    check_elementary(&e);
-    check_groups(&e);
-    check_latents(&e);
-    check_recurrent(&e);
-    check_streams(&e);
+    ASK(encode);
+    ASK_IN(quantize, Q8), ASK_IN(quantize, Q4);
+    ASK_IN(matmul, F32), ASK_IN(matmul, Q8), ASK_IN(matmul, Q4), ASK_IN(matmul, MXFP4);
+    ASK_IN(experts, F32), ASK_IN(experts, Q8), ASK_IN(experts, Q4), ASK_IN(experts, MXFP4);
+    ASK_IN(groups, F32), ASK_IN(groups, Q8);
+    ASK(route);
+    ASK(attention);
+    ASK(rowwise);
+    ASK(elementary);
+    ASK(latents);
+    ASK(recurrent);
+    ASK(streams);
+    ASK(fused);
     answer(&e, NULL);
 }
