@@ -1,12 +1,14 @@
-"""A peer's lease on one tracker, renewed by a thread."""
+"""A peer's lease on one tracker, renewed in the background."""
 
 import logging
-import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from lumabri.errors import LumabriError, Unavailable
 from lumabri.peer.relay import RelayListener
+from lumabri.routine import Routine
+from lumabri.telemetry import Notice
 from lumabri.tracker import registration, wire
 from lumabri.tracker.client import CALL_TIMEOUT_S, TrackerClient
 from lumabri.tracker.holdings import Offer
@@ -16,8 +18,8 @@ from lumabri.v1.tracker_pb2_grpc import TrackerStub
 
 _RETRY_S = 1.0
 _LEAVE_TIMEOUT_S = 1.0
-# However often the offer changes, and whatever the tracker asks for.
-_PAUSE_S = (0.05, 60.0)
+# These hold however often the offer changes, and whatever the tracker asks for.
+_MIN_PAUSE_S, _MAX_PAUSE_S = 0.05, 60.0
 
 log = logging.getLogger(__name__)
 
@@ -31,49 +33,53 @@ class Heartbeat:
         identity: SecretKey,
         offer: Callable[[], Offer],
         on_beat: Callable[["Heartbeat", RegisterReply | None], None],
-        doorbell: RelayListener,
+        relay: RelayListener,
     ) -> None:
         self.error: LumabriError | None = None
         self.beats_begun = self.beats = 0
-        self.tracker, self._doorbell = tracker, doorbell
+        self.tracker, self._relay = tracker, relay
         self._identity, self._offer, self._on_beat = identity, offer, on_beat
         self._nonce = b""
-        self._wake, self._stopping = threading.Event(), threading.Event()
-        self._thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
+        self._retry_s = _RETRY_S
+        self._ended_at = 0.0
+        self._still_trying = Notice(log)
+        self._routine = Routine("heartbeat")
 
     def start(self) -> None:
-        self._thread.start()
+        self._routine.start(self._step, at_end=self._leave)
 
     def hurry(self) -> int:
         """Beat now. The tracker has the present offer once `beats` reaches the number returned."""
         wanted = self.beats_begun + 1
-        self._wake.set()
+        self._routine.wake()
         return wanted
 
     def stop(self) -> None:
         """Begin to give up the lease."""
-        self._stopping.set()
-        self._wake.set()
+        self._routine.stop()
 
     def close(self) -> None:
-        if self._thread.is_alive():
-            self._thread.join(2 * _LEAVE_TIMEOUT_S)
+        self._routine.stop(wait=True, timeout_s=2 * _LEAVE_TIMEOUT_S)
         self.tracker.close()
-        self._doorbell.close()
+        self._relay.close()
 
-    def _run(self) -> None:
-        retry_s = _RETRY_S
-        while not self._stopping.is_set():
-            self._wake.clear()
-            self.beats_begun += 1
-            reply = self._beat()
-            self.beats += 1
-            self._on_beat(self, reply)
-            pause_s = min(reply.heartbeat_ms / 1e3, _PAUSE_S[1]) if reply else retry_s
-            if reply:  # a large swarm must not rush at a tracker that restarts
-                retry_s = max(_RETRY_S, pause_s / 2)
-            if not self._stopping.wait(_PAUSE_S[0]):
-                self._wake.wait(pause_s)
+    def _step(self) -> float:
+        time.sleep(max(self._ended_at + _MIN_PAUSE_S - time.monotonic(), 0))
+        started = time.monotonic()
+        self.beats_begun += 1
+        reply = self._beat()
+        self.beats += 1
+        self._on_beat(self, reply)
+        self._ended_at = time.monotonic()
+        if reply is None:
+            return self._retry_s
+        interval_s = min(reply.heartbeat_ms / 1e3, _MAX_PAUSE_S)
+        # A large swarm must not rush at a tracker that restarts.
+        self._retry_s = max(_RETRY_S, interval_s / 2)
+        # A slow link has already used up part of the lease, and of the nonce's life.
+        return max(interval_s - (self._ended_at - started), interval_s / 4)
+
+    def _leave(self) -> None:
         if self.beats and not self.error:
             with suppress(LumabriError):
                 self._register(Offer(), _LEAVE_TIMEOUT_S)
@@ -82,17 +88,18 @@ class Heartbeat:
         try:
             reply = self._register(self._offer(), CALL_TIMEOUT_S)
         except LumabriError as error:
-            if str(error) != str(self.error) and not self._stopping.is_set():
-                log.warning("%s (still trying)", error)
+            if not self._routine.stopped:
+                self._still_trying.say(f"{error} (still trying)")
             self.error = error
             return None
         if self.error:
+            self._still_trying.clear()
             log.info("registered with the tracker at %s", self.tracker.address)
-        self._doorbell.listen(reply.relay_ticket)
+        self._relay.listen(reply.relay_ticket)
         self.error = None
         return reply
 
-    def _register(self, offer: Offer, timeout_s: float) -> RegisterReply:
+    def _register(self, offer: Offer, stall_s: float) -> RegisterReply:
         """A nonce that is missing or stale costs one more call."""
         body = wire.offer_to_wire(offer).SerializeToString()
         with self.tracker.calling() as link:
@@ -100,9 +107,7 @@ class Heartbeat:
                 request = RegisterRequest(peer_key=self._identity.public)
                 if self._nonce:
                     request = registration.sign(self._identity, self._nonce, link.key, body)
-                reply: RegisterReply = TrackerStub(link.channel).Register(
-                    request, timeout=timeout_s
-                )
+                reply = link.call(TrackerStub(link.channel).Register, request, stall_s)
                 self._nonce = reply.nonce
                 if reply.accepted:
                     return reply

@@ -1,4 +1,4 @@
-"""A gRPC server on one port, with TLS, the guard, reflection and health."""
+"""A gRPC server on one port, with TLS, the guard, reflection, health and a pulse."""
 
 import errno
 import socket
@@ -15,21 +15,20 @@ from lumabri.rpc import tls
 from lumabri.rpc.access import token_proof
 from lumabri.rpc.address import Address
 from lumabri.rpc.guard import Guard
+from lumabri.rpc.liveness import IDLE_PING_S, ping_options
+from lumabri.rpc.pulse import Pulse
 from lumabri.settings import Settings
 from lumabri.trust.identity import load_identity
+from lumabri.v1.pulse_pb2_grpc import add_PulseServicer_to_server
 
 EVERY_INTERFACE = "::"
 
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # or a second server would share the port in silence
-    ("grpc.server_handshake_timeout_ms", 10_000),
+    ("grpc.server_handshake_timeout_ms", limits.MAX_HANDSHAKE_S * 1000),
     ("grpc.max_connection_idle_ms", 600_000),
     # Free the threads of a client that vanished, and let clients ping as often as they do.
-    ("grpc.keepalive_time_ms", 20_000),
-    ("grpc.keepalive_timeout_ms", 60_000),  # a ping may queue behind a tunnel's data
-    ("grpc.http2.ping_timeout_ms", 60_000),
-    ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.http2.max_pings_without_data", 0),
+    *ping_options(IDLE_PING_S, limits.MAX_PING_S),
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
 )
 
@@ -77,9 +76,10 @@ class Server:
     def start(self, *services: str) -> None:
         """Serve, and list `services`, by their full names, in reflection and health."""
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
+        add_PulseServicer_to_server(Pulse(), self.grpc)
         for service in services:
             self._health.set(service, health_pb2.HealthCheckResponse.SERVING)
-        listed = (*services, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        listed = (*services, "lumabri.v1.Pulse", health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(listed, self.grpc)
         self.grpc.start()
         self._started = True

@@ -57,7 +57,7 @@ class Quota:
                     del self._taken[source]
 
 
-class Pace:
+class RateLimit:
     """Holds each source to a rate, after a first second's worth."""
 
     def __init__(self, bytes_per_s: int) -> None:

@@ -36,9 +36,13 @@ def error_of(failure: grpc.RpcError, who: str) -> LumabriError:
     code, details = failure.code(), (failure.details() or "")[:_QUOTED_CHARACTERS]
     details = "".join(c if c.isprintable() else "?" for c in details)
     if code == grpc.StatusCode.DEADLINE_EXCEEDED:
-        return Unavailable(f"{who} did not answer in time; check that it is running")
+        return no_answer(who)
     kind = next((kind for kind in _CODES if _CODES[kind] == code), Unavailable)
     return kind(f"{who}: {details or code.name.lower()}")
+
+
+def no_answer(who: str) -> Unavailable:
+    return Unavailable(f"{who} did not answer in time; check that it is running")
 
 
 def most_telling(errors: Iterable[LumabriError]) -> LumabriError:

@@ -1,14 +1,15 @@
 """Unary calls over kept-open streams, which cost a third less than a call of their own.
 
-A lane is a bidirectional stream that carries one call at a time. So calls need no ids, cannot
-block one another, and can be cancelled, which closes their lane.
+A stream's calls are answered in order, so they need no ids. Cancelling one closes its stream. A
+pool gives each call a stream to itself, so that its calls cannot block or cancel one another.
 """
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -20,29 +21,30 @@ from lumabri.rpc.status import error_of
 Request = TypeVar("Request")
 Reply = TypeVar("Reply")
 
-_IDLE_LANES = 8
+_IDLE_STREAMS = 8
 
 
 class PendingCall(Future[Reply], Generic[Request, Reply]):
-    """One call on a lane. It has no deadline: whoever tires of waiting cancels it."""
+    """One call on a stream. It has no deadline: whoever tires of waiting cancels it."""
 
-    def __init__(self, request: Request, lane: "CallStream[Request, Reply]") -> None:
+    def __init__(self, request: Request, stream: "CallStream[Request, Reply]") -> None:
         super().__init__()
         self.request = request
-        self.lane = lane
-        self.elapsed_s = 0.0  # from sending to the reply, without the wait for a new lane
+        self.stream = stream
+        self.written_at = 0.0  # This is on the clock of `time.perf_counter`.
+        self.elapsed_s = 0.0  # It runs from writing to the reply, without opening the stream.
 
     def cancel(self, *, late: bool = True) -> bool:
-        """Unless it was `late`, the ride is merely not needed, and the peer is not blamed."""
+        """Unless it was `late`, the call is merely not needed, and the peer is not blamed."""
         if not self.done() and super().cancel():
             if late:
-                self.lane.far_end.abandoned(self)
-            self.lane.close()
+                self.stream.far_end.abandoned(self)
+            self.stream.close()
         return self.cancelled()
 
 
 class FarEnd(Protocol[Request, Reply]):
-    """The peer that lanes lead to. It hears how each ride ended before the caller does."""
+    """The peer that streams lead to. It hears how a call ended before the caller does."""
 
     @property
     def name(self) -> str: ...
@@ -53,112 +55,156 @@ class FarEnd(Protocol[Request, Reply]):
     def greet(self, metadata: Iterable[tuple[str, str | bytes]]) -> None:
         """See a new stream's initial metadata. If this raises, no request is sent."""
 
-    def answered(self, ride: PendingCall[Request, Reply], reply: Reply) -> None:
-        """Raising `LumabriError` makes the ride fail instead."""
+    def answered(self, call: PendingCall[Request, Reply], reply: Reply) -> None:
+        """Raising `LumabriError` makes the call fail instead."""
 
-    def failed(self, ride: PendingCall[Request, Reply], error: LumabriError) -> None: ...
+    def failed(self, call: PendingCall[Request, Reply], error: LumabriError) -> None:
+        """Of calls that fail together it hears only of the oldest, and of none after a cancel."""
 
-    def abandoned(self, ride: PendingCall[Request, Reply]) -> None: ...
+    def abandoned(self, call: PendingCall[Request, Reply]) -> None: ...
 
 
 class CallStream(Generic[Request, Reply]):
-    """One stream. It calls `vacated` each time that it is free for another ride."""
+    """One stream, with any number of calls in flight. A failure or a cancel fails the rest."""
 
-    def __init__(
-        self,
-        far_end: FarEnd[Request, Reply],
-        vacated: "Callable[[CallStream[Request, Reply]], None]" = lambda lane: None,
-    ) -> None:
+    def __init__(self, far_end: FarEnd[Request, Reply]) -> None:
         self.far_end = far_end
-        self.error: LumabriError | None = None  # why it ended
-        self._vacated = vacated
+        self.error: LumabriError | None = None  # This says why the stream ended.
         self._lock = threading.Lock()
-        self._ride: PendingCall[Request, Reply] | None = None
-        self._outbox: SimpleQueue[PendingCall[Request, Reply] | None] = SimpleQueue()
-        self._stream: Any = None
+        self._unanswered: deque[PendingCall[Request, Reply]] = deque()
+        # In both queues, None says that the stream has ended.
+        self._unwritten: SimpleQueue[PendingCall[Request, Reply] | None] = SimpleQueue()
+        self._unread: SimpleQueue[PendingCall[Request, Reply] | None] = SimpleQueue()
+        self._reader: threading.Thread | None = None
+        self._rpc: Any = None
         try:
             with self._lock:
-                self._stream = far_end.open_stream(self._requests())
-        except ValueError:  # gRPC's word for a channel that another thread has just closed
+                self._rpc = far_end.open_stream(self._requests())
+        except ValueError:  # This is how gRPC refuses a call on a closed channel.
             self.close()
         else:
-            self._stream.add_done_callback(self._ended)
+            self._rpc.add_done_callback(self._ended)
 
     def send(self, request: Request) -> PendingCall[Request, Reply]:
-        """Never blocks or raises. The lane's last ride must have ended."""
-        ride = PendingCall(request, self)
+        """Never blocks or raises. The request is written without waiting for earlier replies."""
+        call = PendingCall(request, self)
         with self._lock:
-            self._ride = ride
-        self._outbox.put(ride)
+            self._unanswered.append(call)
+            self._unwritten.put(call)
         if self.error:
             self._fail(self.error)
-        return ride
+        return call
 
     def close(self) -> None:
         self._fail(Unavailable(f"the stream to {self.far_end.name} was closed; try again"))
 
     def _requests(self) -> Iterator[Request]:
-        """gRPC drains this on a thread of its own, which therefore reads the replies too."""
+        """gRPC drains this on a thread of its own, and resumes it once a request is written."""
         with self._lock:
-            stream = self._stream
-        try:
-            if not (metadata := stream.initial_metadata()):
-                next(stream)  # a call that failed at once has none, and this raises the reason
+            rpc = self._rpc
+        with self._failing_on_error():
+            if not (metadata := rpc.initial_metadata()):
+                next(rpc)  # A stream that failed at once has none, and this raises the reason.
             self.far_end.greet(metadata)
-            while ride := self._outbox.get():
-                sent_at = time.perf_counter()
-                yield ride.request
-                reply = next(stream)
-                ride.elapsed_s = time.perf_counter() - sent_at
-                self._finish(ride, reply)
-                del ride, reply  # or an idle lane would keep up to 32 MiB of sums
+            for call in iter(self._unwritten.get, None):
+                call.written_at = time.perf_counter()
+                yield call.request
+                self._written(call)
+                del call  # Otherwise an idle stream would keep up to 32 MiB of sums.
+
+    def _written(self, call: PendingCall[Request, Reply]) -> None:
+        """Leave the reply to a second thread, so that this one is free for the next request."""
+        self._unread.put(call)
+        if self._reader is None:
+            self._reader = threading.Thread(target=self._read_replies, name="replies", daemon=True)
+            self._reader.start()
+
+    def _read_replies(self) -> None:
+        with self._failing_on_error():
+            for call in iter(self._unread.get, None):
+                self._read_reply(call)
+                del call
+
+    def _read_reply(self, call: PendingCall[Request, Reply]) -> None:
+        reply = next(self._rpc)
+        call.elapsed_s = time.perf_counter() - call.written_at
+        self.far_end.answered(call, reply)
+        with self._lock:
+            # A running future cannot be cancelled, so nobody closes the stream for its sake.
+            wanted = not self.error and call.set_running_or_notify_cancel()
+            if wanted:
+                self._unanswered.popleft()
+        if wanted:
+            self._deliver(call, reply)
+        else:
+            self.close()
+
+    def _deliver(self, call: PendingCall[Request, Reply], reply: Reply) -> None:
+        call.set_result(reply)
+
+    @contextmanager
+    def _failing_on_error(self) -> Iterator[None]:
+        try:
+            yield
         except LumabriError as error:
             self._fail(error)
         except (grpc.RpcError, StopIteration):
-            self._ended(stream)
+            self._ended(self._rpc)
 
-    def _finish(self, ride: PendingCall[Request, Reply], reply: Reply) -> None:
-        self.far_end.answered(ride, reply)
-        with self._lock:
-            ours, self._ride = self._ride is ride, None
-        # A running future cannot be cancelled, so nobody closes the lane under its next ride.
-        if ours and ride.set_running_or_notify_cancel():
-            self._vacated(self)
-            ride.set_result(reply)
-
-    def _ended(self, stream: Any) -> None:
-        self._fail(error_of(stream, self.far_end.name))
+    def _ended(self, rpc: Any) -> None:
+        self._fail(error_of(rpc, self.far_end.name))
 
     def _fail(self, error: LumabriError) -> None:
         with self._lock:
             self.error = error = self.error or error
-            ride, self._ride = self._ride, None
-        self._outbox.put(None)
-        if self._stream is not None:
-            self._stream.cancel()
-        if ride and not ride.cancelled():
-            self.far_end.failed(ride, error)
+            calls = list(self._unanswered)
+            self._unanswered.clear()
+        self._unwritten.put(None)
+        self._unread.put(None)
+        if self._rpc is not None:
+            self._rpc.cancel()
+        if calls and not any(call.cancelled() for call in calls):
+            self.far_end.failed(calls[0], error)
+        for call in calls:
             with suppress(InvalidStateError):
-                ride.set_exception(error)
+                call.set_exception(error)
+
+
+class _PooledStream(CallStream[Request, Reply]):
+    """It has one call at a time, so the thread that writes a request also reads the reply."""
+
+    def __init__(
+        self, far_end: FarEnd[Request, Reply], on_idle: Callable[[CallStream[Request, Reply]], None]
+    ) -> None:
+        self._on_idle = on_idle
+        super().__init__(far_end)
+
+    def _written(self, call: PendingCall[Request, Reply]) -> None:
+        self._read_reply(call)
+
+    def _deliver(self, call: PendingCall[Request, Reply], reply: Reply) -> None:
+        self._on_idle(self)  # This comes first, so that the caller's next call finds the stream.
+        call.set_result(reply)
 
 
 class StreamPool(Generic[Request, Reply]):
-    """As many lanes to one peer as there are calls at once. Any thread may send."""
+    """As many streams to one peer as there are calls at once. Any thread may send."""
 
     def __init__(self, far_end: FarEnd[Request, Reply]) -> None:
         self._far_end = far_end
         self._idle: list[CallStream[Request, Reply]] = []
 
     def send(self, request: Request) -> PendingCall[Request, Reply]:
-        """The lanes end when their channel is closed."""
+        """The streams end when their channel is closed."""
         with suppress(IndexError):
-            while (lane := self._idle.pop()).error:
-                pass
-            return lane.send(request)
-        return CallStream(self._far_end, self._keep).send(request)
+            while True:
+                stream = self._idle.pop()
+                if not stream.error:
+                    return stream.send(request)
+        return _PooledStream(self._far_end, self._keep).send(request)
 
-    def _keep(self, lane: CallStream[Request, Reply]) -> None:
-        if len(self._idle) < _IDLE_LANES:
-            self._idle.append(lane)
+    def _keep(self, stream: CallStream[Request, Reply]) -> None:
+        if len(self._idle) < _IDLE_STREAMS:
+            self._idle.append(stream)
         else:
-            lane.close()
+            stream.close()

@@ -10,8 +10,9 @@ import grpc
 from lumabri.errors import Unavailable
 from lumabri.rpc.dialer import Dialer, Link
 from lumabri.rpc.invitation import Invitation
-from lumabri.rpc.status import error_of
+from lumabri.rpc.status import error_of, no_answer
 
+# A call is given up once nothing has moved for this long. A long list may take longer to arrive.
 CALL_TIMEOUT_S = 10.0
 
 
@@ -50,6 +51,8 @@ class TrackerClient:
                 self._link = None if self._link is link else self._link
             link.close()
             raise self._lost() from None
+        except TimeoutError:
+            raise no_answer(f"the tracker at {self.address}") from None
         except ValueError:  # how gRPC refuses a call on a channel that another thread closed
             if link is self._link and not self._closed:
                 raise

@@ -17,7 +17,7 @@ from prometheus_client import Counter
 
 from lumabri import limits
 from lumabri.errors import BadInput, Unavailable
-from lumabri.rpc.sources import Pace, Quota, caller, source_of
+from lumabri.rpc.sources import Quota, RateLimit, caller, source_of
 from lumabri.rpc.status import Denied
 from lumabri.tracker.leases import Leases
 from lumabri.tracker.registration import Notary
@@ -25,24 +25,27 @@ from lumabri.trust.identity import short
 from lumabri.v1.relay_pb2 import Frame, Knock, ListenRequest
 from lumabri.v1.relay_pb2_grpc import RelayServicer
 
-_ANSWER_TIMEOUT_S = 4.0
+# To answer, a peer makes a new connection, perhaps through a full uplink.
+_ANSWER_TIMEOUT_S = 12.0
 
 _BYTES = Counter("lumabri_relay_bytes", "Bytes passed through tunnels, in both directions.")
 
 
 @dataclass(frozen=True)
-class _End:
+class _TunnelEnd:
+    """The open call of a caller or of a peer, and the frames that it sends."""
+
     frames: Iterator[Frame]
     context: grpc.ServicerContext
 
 
 @dataclass(frozen=True)
-class _Call:
-    """A tunnel that waits for its peer."""
+class _WaitingCaller:
+    """A caller whose peer has been knocked for, and has not yet answered."""
 
-    caller: _End
+    end: _TunnelEnd
     source: str
-    answer: queue.SimpleQueue[_End] = field(default_factory=queue.SimpleQueue)
+    answer: queue.SimpleQueue[_TunnelEnd] = field(default_factory=queue.SimpleQueue)
 
 
 class Relay(RelayServicer):
@@ -50,22 +53,21 @@ class Relay(RelayServicer):
         self._leases, self._notary = leases, notary
         self._lock = threading.Lock()
         self._listeners: dict[bytes, queue.SimpleQueue[Knock | None]] = {}
-        self._calls: dict[bytes, _Call] = {}
-        self._callers: dict[grpc.ServicerContext, bytes] = {}  # of open tunnels, with their peers
+        self._waiting: dict[bytes, _WaitingCaller] = {}  # by the secret in the knock
         self._tunnels = Quota("tunnels", limits.MAX_TUNNELS_PER_SOURCE)
-        self._pace = Pace(limits.MAX_RELAY_BYTES_PER_S)
+        self._rate = RateLimit(limits.MAX_RELAY_BYTES_PER_S)
 
     def is_listening(self, key: bytes) -> bool:
         return key in self._listeners
 
     def cut_off(self, keys: Collection[bytes]) -> None:
-        """End all that leads to peers without a lease. It is how callers learn that one froze."""
+        """Stop knocking for peers without a lease.
+
+        Their tunnels stay: a full uplink may delay heartbeats, and callers notice a frozen peer.
+        """
         for key in keys:
             if knocks := self._listeners.get(key):
                 knocks.put(None)
-        for context, key in self._callers.copy().items() if keys else ():
-            if key in keys:
-                context.cancel()
 
     def Listen(self, request: ListenRequest, context: grpc.ServicerContext) -> Iterator[Knock]:
         key = request.peer_key
@@ -99,28 +101,25 @@ class Relay(RelayServicer):
             if (knocks := self._listeners.get(key)) is None:
                 raise Unavailable(f"peer {short(key)} is not connected to this tracker")
             tunnel = secrets.token_bytes(16)
-            call = self._calls[tunnel] = _Call(_End(frames, context), source)
+            waiting = self._waiting[tunnel] = _WaitingCaller(_TunnelEnd(frames, context), source)
             alias = self._notary.alias(source)
             knocks.put(Knock(tunnel=tunnel, service=first.target.service, caller=alias))
             try:
-                peer = call.answer.get(timeout=_ANSWER_TIMEOUT_S)
+                peer = waiting.answer.get(timeout=_ANSWER_TIMEOUT_S)
             except queue.Empty:
                 raise Unavailable(f"peer {short(key)} does not answer") from None
             finally:
-                self._calls.pop(tunnel, None)
-            self._callers[context] = key
-            try:
-                yield from self._forward(peer, context, source)
-            finally:
-                del self._callers[context]
+                self._waiting.pop(tunnel, None)
+            yield from self._forward(peer, context, source)
 
     def Accept(self, frames: Iterator[Frame], context: grpc.ServicerContext) -> Iterator[Frame]:
-        if (call := self._calls.pop(next(frames, Frame()).tunnel, None)) is None:
+        waiting = self._waiting.pop(next(frames, Frame()).tunnel, None)
+        if waiting is None:
             raise BadInput("no caller waits at that tunnel; answer a knock from Relay.Listen")
-        call.answer.put(_End(frames, context))
-        yield from self._forward(call.caller, context, call.source)
+        waiting.answer.put(_TunnelEnd(frames, context))
+        yield from self._forward(waiting.end, context, waiting.source)
 
-    def _forward(self, far: _End, near: grpc.ServicerContext, source: str) -> Iterator[Frame]:
+    def _forward(self, far: _TunnelEnd, near: grpc.ServicerContext, source: str) -> Iterator[Frame]:
         """Both directions count against the caller, who asked for them."""
 
         def hang_up() -> None:
@@ -134,5 +133,5 @@ class Relay(RelayServicer):
                 if len(frame.data) > limits.MAX_FRAME_BYTES:
                     raise BadInput(f"a frame is over {limits.MAX_FRAME_BYTES} bytes; split it")
                 _BYTES.inc(len(frame.data))
-                self._pace.wait(source, len(frame.data))
+                self._rate.wait(source, len(frame.data))
                 yield Frame(data=frame.data)

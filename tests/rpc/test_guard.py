@@ -89,7 +89,7 @@ def test_the_methods_tried_here_are_all_that_the_protos_declare(origin):
         for method in re.findall(r"^ *rpc (\w+)", body, re.M)
     ]
     served = [method for port in PORTS for method in methods(origin, port) if "lumabri" in method]
-    assert sorted(served) == sorted(declared)
+    assert set(served) == set(declared)
 
 
 @each_port

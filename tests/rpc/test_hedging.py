@@ -64,7 +64,7 @@ def test_the_loser_is_cancelled(cast):
 
     [ride] = [ride for ride in rides if any(ride.request.rows)]
     assert ride.cancelled()
-    assert ride.lane.error
+    assert ride.stream.error
 
 
 def test_a_duplicate_that_loses_is_not_set_aside(cast, monkeypatch):

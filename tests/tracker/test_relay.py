@@ -132,14 +132,16 @@ def test_nobody_listens_or_answers_in_anothers_name(nodes):
         next(ends.open(ends.stub.Dial, target=Target(peer_key=bytes(32)))[1])
 
 
-def test_a_lease_that_expires_takes_its_tunnels_with_it(nodes, monkeypatch):
+def test_a_lease_that_expires_ends_the_knocks_but_not_the_tunnels(nodes, monkeypatch):
     ends = Ends(nodes)
-    (outbox, inbox), (_, far) = ends.dial(ends.caller()), ends.accept()
+    (outbox, _), (_, far) = ends.dial(ends.caller()), ends.accept()
     outbox.put(Frame(data=b"hello"))
     assert next(far).data == b"hello"
     monkeypatch.setattr(service, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 1e6))
     nodes.directory(ends.tracker).versions()
-    assert (inbox.code(), list(ends.knocks)) == (grpc.StatusCode.CANCELLED, [])
+    assert list(ends.knocks) == []
+    outbox.put(Frame(data=b"still here"))
+    assert next(far).data == b"still here"
 
 
 def test_heartbeats_do_not_share_a_connection_with_tunnels(nodes):
@@ -200,7 +202,8 @@ def test_bandwidth_is_paced_for_each_source_alone(nodes, monkeypatch):
         assert (len(next(inbox).data), clock.now_s) == (size, elapsed_s)
 
 
-def test_a_relayed_caller_cannot_take_all_of_a_peers_streams(nodes):
+def test_a_relayed_caller_cannot_take_all_of_a_peers_streams(nodes, monkeypatch):
+    monkeypatch.setattr(relay, "source_of", lambda _: "one household")
     tracker = nodes.tracker()
     peer, greedy = hidden_peer(nodes, tracker), nodes.directory(tracker)
     link = nodes.connect(greedy, peer)
@@ -208,4 +211,5 @@ def test_a_relayed_caller_cannot_take_all_of_a_peers_streams(nodes):
     assert all(next(stream).data for stream in streams)
     with pytest.raises(Unavailable, match="256 calls"):
         nodes.connect(greedy, peer)
+    monkeypatch.setattr(relay, "source_of", lambda _: "another")
     assert read(nodes.connect(nodes.directory(tracker), peer), 3) == b"xxx"

@@ -115,7 +115,7 @@ class Listing:
             model=self._name, known_revision=self._revision, accepts_partial=True
         )
         with self._tracker.calling() as link:
-            reply = TrackerStub(link.channel).Locate(request, timeout=CALL_TIMEOUT_S)
+            reply = link.call(TrackerStub(link.channel).Locate, request, CALL_TIMEOUT_S)
         if reply.revision != self._revision:
             self._read(reply, link.address.host)
             self._revision = 0 if self._awaited else reply.revision
