@@ -73,7 +73,7 @@ class Node:
                 streams = limits.MAX_TRACKER_STREAMS, limits.MAX_TRACKER_STREAMS_PER_SOURCE
                 server = Server(settings, listen, port, Capacity(*streams))
                 stack.callback(server.stop)
-                Tracker(self.key, audience(settings, self.key)).attach(server.grpc)
+                Tracker(self._identity, audience(settings, self.key)).attach(server.grpc)
                 server.start(TRACKER_SERVICE, "lumabri.v1.Relay")
                 self.tracker = Address(self._inside, server.port)
             for service in services:
@@ -139,8 +139,8 @@ class Node:
 
         def heartbeat(invitation: Invitation) -> Heartbeat:
             tracker = TrackerClient(self._dialer, invitation)
-            doorbell = RelayListener(self._dialer, tracker, self.key, doors)
-            return Heartbeat(tracker, self._identity, self._offer, self._on_beat, doorbell)
+            relay = RelayListener(self._dialer, tracker, self.key, doors)
+            return Heartbeat(tracker, self._identity, self._offer, self._on_beat, relay)
 
         return list(map(heartbeat, own + self._trackers))
 

@@ -31,6 +31,7 @@ class Lease:
     stamp_s: float
     expires_s: float
     offer_bytes: int = 0  # as it was sent
+    site: bytes = b""
     _listed: dict[tuple[str, bool], bytes] = field(default_factory=dict)
 
     def listed(self, name: str, relayed: bool) -> bytes:
@@ -45,7 +46,9 @@ class Lease:
             experts = (h for h in self.offer.experts if h.version.name == name)
             experts = (replace(holding, claimed=Bitset(), allowed=Bitset()) for holding in experts)
             offer = replace(self.offer, files=tuple(files), experts=tuple(experts))
-            peer = tracker_pb2.Peer(key=self.key, offer=offer_to_wire(offer), relayed=relayed)
+            peer = tracker_pb2.Peer(
+                key=self.key, offer=offer_to_wire(offer), relayed=relayed, site=self.site
+            )
             self._listed[name, relayed] = tracker_pb2.LocateReply(peers=[peer]).SerializeToString()
         return self._listed[name, relayed]
 

@@ -26,7 +26,8 @@ from lumabri.tracker.placement import Placement
 from lumabri.tracker.registration import Notary
 from lumabri.tracker.relay import Relay
 from lumabri.tracker.shares import Shares, afresh
-from lumabri.trust.keys import KEY_BYTES
+from lumabri.tracker.sites import Sites
+from lumabri.trust.keys import KEY_BYTES, SecretKey
 from lumabri.trust.version import check_name
 from lumabri.v1 import tracker_pb2 as pb
 from lumabri.v1.relay_pb2_grpc import add_RelayServicer_to_server
@@ -41,9 +42,10 @@ _VERSIONS = Gauge("lumabri_tracker_versions", "Model versions that some peer hol
 
 
 class Tracker:
-    def __init__(self, key: bytes, audience: bytes) -> None:
-        """Registrations must be signed for `audience`, which under TLS is the tracker's `key`."""
-        self._key, self._notary = key, Notary(audience)
+    def __init__(self, identity: SecretKey, audience: bytes) -> None:
+        """Registrations must be signed for `audience`, which under TLS is the tracker's key."""
+        self._key, self._notary = identity.public, Notary(audience)
+        self._sites = Sites(identity)
         self._leases = leases = Leases()
         self._relay = Relay(leases, self._notary)
         self._pieces: Shares[FileHolding] = Shares(
@@ -89,7 +91,8 @@ class Tracker:
             origin, offer = caller(context), _parse(request.offer)
             host = listed_host(offer.host, origin.host, is_tracker=key == self._key)
             offer = replace(offer, host=host)
-            lease = Lease(key, source_of(origin), offer, stamp_s, now_s + lease_s, size_bytes)
+            site = self._sites.of(key, origin)
+            lease = Lease(key, source_of(origin), offer, stamp_s, now_s + lease_s, size_bytes, site)
             if self._leases.take(lease):
                 reply.accepted, reply.relay_ticket = True, self._notary.ticket(key)
                 self._assign(key, offer, reply)

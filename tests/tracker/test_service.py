@@ -1,6 +1,7 @@
 import random
 import zlib
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -59,7 +60,7 @@ def test_a_registration_cannot_be_replayed_altered_or_forged(nodes, link):
     altered.offer = request.offer
     forged = signed(link, peer, OFFER)
     forged.signature = SecretKey.generate().sign("register", forged.nonce + link.key + forged.offer)
-    for_another_tracker = signed(replace(link, key=bytes(32)), peer, OFFER)
+    for_another_tracker = signed(SimpleNamespace(channel=link.channel, key=bytes(32)), peer, OFFER)
     for request in (altered, forged, for_another_tracker):
         with pytest.raises(Denied), calling("tracker"):
             stub.Register(request)

@@ -1,6 +1,7 @@
 """Where models and peers are, according to all of a swarm's trackers."""
 
 import threading
+from dataclasses import replace
 from typing import Self
 
 from lumabri.errors import LumabriError, Unavailable
@@ -120,11 +121,11 @@ class Directory:
 
 
 def _merge(lists: list[tuple[Peer, ...]]) -> tuple[Peer, ...]:
-    """A peer has the holdings that the first tracker lists, and every tracker's routes."""
+    """A peer is as the first tracker lists it, with every tracker's routes."""
     merged: dict[bytes, Peer] = {}
     for peer in (peer for peers in lists for peer in peers):
         if first := merged.get(peer.key):
             routes = tuple(dict.fromkeys(first.routes + peer.routes))
-            peer = Peer(peer.key, routes, first.files, first.experts)
+            peer = replace(first, routes=routes)
         merged[peer.key] = peer
     return tuple(merged.values())

@@ -11,6 +11,7 @@ from lumabri.rpc.address import Address, may_steer
 from lumabri.tracker import wire
 from lumabri.tracker.client import CALL_TIMEOUT_S, TrackerClient
 from lumabri.tracker.holdings import ExpertHolding, FileHolding, Holding, Service
+from lumabri.tracker.sites import SITE_BYTES
 from lumabri.trust.identity import short
 from lumabri.trust.keys import KEY_BYTES
 from lumabri.trust.version import Version
@@ -40,6 +41,7 @@ class Peer:
     routes: tuple[Route, ...]
     files: tuple[FileHolding, ...]
     experts: tuple[ExpertHolding, ...]
+    site: bytes = b""  # It is the same for peers that a tracker sees at one address.
 
     @property
     def name(self) -> str:
@@ -60,7 +62,7 @@ def read_peer(entry: pb.Peer, tracker: Address, tracker_ip: str) -> Peer:
             routes.append(Route(service, Address(offer.host or tracker_ip, port), relayed=False))
         if entry.relayed:
             routes.append(Route(service, tracker, relayed=True))
-    return Peer(entry.key, tuple(routes), offer.files, offer.experts)
+    return Peer(entry.key, tuple(routes), offer.files, offer.experts, entry.site[:SITE_BYTES])
 
 
 class Listing:
