@@ -122,6 +122,10 @@ class Settings:
                     values[name] = parse(text)
             except ValueError as error:
                 raise BadInput(f"{origin} is {text!r}; {error}") from None
+        # A list of trusted peers that came out empty must not widen to the default.
+        listed = flags.get("trusted_peers"), environment.get("LUMABRI_TRUSTED_PEERS")
+        if listed != (None, None) or "trusted_peers" in config:
+            values.setdefault("trusted_peers", "")
         return cls(home, **values)
 
     @property

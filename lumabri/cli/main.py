@@ -15,7 +15,7 @@ from lumabri.terminal import inert
 
 VERBS = (
     "chat", "serve", "api", "run", "demo", "pack", "needs", "fixture",
-    "key", "sign", "peer-key", "invite", "status", "doctor", "cache",
+    "key", "sign", "peer-key", "invite", "vouch", "status", "doctor", "cache",
 )  # fmt: skip
 _OWN_FLAGS = ("-h", "--help", "--version")
 _M_ARENA_MAX = -8  # from glibc's malloc.h

@@ -31,6 +31,7 @@ from lumabri.machine import allow_many_connections
 from lumabri.peer.compute.budget import HoldOptions
 from lumabri.peer.duties import Donating, Publishing
 from lumabri.peer.node import Node
+from lumabri.peer.vouching import RosterSigner
 from lumabri.rpc.address import DEFAULT_PORT, Address, Scope, own_host, resolve, scope
 from lumabri.rpc.credentials import accept_invitations
 from lumabri.rpc.server import EVERY_INTERFACE
@@ -125,6 +126,10 @@ def command(
         )
         stack.enter_context(node)
         facts = {"metrics": str(export_metrics(metrics))} if metrics else {}
+        signer = None
+        if isinstance(duty, Publishing):
+            signer = RosterSigner(settings, duty.operator_keys(settings))
+            node.offer_roster(signer.current())
         with show_progress() as progress:
             roles = duty.roles(settings, progress, weights) if duty else []
             node.serve(roles)
@@ -135,6 +140,8 @@ def command(
             while True:
                 time.sleep(_CHECK_S)
                 node.check()
+                if signer:
+                    node.offer_roster(signer.current())
                 announcer.invite()
         finally:
             log.info("stopping")

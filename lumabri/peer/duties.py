@@ -13,7 +13,7 @@ from lumabri.peer.compute.compute_donor import ComputeDonor
 from lumabri.peer.compute.executor import Executor
 from lumabri.peer.files.disk_donor import DiskDonor
 from lumabri.peer.files.model_flag import default_name, model_folder
-from lumabri.peer.files.publisher import Publisher
+from lumabri.peer.files.publisher import Publisher, operator_key_path
 from lumabri.peer.role import Role
 from lumabri.routine import LOOK_S
 from lumabri.settings import Settings
@@ -21,6 +21,7 @@ from lumabri.swarm.peers.directory import Directory
 from lumabri.swarm.weights.versions import Trust
 from lumabri.telemetry import Progress
 from lumabri.tracker.holdings import Service
+from lumabri.trust.keys import SecretKey
 from lumabri.trust.version import Version, check_name
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,12 @@ class Publishing:
     @property
     def services(self) -> list[Service]:
         return [Service.MAINTAINER] + [Service.EXECUTOR] * (self.holding is not None)
+
+    def operator_keys(self, settings: Settings) -> list[SecretKey]:
+        """The secret keys that sign the model here. There are none if it was signed elsewhere."""
+        if self.keys or self.signatures:
+            return [SecretKey.load(path) for path in self.keys]
+        return [SecretKey.load_or_create(operator_key_path(settings))]
 
     def roles(self, settings: Settings, progress: Progress, stack: ExitStack) -> list[Role]:
         check_name(name := self.name or default_name(self.source))

@@ -11,7 +11,7 @@ from lumabri.errors import BadInput, LumabriError
 from lumabri.peer.heartbeat import Heartbeat
 from lumabri.peer.relay import RelayListener
 from lumabri.peer.role import Role
-from lumabri.rpc.access import audience
+from lumabri.rpc.access import audience, membership_proof
 from lumabri.rpc.address import Address
 from lumabri.rpc.credentials import accept_invitations
 from lumabri.rpc.dialer import TRACKER_SERVICE, Dialer
@@ -24,6 +24,7 @@ from lumabri.tracker.holdings import ExpertHolding, FileHolding, Offer, Service
 from lumabri.tracker.service import Tracker
 from lumabri.tracker.wire import set_from_wire
 from lumabri.trust.identity import load_identity, sole_use_of_identity
+from lumabri.trust.roster import Roster
 from lumabri.v1.tracker_pb2 import RegisterReply
 
 _NAMES = {
@@ -64,6 +65,7 @@ class Node:
         self._host = advertise.host if advertise else ""
         self._shift = advertise.port - port if advertise and port else 0
         self._roles: dict[Service, Role] = {}
+        self._roster: Roster | None = None
         self._heartbeats: list[Heartbeat] = []
         self._news = threading.Condition()
         self._servers: dict[Service, Server] = {}
@@ -120,6 +122,12 @@ class Node:
         while not self.check() or self._announce():
             time.sleep(_POLL_S)
 
+    def offer_roster(self, roster: Roster) -> None:
+        """Have the trackers pass an origin's roster on to chatters."""
+        if roster != self._roster:
+            self._roster = roster
+            self._hurry()
+
     def check(self) -> bool:
         """Whether every role is ready. Raises if one has failed."""
         return all([role.ready() for role in self._roles.values()])  # noqa: C419 - ask them all
@@ -151,6 +159,8 @@ class Node:
             {service: port + self._shift for service, port in self.ports.items()},
             tuple(holding for holding in holdings if isinstance(holding, FileHolding)),
             tuple(holding for holding in holdings if isinstance(holding, ExpertHolding)),
+            membership_proof(self._settings, self.key),
+            self._roster,
         )
 
     def _hurry(self) -> None:

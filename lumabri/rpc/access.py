@@ -23,8 +23,19 @@ def token_proof(settings: Settings, key: bytes) -> str | None:
     """What the peer with `key` asks of callers, if the swarm is private."""
     if not settings.token:
         return None
-    message = b"lumabri.v1 token\0" + audience(settings, key)
-    return hmac.new(settings.token.encode(errors="surrogateescape"), message, "sha256").hexdigest()
+    return _seal(settings.token, b"lumabri.v1 token\0" + audience(settings, key)).hex()
+
+
+def membership_proof(settings: Settings, key: bytes) -> bytes:
+    """What shows that the peer with `key` has the token. It is empty in an open swarm.
+
+    It differs from `token_proof`, which any peer that is called gets to see.
+    """
+    return _seal(settings.token, b"lumabri.v1 member\0" + key) if settings.token else b""
+
+
+def _seal(token: str, message: bytes) -> bytes:
+    return hmac.digest(token.encode(errors="surrogateescape"), message, "sha256")
 
 
 class Prover(

@@ -1,8 +1,9 @@
 """One line that says where a swarm is and whom to trust there.
 
-    lumabri://HOST:PORT/TRACKER_KEY/OPERATOR_KEY[/TOKEN]
+    lumabri://HOST:PORT/TRACKER_KEY[+ORIGIN_KEY]/OPERATOR_KEY[/TOKEN]
 
-Keys are in hex, or `-` when there is none. No character in it means anything to a shell.
+Keys are in hex, or `-` when there is none. An origin's key is there only if the tracker is
+another peer. No character in the line means anything to a shell.
 """
 
 import re
@@ -19,7 +20,9 @@ LABEL = "invitation:"  # what a server prints before its own, and so what gets c
 
 _SCHEME = "lumabri://"
 _KEY = "([0-9a-f]{64}|-)"
-_INVITATION = re.compile(f"{_SCHEME}([^/]+)/{_KEY}/{_KEY}(?:/([^/]+))?/?", re.IGNORECASE)
+_INVITATION = re.compile(
+    rf"{_SCHEME}([^/]+)/{_KEY}(?:\+([0-9a-f]{{64}}))?/{_KEY}(?:/([^/]+))?/?", re.IGNORECASE
+)
 _ANY_BYTES = "surrogateescape"  # a token comes from the environment, and need not be UTF-8
 
 
@@ -31,12 +34,19 @@ class Invitation:
     pin: bytes | None = None
     operator_key: bytes | None = None
     token: str | None = field(default=None, repr=False)
+    origin_key: bytes | None = None
+
+    @property
+    def inviter(self) -> bytes | None:
+        """The key of the peer that made the invitation, and which it vouches for."""
+        return self.origin_key or self.pin
 
     def line(self) -> str:
         """The whole invitation, token included."""
-        keys = (key.hex() if key else "-" for key in (self.pin, self.operator_key))
+        pin, operator_key = (key.hex() if key else "-" for key in (self.pin, self.operator_key))
+        peer_keys = f"{pin}+{self.origin_key.hex()}" if self.origin_key else pin
         token = [quote(self.token, safe="", errors=_ANY_BYTES)] if self.token else []
-        return _SCHEME + "/".join([str(self.address), *keys, *token])
+        return _SCHEME + "/".join([str(self.address), peer_keys, operator_key, *token])
 
     @classmethod
     def parse(cls, text: str) -> "Invitation":
@@ -50,10 +60,12 @@ class Invitation:
             return cls(Address.parse(text))
         if not (match := _INVITATION.fullmatch(text)):
             raise BadInput("the invitation is cut short or mistyped; copy the whole line again")
-        address, pin, operator_key, token = match.groups()
-        keys = (None if key == "-" else bytes.fromhex(key) for key in (pin, operator_key))
+        address, *keys, token = match.groups()
+        pin, origin_key, operator_key = (
+            None if k in (None, "-") else bytes.fromhex(k) for k in keys
+        )
         token = token and unquote(token, errors=_ANY_BYTES)
-        return cls(Address.parse(address), next(keys), next(keys), token)
+        return cls(Address.parse(address), pin, operator_key, token, origin_key)
 
 
 def parse_trackers(text: str | None) -> tuple[Invitation, ...]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from lumabri.bitset import Bitset
+from lumabri.trust.roster import Roster
 from lumabri.trust.version import Version
 
 
@@ -68,6 +69,8 @@ class Offer:
     ports: Mapping[Service, int] = field(default_factory=dict)
     files: tuple[FileHolding, ...] = ()
     experts: tuple[ExpertHolding, ...] = ()
+    membership: bytes = b""
+    roster: Roster | None = None
 
     @property
     def holdings(self) -> tuple[Holding, ...]:

@@ -7,10 +7,12 @@ from lumabri import limits
 from lumabri.bitset import Bitset
 from lumabri.errors import BadInput
 from lumabri.tracker.holdings import ExpertHolding, FileHolding, Offer, Service
+from lumabri.trust.roster import Roster
 from lumabri.trust.version import Version
 from lumabri.v1 import tracker_pb2 as pb
 
 _LONGEST_IP = len("ffff:ffff:ffff:ffff:ffff:ffff:255.255.255.255")
+_PROOF_BYTES = 32
 
 # Every peer of a model repeats the same signature.
 _is_genuine = functools.lru_cache(limits.MAX_MODELS)(Version.is_genuine)
@@ -54,6 +56,8 @@ def offer_to_wire(offer: Offer) -> pb.Offer:
         executor_port=offer.ports.get(Service.EXECUTOR, 0),
         files=map(_files_to_wire, offer.files),
         experts=map(_experts_to_wire, offer.experts),
+        membership=offer.membership,
+        roster=pb.Roster(**vars(offer.roster)) if offer.roster else None,
     )
 
 
@@ -75,6 +79,26 @@ def offer_from_wire(message: pb.Offer) -> Offer:
         {service: port for service, port in ports.items() if port},
         tuple(map(_files_from_wire, message.files)),
         tuple(map(_experts_from_wire, message.experts)),
+        message.membership[:_PROOF_BYTES],
+        _roster_from_wire(message.roster) if message.HasField("roster") else None,
+    )
+
+
+def _roster_from_wire(message: pb.Roster) -> Roster:
+    """Its signatures are left to the chatter, which checks only those of origins that it knows."""
+    peers, endorsements = message.peers, message.endorsements
+    if len(peers) > limits.MAX_VOUCHED_PEERS or len(endorsements) > limits.MAX_RING_KEYS:
+        raise BadInput(
+            f"a roster has over {limits.MAX_VOUCHED_PEERS} peers or "
+            f"{limits.MAX_RING_KEYS} endorsements; list fewer"
+        )
+    return Roster(
+        origin=message.origin,
+        serial=message.serial,
+        peers=tuple(peers),
+        all_members=message.all_members,
+        endorsements=tuple(endorsements),
+        signature=message.signature,
     )
 
 

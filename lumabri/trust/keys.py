@@ -13,6 +13,7 @@ from lumabri.errors import BadInput
 from lumabri.settings import read_lines, typed_path
 
 KEY_BYTES = 32
+ANYONE = "anyone"  # what a setting that lists keys may say instead
 
 
 class SecretKey:

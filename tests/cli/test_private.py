@@ -129,5 +129,5 @@ def test_the_commands_on_a_terminal_work_as_pasted(pack_dir, tmp_path):
         server.wait_for("ready ")
         chat, lend = re.findall(r"^  (LUMABRI_TRACKER=.*?)\r$", server.raw, re.M)
         commands = f"{lend} &\n{chat} --prompt Hi --max-new 2 --experts remote --json"
-        variables = {"LUMABRI_LISTEN": "127.0.0.1", "LUMABRI_TRUSTED_PEERS": ""}
+        variables = {"LUMABRI_LISTEN": "127.0.0.1", "LUMABRI_TRUSTED_PEERS": None}
         assert "logits_sha256" in run_commands(commands, tmp_path, variables)

@@ -19,9 +19,15 @@ seeded = settings(derandomize=True, deadline=None, database=None)
 
 
 @seeded
-@given(st.sampled_from(["origin", "10.0.0.5", "::1"]), KEYS, KEYS, st.none() | st.text(min_size=1))
-def test_round_trip(host, pin, operator_key, token):
-    invitation = Invitation(Address(host, 7400), pin, operator_key, token)
+@given(
+    st.sampled_from(["origin", "10.0.0.5", "::1"]),
+    KEYS,
+    KEYS,
+    st.none() | st.text(min_size=1),
+    KEYS,
+)
+def test_round_trip(host, pin, operator_key, token, origin_key):
+    invitation = Invitation(Address(host, 7400), pin, operator_key, token, origin_key)
     assert parse_trackers(invitation.line()) == (invitation,)
     assert shlex.split(invitation.line()) == [invitation.line()]
 

@@ -39,11 +39,14 @@ def free_port():
 
 
 def environment(home, env=None, defaults=False):
-    """Of the `LUMABRI_` variables, only those that the test names, and without `defaults` `LAX`."""
+    """Of the `LUMABRI_` variables, only those that the test names, and without `defaults` `LAX`.
+
+    A variable that is `None` is left unset.
+    """
     env = env if defaults else LAX | (env or {})
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("LUMABRI_")}
     own = {"LUMABRI_HOME": home, "LUMABRI_THREADS": 1, **(env or {})}
-    return inherited | {name: str(value) for name, value in own.items()}
+    return inherited | {name: str(value) for name, value in own.items() if value is not None}
 
 
 class Server:

@@ -86,4 +86,8 @@ class Announcer:
             operator_key = next(reversed(signers or self._ring), None)
             address = Address(self._outside.host, self._outside.port or node.tracker.port)
             return [Invitation(address, node.key, operator_key, token)]
-        return [replace(t, operator_key=key, token=token) for key in signers for t in node.joined]
+        return [
+            replace(tracker, operator_key=key, token=token, origin_key=node.key)
+            for key in signers
+            for tracker in node.joined
+        ]

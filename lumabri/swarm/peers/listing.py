@@ -14,6 +14,7 @@ from lumabri.tracker.holdings import ExpertHolding, FileHolding, Holding, Servic
 from lumabri.tracker.sites import SITE_BYTES
 from lumabri.trust.identity import short
 from lumabri.trust.keys import KEY_BYTES
+from lumabri.trust.roster import Roster
 from lumabri.trust.version import Version
 from lumabri.v1 import tracker_pb2 as pb
 from lumabri.v1.tracker_pb2_grpc import TrackerStub
@@ -42,6 +43,8 @@ class Peer:
     files: tuple[FileHolding, ...]
     experts: tuple[ExpertHolding, ...]
     site: bytes = b""  # It is the same for peers that a tracker sees at one address.
+    membership: bytes = b""
+    roster: Roster | None = None
 
     @property
     def name(self) -> str:
@@ -62,7 +65,15 @@ def read_peer(entry: pb.Peer, tracker: Address, tracker_ip: str) -> Peer:
             routes.append(Route(service, Address(offer.host or tracker_ip, port), relayed=False))
         if entry.relayed:
             routes.append(Route(service, tracker, relayed=True))
-    return Peer(entry.key, tuple(routes), offer.files, offer.experts, entry.site[:SITE_BYTES])
+    return Peer(
+        entry.key,
+        tuple(routes),
+        offer.files,
+        offer.experts,
+        site=entry.site[:SITE_BYTES],
+        membership=offer.membership,
+        roster=offer.roster,
+    )
 
 
 class Listing:
