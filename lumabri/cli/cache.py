@@ -12,7 +12,7 @@ from rich.table import Table
 from lumabri.cli.shared.progress import show_progress
 from lumabri.errors import BadInput, LumabriError
 from lumabri.settings import Settings
-from lumabri.store.cache import GB, Cache, Entry
+from lumabri.store.cache import GB, Cache, CacheEntry
 
 _ROOT_DIGITS = 12
 _LEAST_ROOT_DIGITS = 6
@@ -111,7 +111,7 @@ def trim(cache: Cache, gb: float) -> None:
         raise LumabriError("the rest is open; stop the programs that use it, and trim again")
 
 
-def _select(cache: Cache, models: tuple[str, ...]) -> list[Entry]:
+def _select(cache: Cache, models: tuple[str, ...]) -> list[CacheEntry]:
     entries = cache.entries()
     chosen = []
     for model in models:
@@ -130,9 +130,9 @@ def _finding(file: str, blocks: list[int]) -> str:
     return f"{len(blocks)} MiB damaged in {file}, at MiB {shown}"
 
 
-def _short(entry: Entry) -> str:
+def _short(entry: CacheEntry) -> str:
     return entry.root.hex()[:_ROOT_DIGITS]
 
 
-def _label(entry: Entry) -> str:
+def _label(entry: CacheEntry) -> str:
     return f"{entry.name} ({_short(entry)})"

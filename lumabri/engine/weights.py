@@ -1,8 +1,8 @@
 """How a family names its weights.
 
 A family builds its blocks from a `Weights`, and that one description serves every purpose. Over a
-pack, the blocks get mapped matrices and can run. Over a `packing.plan.Recorder` they get blanks,
-and what they asked for becomes the plan for packing, sizing and random checkpoints.
+pack, the blocks get mapped matrices and can run. Over a `packing.plan.DenseFilePlan` they get
+blanks, and what they asked for becomes the plan for packing, sizing and random checkpoints.
 """
 
 import math
@@ -71,7 +71,7 @@ def stacked_shape(parts: Sequence[Tensor]) -> tuple[int, int]:
     return sum(len(part.rows) for part in parts), parts[0].cols
 
 
-class Shelf(Protocol):
+class WeightSource(Protocol):
     """Where the weights of one file of a pack come from."""
 
     def matrix(self, key: str, format: Format, parts: tuple[Tensor, ...]) -> Matrix: ...
@@ -83,7 +83,7 @@ class Shelf(Protocol):
 class Weights:
     """The weights under a prefix of the checkpoint's names. Keys are part of the pack's format."""
 
-    shelf: Shelf
+    source: WeightSource
     format: Format  # of dense matrices
     prefix: str = ""
 
@@ -102,7 +102,7 @@ class Weights:
 
     def matrix(self, key: str, *parts: Tensor, exact: bool = False) -> Matrix:
         """The parts' rows, stacked. An `exact` matrix is never quantised."""
-        return self.shelf.matrix(self.prefix + key, Format.F32 if exact else self.format, parts)
+        return self.source.matrix(self.prefix + key, Format.F32 if exact else self.format, parts)
 
     def linear(self, name: str, rows: int, cols: int, exact: bool = False) -> Matrix:
         return self.matrix(name, self.tensor(f"{name}.weight", rows, cols), exact=exact)
@@ -124,7 +124,7 @@ class Weights:
     def _small(self, name: str, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
         if math.prod(shape) > LARGEST_SIZE:
             raise self._absurd(name, shape)
-        return self.shelf.array(self.tensor(name, *shape), dtype)
+        return self.source.array(self.tensor(name, *shape), dtype)
 
     def _absurd(self, name: str, shape: tuple[int, ...]) -> BadInput:
         return inconsistent(f"the sizes give {self.prefix}{name} the impossible shape {shape}")

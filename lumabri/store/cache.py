@@ -16,7 +16,7 @@ from lumabri.settings import Settings
 from lumabri.store.blocks import block_hash
 from lumabri.store.index import ContentIndex
 from lumabri.store.sparse import SparseFiles, is_in_use
-from lumabri.telemetry import Progress, no_progress
+from lumabri.telemetry import Notice, Progress, no_progress
 from lumabri.trust.manifest import BLOCK_BYTES, File, Manifest, digest
 from lumabri.trust.version import Version, read_versions
 
@@ -31,7 +31,7 @@ _RECOUNT_BYTES = 256 * MIB  # other processes fill the cache too
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     """One mirror. `version` is the one under which it was last opened, if that is still legible."""
 
     folder: Path
@@ -60,7 +60,7 @@ class Cache:
         self._cap_bytes = None if settings.cache_gb is None else int(settings.cache_gb * GB)
         self._lock = threading.Lock()
         self._allowance_bytes = -1
-        self._warned = False
+        self._over_cap = Notice(log)
 
     def manifest(self, root: bytes) -> Manifest | None:
         """The manifest with this root, if any mirror on this machine has it."""
@@ -82,13 +82,13 @@ class Cache:
         self.make_room(0)
         return files
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[CacheEntry]:
         """Least recently opened first."""
         with disk_errors(self.folder), locked(self.folder):
             entries = [_entry(folder) for folder in self.folder.glob("[0-9a-f]" * 64)]
         return sorted(entries, key=lambda entry: entry.used_at)
 
-    def remove(self, entry: Entry) -> bool:
+    def remove(self, entry: CacheEntry) -> bool:
         """Returns false, and removes nothing, if the mirror is open."""
         with disk_errors(entry.folder), locked(self.folder):
             if entry.folder.exists():
@@ -122,11 +122,12 @@ class Cache:
             self._allowance_bytes = (
                 _RECOUNT_BYTES if room_bytes < 0 else min(room_bytes, _RECOUNT_BYTES)
             )
-            if room_bytes < 0 and not self._warned:
-                self._warned = True
-                log.warning("the models in use need more than LUMABRI_CACHE_GB, and so exceed it")
+            if room_bytes < 0:
+                self._over_cap.say(
+                    "the models in use need more than LUMABRI_CACHE_GB, and so exceed it"
+                )
 
-    def verify(self, entry: Entry, progress: Progress = no_progress) -> dict[str, list[int]]:
+    def verify(self, entry: CacheEntry, progress: Progress = no_progress) -> dict[str, list[int]]:
         """Hash every block again. Returns the damaged ones of each file, which are now missing."""
         if not (manifest := self.manifest(entry.root)):
             raise LumabriError(
@@ -182,11 +183,11 @@ def _users(folder: Path) -> frozenset[str]:
     return frozenset(["unknown"] if folder.exists() else [])
 
 
-def _entry(folder: Path) -> Entry:
+def _entry(folder: Path) -> CacheEntry:
     version = None
     with suppress(LumabriError):
         version = next(iter(read_versions(folder / "version")), None)
-    return Entry(
+    return CacheEntry(
         folder,
         version,
         sum(_allocated(folder)),

@@ -10,7 +10,7 @@ from lumabri.store.source import Extent
 
 # One page fault may map this much around it, which releasing the range alone would leave behind.
 _FAULT_BYTES = 2 * MIB
-# The kernel cuts each piece of advice down to the disk's read-ahead size. This is the default.
+# The kernel cuts each `MADV_WILLNEED` down to the disk's read-ahead size. This is the default.
 _ADVICE_BYTES = 128 * KIB
 # A fence may cost two of the 65,530 areas that Linux allows a process by default.
 _MOST_FENCES = 16_384 if sys.platform == "linux" else 0

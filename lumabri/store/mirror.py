@@ -36,9 +36,9 @@ class Upstream(Protocol):
         """Also ends the calls in progress."""
 
 
-class _Job(NamedTuple):
+class _Download(NamedTuple):
     blocks: range
-    outcome: Future[None]
+    future: Future[None]
 
 
 class Mirror:
@@ -70,7 +70,7 @@ class Mirror:
         self._hashes: dict[str, bytes] = {}
         self._hash_locks = {file: threading.Lock() for file in self.sizes}
         self._lock = threading.Lock()
-        self._pending: dict[tuple[str, int], _Job] = {}
+        self._pending: dict[tuple[str, int], _Download] = {}
         self._closed = False
         self._closing = threading.Lock()
 
@@ -117,14 +117,14 @@ class Mirror:
         work = [(file, run) for file in wanted for run in runs(sorted(wanted[file]), _RUN_BLOCKS)]
         total = sum(len(run) for _, run in work) * BLOCK_BYTES
         # Only a few runs are queued at a time, so that other readers get their turn.
-        started: deque[tuple[str, range, set[_Job]]] = deque()
+        started: deque[tuple[str, range, set[_Download]]] = deque()
         queue, done = deque(work), 0
         while queue or started:
             while queue and len(started) <= _STREAMS:
                 file, run = queue.popleft()
                 started.append((file, run, self._start(file, run)))
-            file, run, jobs = started.popleft()
-            self._finish(file, run, jobs)
+            file, run, downloads = started.popleft()
+            self._finish(file, run, downloads)
             done += len(run) * BLOCK_BYTES
             self._progress(f"Fetching {self.version.name}", done, total)
 
@@ -179,24 +179,26 @@ class Mirror:
         self._cache.index.add(path, [(file.digest, 0, len(hashes))])
         return hashes
 
-    def _start(self, file: str, blocks: range) -> set[_Job]:
-        """The jobs that bring these blocks, of which some may have been started by others."""
+    def _start(self, file: str, blocks: range) -> set[_Download]:
+        """The downloads that bring these blocks, of which some may have been started by others."""
         with self._lock:
             if self._closed:
                 raise Unavailable(CLOSED)
             missing = self._files.missing(file, blocks)
             new = [block for block in missing if (file, block) not in self._pending]
             for run in runs(new, _RUN_BLOCKS):
-                job = _Job(run, self._pool.submit(self._fill, self.manifest.files[file], run))
-                self._pending.update({(file, block): job for block in run})
+                download = _Download(
+                    run, self._pool.submit(self._fill, self.manifest.files[file], run)
+                )
+                self._pending.update({(file, block): download for block in run})
             return {self._pending[file, block] for block in missing}
 
-    def _finish(self, file: str, blocks: range, jobs: set[_Job]) -> None:
-        for job in jobs:
-            if job.blocks[0] in blocks and job.blocks[-1] in blocks:
-                job.outcome.result()
-            elif job.outcome.exception():
-                # Another reader's job may have failed on a block that we do not need.
+    def _finish(self, file: str, blocks: range, downloads: set[_Download]) -> None:
+        for download in downloads:
+            if download.blocks[0] in blocks and download.blocks[-1] in blocks:
+                download.future.result()
+            elif download.future.exception():
+                # Another reader's download may have failed on a block that we do not need.
                 self._finish(file, blocks, self._start(file, blocks))
 
     def _fill(self, file: File, blocks: range) -> None:

@@ -1,4 +1,4 @@
-"""The Bytes seam: a model's files, wherever they are."""
+"""The seam for bytes: a model's files, wherever they are."""
 
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
@@ -12,7 +12,7 @@ class Extent(NamedTuple):
     size: int
 
 
-class Bytes(Protocol):
+class ByteSource(Protocol):
     """Read-only files. Any thread may call any method.
 
     A method delivers exactly the right bytes or raises `LumabriError`: never fewer, never zeros
@@ -32,8 +32,8 @@ class Bytes(Protocol):
     def close(self) -> None: ...
 
 
-class Store(Bytes, Protocol):
-    """`Bytes` kept on this machine's disk, so that they can be mapped."""
+class Store(ByteSource, Protocol):
+    """`ByteSource` kept on this machine's disk, so that they can be mapped."""
 
     def fetch(self, *extents: Extent) -> None:
         """Bring the ranges to this disk, and no block that they do not touch."""

@@ -92,12 +92,11 @@ def test_only_the_files_that_packing_reads_count_as_a_change(copy, make):
         assert first != (first := make(copy))
 
 
-def test_a_pack_named_after_every_file_of_its_folder_is_found(copy, make):
-    (copy / "README.md").touch()
+def test_a_stored_pack_is_named_after_the_files_that_went_into_it(copy, make):
     stamps = [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in sorted(copy.iterdir())]
     version = hashlib.sha256(ascii((str(copy.resolve()), stamps)).encode()).hexdigest()
-    made = make(copy)
-    assert made.rename(made.with_name(f"checkpoint-{version[:12]}-q8")) == make(copy)
+    (copy / "README.md").touch()
+    assert make(copy).name == f"checkpoint-{version[:12]}-q8"
 
 
 def test_neighbours_that_pack_at_once_get_one_pack(checkpoint, pack_dir, make):

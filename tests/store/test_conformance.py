@@ -1,4 +1,4 @@
-"""What every `Bytes` must do, and then what every `Store` must do too."""
+"""What every `ByteSource` must do, and then what every `Store` must do too."""
 
 import ctypes
 import mmap

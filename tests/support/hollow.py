@@ -3,7 +3,7 @@
 import os
 
 from lumabri.disk import write_whole
-from lumabri.engine.packing.writer import Writer
+from lumabri.engine.packing.writer import PackWriter
 from lumabri.store.folder import Folder
 from lumabri.store.source import Extent
 from lumabri.telemetry import no_progress
@@ -11,7 +11,7 @@ from lumabri.trust.manifest import BLOCK_BYTES, digest
 
 
 def write_hollow_pack(plan, out):
-    writer = Writer(plan, out, "hollow", no_progress)
+    writer = PackWriter(plan, out, "hollow", no_progress)
     for file in plan.sizes:
         writer.add(file, [plan.dense_files.get(file, plan.experts).header])
     writer.finish()

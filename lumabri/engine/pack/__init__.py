@@ -89,7 +89,7 @@ class Pack:
 
 
 class _MappedFile:
-    """The `Shelf` of a pack."""
+    """The `WeightSource` of a pack."""
 
     def __init__(self, name: str, view: memoryview) -> None:
         self._name, self._view = name, view

@@ -26,14 +26,14 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }  # fmt: skip
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     offset: int  # from the start of the file
     size: int
 
 
-def read_header(name: str, size: int, read: Callable[[int, int], bytes]) -> dict[str, Entry]:
+def read_header(name: str, size: int, read: Callable[[int, int], bytes]) -> dict[str, TensorEntry]:
     """List the tensors of the file `name`, given its size and a way to read (offset, size)."""
 
     def damaged(why: str) -> BadInput:
@@ -55,7 +55,7 @@ def read_header(name: str, size: int, read: Callable[[int, int], bytes]) -> dict
     return entries
 
 
-def _entry(start: int, dtype: str, shape: list[int], data_offsets: list[int]) -> Entry:
+def _entry(start: int, dtype: str, shape: list[int], data_offsets: list[int]) -> TensorEntry:
     begin, end = data_offsets
     if not all(type(n) is int and 0 <= n < 1 << 62 for n in (*shape, begin, end, end - begin)):
         raise ValueError
@@ -63,7 +63,7 @@ def _entry(start: int, dtype: str, shape: list[int], data_offsets: list[int]) ->
         raise ValueError
     if dtype in DTYPES and math.prod(shape) * DTYPES[dtype].itemsize != end - begin:
         raise ValueError
-    return Entry(dtype, tuple(shape), start + begin, end - begin)
+    return TensorEntry(dtype, tuple(shape), start + begin, end - begin)
 
 
 def make_header(tensors: Mapping[str, tuple[str, tuple[int, ...]]]) -> bytes:

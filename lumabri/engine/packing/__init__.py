@@ -46,11 +46,9 @@ def ensure_pack(
     if quant not in QUANTS:
         raise BadInput(f"there is no format {quant!r}; use one of: {', '.join(QUANTS)}")
     if out is None:
-        packs = home / "packs" / f"v{PACK_VERSION}"
-        places = [packs / f"{label}-{quant}" for label in _labels(source)]
-        if found := next(filter(Path.exists, places), None):
-            return found
-        out = places[0]
+        out = home / "packs" / f"v{PACK_VERSION}" / f"{_label(source)}-{quant}"
+        if out.exists():
+            return out
 
     # Imported here, so that a start with a pack at hand does not pay for them.
     from lumabri.engine.packing.packer import pack
@@ -79,12 +77,12 @@ def _open_folder(source: str) -> FolderShards:
     return FolderShards(folder)
 
 
-def _labels(source: str) -> list[str]:
-    """What to call a new pack, and then what a stored one may be called too."""
+def _label(source: str) -> str:
+    """What the stored pack of a checkpoint is called, less its quant."""
     if _is_hub_id(source):
-        return [source.replace("/", "--")]
+        return source.replace("/", "--")
     shards, name = _open_folder(source), typed_path(source).resolve().name[:80]
-    return [f"{name}-{version[:12]}" for version in (shards.version, shards.stamp(["*"]))]
+    return f"{name}-{shards.version[:12]}"
 
 
 def _is_hub_id(source: str) -> bool:

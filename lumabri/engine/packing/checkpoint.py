@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from lumabri.disk import disk_errors
 from lumabri.engine import families
 from lumabri.engine.config import unsupported
-from lumabri.engine.pack.tensor_file import DTYPES, Entry, read_header
+from lumabri.engine.pack.tensor_file import DTYPES, TensorEntry, read_header
 from lumabri.engine.packing import storage
 from lumabri.engine.packing.files import keep_tensors
 from lumabri.engine.packing.shards import INDEX_FILE, Shards, path_of, read_json
-from lumabri.engine.packing.storage import FP8_BLOCK, Mxfp4, Stored
+from lumabri.engine.packing.storage import FP8_BLOCK, Mxfp4, StoredTensor
 from lumabri.engine.weights import Tensor
 from lumabri.errors import BadInput
 from lumabri.kernels import Floats
@@ -33,7 +33,7 @@ class Checkpoint:
         self.shards = shards
         self.config = read_json(shards, "config.json")
         self._family = families.from_config(self.config)
-        self._headers: dict[str, dict[str, Entry]] = {}
+        self._headers: dict[str, dict[str, TensorEntry]] = {}
         if INDEX_FILE in shards.sizes:
             places = read_json(shards, INDEX_FILE).get("weight_map")
             if not isinstance(places, dict) or not all(isinstance(f, str) for f in places.values()):
@@ -117,7 +117,7 @@ class Checkpoint:
         factors = storage.widen(scales[0].dtype, whole.pick(scales[0].data))
         return storage.scale_fp8(values, factors, tensor.rows, tensor.columns)
 
-    def _mxfp4(self, tensor: Tensor, pairs: Stored, scales: Stored) -> Floats | Mxfp4:
+    def _mxfp4(self, tensor: Tensor, pairs: StoredTensor, scales: StoredTensor) -> Floats | Mxfp4:
         *stack, rows, cols = tensor.shape
         turned = self._spelling(tensor.name)[0].endswith("_blocks")
         if turned:
@@ -138,7 +138,7 @@ class Checkpoint:
         found = (s for s in storage.spellings(name) if all(part in self._places for part in s))
         return next(found, ())
 
-    def _open(self, tensor: Tensor) -> list[Stored]:
+    def _open(self, tensor: Tensor) -> list[StoredTensor]:
         """Mapped afresh each time, so that what has been read does not stay in our memory."""
         parts = []
         for name, file in (self._places[part] for part in self._spelling(tensor.name)):
@@ -146,10 +146,10 @@ class Checkpoint:
             path, kind = self.shards.get(file), DTYPES[entry.dtype]
             with disk_errors(path):
                 data: NDArray[Any] = np.memmap(path, kind, "r", entry.offset, entry.shape or (1,))
-            parts.append(Stored(entry.dtype, np.asarray(data).reshape(entry.shape)))
+            parts.append(StoredTensor(entry.dtype, np.asarray(data).reshape(entry.shape)))
         return parts
 
-    def _entry(self, name: str, file: str) -> Entry:
+    def _entry(self, name: str, file: str) -> TensorEntry:
         entry = self._header(file).get(name)
         if entry is None or not entry.size:
             raise BadInput(f"{file} lacks its tensor {name}; download the checkpoint again")
@@ -158,7 +158,7 @@ class Checkpoint:
         return entry
 
     def _expect(
-        self, name: str, found: Stored, dtypes: tuple[str, ...], shape: object, part: int = 0
+        self, name: str, found: StoredTensor, dtypes: tuple[str, ...], shape: object, part: int = 0
     ) -> None:
         name, file = self._places[self._spelling(name)[part]]
         if found.dtype not in dtypes:
@@ -190,7 +190,7 @@ class Checkpoint:
     def _option(self, key: str) -> Any:
         return self.config.get(key) or (self.config.get("text_config") or {}).get(key)
 
-    def _header(self, file: str) -> dict[str, Entry]:
+    def _header(self, file: str) -> dict[str, TensorEntry]:
         if file not in self._headers:
             path = path_of(self.shards, file)
             with disk_errors(path), path.open("rb") as opened:

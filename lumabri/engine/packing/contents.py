@@ -1,4 +1,4 @@
-"""The bytes of each file of a pack, in pieces of bounded size."""
+"""The bytes of each file of a pack, in chunks of bounded size."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
@@ -15,7 +15,7 @@ from lumabri.errors import BadInput
 from lumabri.kernels import Floats, Format
 from lumabri.kernels.tiles import BLOCK, Bytes, tile, tile_codes
 
-_PIECE_VALUES = 1 << 20
+_CHUNK_VALUES = 1 << 20
 
 
 class Values(Protocol):
@@ -39,7 +39,7 @@ def contents(plan: Plan, file: str, values: Values) -> Iterator[bytes | memoryvi
         dense = plan.dense_files[file]
         yield dense.header
         for format, parts, _ in dense.matrices.values():
-            yield from (piece.reshape(-1).data for piece in values.panels(format, parts))
+            yield from (chunk.reshape(-1).data for chunk in values.panels(format, parts))
         for tensor, dtype in dense.arrays.items():
             yield values.array(tensor).astype(DTYPES[dtype]).tobytes()
 
@@ -51,13 +51,13 @@ class Quantizer:
         self._checkpoint = checkpoint
 
     def panels(self, format: Format, parts: Sequence[Tensor]) -> Iterator[Bytes]:
-        for piece in _pieces(parts):
-            read = [self._checkpoint.rows(part) for part in piece]
+        for chunk in _chunks(parts):
+            read = [self._checkpoint.rows(part) for part in chunk]
             if format == Format.MXFP4:
-                yield self._as_published(piece[0].name, read)
+                yield self._as_published(chunk[0].name, read)
                 continue
             values = np.vstack([r.values() if isinstance(r, Mxfp4) else r for r in read])
-            yield tile(format, _finite(piece[0].name, values))
+            yield tile(format, _finite(chunk[0].name, values))
 
     def array(self, tensor: Tensor) -> Floats:
         return _finite(tensor.name, self._checkpoint.array(tensor))
@@ -70,19 +70,19 @@ class Quantizer:
         return tile_codes(Format.MXFP4, *rows)
 
 
-def _pieces(parts: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+def _chunks(parts: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Cut a stack of matrices into runs of whole strips."""
-    size = max(1, _PIECE_VALUES // parts[0].cols // BLOCK) * BLOCK
-    piece, room = [], size
+    size = max(1, _CHUNK_VALUES // parts[0].cols // BLOCK) * BLOCK
+    chunk, room = [], size
     for part in parts:
         while part.rows:
-            piece.append(part[:room])
-            part, room = part[room:], room - len(piece[-1].rows)
+            chunk.append(part[:room])
+            part, room = part[room:], room - len(chunk[-1].rows)
             if not room:
-                yield piece
-                piece, room = [], size
-    if piece:
-        yield piece
+                yield chunk
+                chunk, room = [], size
+    if chunk:
+        yield chunk
 
 
 def _finite(name: str, values: Floats) -> Floats:

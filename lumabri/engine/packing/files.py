@@ -4,20 +4,20 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from lumabri.disk import write_whole
-from lumabri.engine.pack.tensor_file import Entry, make_header
+from lumabri.engine.pack.tensor_file import TensorEntry, make_header
 
-_PIECE_BYTES = 1 << 24
+_CHUNK_BYTES = 1 << 24
 
 
-def keep_tensors(path: Path, kept: Mapping[str, Entry]) -> None:
+def keep_tensors(path: Path, kept: Mapping[str, TensorEntry]) -> None:
     """Rewrite a safetensors file with only some of its tensors."""
 
-    def pieces() -> Iterator[bytes]:
+    def chunks() -> Iterator[bytes]:
         yield make_header({name: (entry.dtype, entry.shape) for name, entry in kept.items()})
         with path.open("rb") as opened:
             for entry in kept.values():
                 opened.seek(entry.offset)
-                for done in range(0, entry.size, _PIECE_BYTES):
-                    yield opened.read(min(_PIECE_BYTES, entry.size - done))
+                for done in range(0, entry.size, _CHUNK_BYTES):
+                    yield opened.read(min(_CHUNK_BYTES, entry.size - done))
 
-    write_whole(path, pieces(), draft=path.with_name("draft"))
+    write_whole(path, chunks(), draft=path.with_name("draft"))

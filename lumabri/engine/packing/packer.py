@@ -10,7 +10,7 @@ from lumabri.engine.packing.contents import Quantizer
 from lumabri.engine.packing.plan import Plan
 from lumabri.engine.packing.schedule import SHARDS_AHEAD, schedule
 from lumabri.engine.packing.shards import COMPANIONS, Shards, matches, read_json
-from lumabri.engine.packing.writer import Writer, require_room
+from lumabri.engine.packing.writer import PackWriter, require_room
 from lumabri.telemetry import Progress
 
 
@@ -26,7 +26,7 @@ def unopened_shard(shards: Shards) -> str | None:
 
 def pack(shards: Shards, quant: str, out: Path, progress: Progress) -> None:
     if only := unopened_shard(shards):
-        writer = Writer(
+        writer = PackWriter(
             Plan(read_json(shards, "config.json"), quant), out, shards.version, progress
         )
         require_room(out, writer.missing_bytes + _prepare(shards, writer, [only])[only])
@@ -34,7 +34,7 @@ def pack(shards: Shards, quant: str, out: Path, progress: Progress) -> None:
     plan = plan_for(checkpoint, quant)
     checkpoint.check_names(name for file in plan.sizes for name in plan.tensors_of(file))
 
-    writer = Writer(plan, out, shards.version, progress)
+    writer = PackWriter(plan, out, shards.version, progress)
     reads = {file: checkpoint.values_by_shard(plan.tensors_of(file)) for file in plan.sizes}
     wanted = sorted({shard for file in writer.missing for shard in reads[file]})
     for shard in wanted:
@@ -61,7 +61,7 @@ def pack(shards: Shards, quant: str, out: Path, progress: Progress) -> None:
     writer.finish()
 
 
-def _prepare(shards: Shards, writer: Writer, files: list[str]) -> dict[str, int]:
+def _prepare(shards: Shards, writer: PackWriter, files: list[str]) -> dict[str, int]:
     """The room that each of these shards will take beside the pack."""
     shards.prepare(files, writer.scratch, writer.missing_bytes)
     coming = {file for file in files if shards.is_temporary(file) and not shards.is_here(file)}

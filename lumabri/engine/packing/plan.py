@@ -18,22 +18,22 @@ from lumabri.kernels import Format, Matrix
 from lumabri.kernels.tiles import matrix_bytes
 
 
-class Stack(NamedTuple):
+class StackedMatrix(NamedTuple):
     format: Format
     parts: tuple[Tensor, ...]
     size_bytes: int
 
 
 @dataclass
-class Recorder:
-    """A `Shelf` that hands out blanks, and so learns what belongs in one dense file."""
+class DenseFilePlan:
+    """A `WeightSource` that hands out blanks, and so learns what belongs in one dense file."""
 
-    matrices: dict[str, Stack] = field(default_factory=dict)
+    matrices: dict[str, StackedMatrix] = field(default_factory=dict)
     arrays: dict[Tensor, str] = field(default_factory=dict)
 
     def matrix(self, key: str, format: Format, parts: tuple[Tensor, ...]) -> Matrix:
         rows, cols = stacked_shape(parts)
-        self.matrices[key] = Stack(format, parts, size := matrix_bytes(format, rows, cols))
+        self.matrices[key] = StackedMatrix(format, parts, size := matrix_bytes(format, rows, cols))
         return Matrix(format, rows, cols, np.broadcast_to(np.uint8(0), size))
 
     def array(self, tensor: Tensor, dtype: str) -> NDArray[Any]:
@@ -66,10 +66,10 @@ class Plan:
         self.experts = lay_out_experts(family, Format.MXFP4 if keep else expert_format)
         self.expert_files = {expert_file(layer): layer for layer in self.experts.layers}
 
-        self.dense_files = {ENDS_FILE: Recorder()}
+        self.dense_files = {ENDS_FILE: DenseFilePlan()}
         family.ends(Weights(self.dense_files[ENDS_FILE], dense_format))
         for layer in range(family.num_hidden_layers):
-            self.dense_files[dense_file(layer)] = recorder = Recorder()
+            self.dense_files[dense_file(layer)] = recorder = DenseFilePlan()
             family.layer(Weights(recorder, dense_format), layer)
 
         self.sizes = {name: file.size_bytes for name, file in self.dense_files.items()}

@@ -16,7 +16,7 @@ Reads = Mapping[str, Mapping[str, int]]
 """For each file of the pack, how many values it takes from each shard."""
 
 
-class Step(NamedTuple):
+class PackingStep(NamedTuple):
     downloads: list[str]  # to start first
     file: str
     cuts: list[str]  # shards that then keep only what later steps read, which may be nothing
@@ -24,7 +24,7 @@ class Step(NamedTuple):
 
 def schedule(
     reads: Reads, missing: Collection[str], room_bytes: Mapping[str, int]
-) -> tuple[list[Step], int]:
+) -> tuple[list[PackingStep], int]:
     """The steps that write the `missing` files, and about the most disk that shards then take.
 
     `room_bytes` is what each shard will add to the disk until it is cut.
@@ -47,7 +47,7 @@ def schedule(
                 shard for shard in waiting if 0 < needed[shard] * _WORTH_CUTTING <= held[shard]
             ]
         held |= {shard: needed[shard] for shard in cuts}
-        steps.append(Step(downloads, file, cuts))
+        steps.append(PackingStep(downloads, file, cuts))
     return steps, peak_bytes
 
 

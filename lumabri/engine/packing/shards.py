@@ -51,15 +51,11 @@ class FolderShards:
     def __init__(self, folder: Path) -> None:
         self.name, self._folder = str(folder), folder
         with disk_errors(folder):
-            self._stats = {p.name: p.stat() for p in sorted(folder.iterdir()) if p.is_file()}
-        self.sizes = {name: stat.st_size for name, stat in self._stats.items()}
-        self.version = self.stamp(_PACKED)
-
-    def stamp(self, patterns: Iterable[str]) -> str:
-        """A digest of the folder's path, and of the sizes and times of these files."""
-        stats = self._stats.items()
-        stamps = [(name, s.st_size, s.st_mtime_ns) for name, s in stats if matches(name, patterns)]
-        return hashlib.sha256(ascii((str(self._folder.resolve()), stamps)).encode()).hexdigest()
+            stats = {p.name: p.stat() for p in sorted(folder.iterdir()) if p.is_file()}
+        self.sizes = {name: stat.st_size for name, stat in stats.items()}
+        # Stored packs are named after this digest, so any change to it loses them.
+        stamps = [(n, s.st_size, s.st_mtime_ns) for n, s in stats.items() if matches(n, _PACKED)]
+        self.version = hashlib.sha256(ascii((str(folder.resolve()), stamps)).encode()).hexdigest()
 
     def prepare(self, files: list[str], scratch: Path, pack_bytes: int) -> None:
         """The files are here already."""

@@ -19,7 +19,7 @@ _BITS_OF = {
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     """A tensor as its file has it."""
 
     dtype: str

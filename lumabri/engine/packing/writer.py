@@ -20,7 +20,7 @@ from lumabri.kernels import NUMERICS_VERSION
 from lumabri.telemetry import Progress
 
 
-class Writer:
+class PackWriter:
     """For use within `working_on(out)`. `source` names what is being packed."""
 
     def __init__(self, plan: Plan, out: Path, source: str, progress: Progress) -> None:
@@ -46,8 +46,8 @@ class Writer:
     def write(self, file: str, values: Values) -> None:
         self.add(file, self._counted(contents(self._plan, file, values)))
 
-    def add(self, file: str, pieces: Iterable[bytes | memoryview]) -> None:
-        write_whole(self._folder / file, pieces, draft=self._folder.parent / "draft")
+    def add(self, file: str, chunks: Iterable[bytes | memoryview]) -> None:
+        write_whole(self._folder / file, chunks, draft=self._folder.parent / "draft")
 
     def finish(self) -> None:
         description = {
@@ -60,10 +60,10 @@ class Writer:
         self._folder.replace(self.out)
         shutil.rmtree(self._folder.parent)
 
-    def _counted(self, pieces: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
-        for piece in pieces:
-            yield piece
-            self._done_bytes += len(piece)
+    def _counted(self, chunks: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
+        for chunk in chunks:
+            yield chunk
+            self._done_bytes += len(chunk)
             self._progress(f"Packing as {self._plan.quant}", self._done_bytes, self._total_bytes)
 
 

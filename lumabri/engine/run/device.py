@@ -15,6 +15,7 @@ from lumabri.engine.seams import NO_EXPERT, ExpertCall, Sums
 from lumabri.errors import BadInput
 from lumabri.kernels.cuda import Card, DeviceError, Runner, Vram, check_format, examine, open_card
 from lumabri.settings import Settings
+from lumabri.telemetry import Notice
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +89,7 @@ class DeviceExperts:
         # 0 for an expert that is not in VRAM. The extra entry is the one that NO_EXPERT indexes.
         self._addresses = {layer: np.zeros(count + 1, np.uint64) for layer in layers}
         self._lock = threading.Lock()  # over all that is on the card
-        self._warned = False
+        self._failing = Notice(log)
 
     def start(self, call: ExpertCall) -> Callable[[], Sums]:
         self._layout.check(call)
@@ -135,9 +136,7 @@ class DeviceExperts:
                     meanwhile = self._processor.start(replace(call, experts=rest))()
                     return meanwhile + self._runner.finish(job)
         except DeviceError as error:
-            if not self._warned:
-                log.warning("calls that fail on the GPU run on the processor: %s", error)
-            self._warned = True
+            self._failing.say(f"calls that fail on the GPU run on the processor: {error}")
         return self._processor.start(call)()
 
     def _upload(self, layer: int, experts: list[int]) -> None:

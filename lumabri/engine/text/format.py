@@ -14,7 +14,7 @@ from lumabri.engine.text.template import Template
 from lumabri.engine.text.vocabulary import JsonVocabulary, Vocabulary
 from lumabri.errors import BadInput
 from lumabri.limits import MAX_HEADER_BYTES, MAX_TOKENIZER_BYTES
-from lumabri.store.source import Bytes, Extent
+from lumabri.store.source import ByteSource, Extent
 
 # Not `clear_thinking` or `preserve_thinking`, which are about earlier turns.
 _SWITCH = re.compile(r"\benable_thinking\b|\bthinking is defined")
@@ -31,7 +31,7 @@ class Unsupported(BadInput):
 class Format:
     """Writes prompts, and knows the publisher's stop tokens and sampling."""
 
-    def __init__(self, files: Bytes, family: str, config: Mapping[str, Any]) -> None:
+    def __init__(self, files: ByteSource, family: str, config: Mapping[str, Any]) -> None:
         settings = read_json(files, "tokenizer_config.json")
         generation = read_json(files, "generation_config.json")
         self.sampling = _usable_sampling(generation)
@@ -118,7 +118,7 @@ class Format:
         }
 
 
-def _read(files: Bytes, name: str, limit_bytes: int = MAX_HEADER_BYTES) -> bytes | None:
+def _read(files: ByteSource, name: str, limit_bytes: int = MAX_HEADER_BYTES) -> bytes | None:
     if (size := files.sizes.get(name)) is None:
         return None
     if size > limit_bytes:
@@ -126,7 +126,7 @@ def _read(files: Bytes, name: str, limit_bytes: int = MAX_HEADER_BYTES) -> bytes
     return files.read(Extent(name, 0, size))
 
 
-def read_json(files: Bytes, name: str) -> dict[str, Any]:
+def read_json(files: ByteSource, name: str) -> dict[str, Any]:
     """A model's file of bounded size. One that is missing is empty."""
     try:
         if isinstance(value := json.loads(_read(files, name) or b"{}"), dict):
@@ -158,7 +158,7 @@ def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
     return tokens
 
 
-def _template_source(files: Bytes, settings: Mapping[str, Any]) -> str | None:
+def _template_source(files: ByteSource, settings: Mapping[str, Any]) -> str | None:
     if (source := _read(files, "chat_template.jinja")) is not None:
         return source.decode("utf-8-sig", "replace")
     stored = read_json(files, "chat_template.json") or settings
@@ -170,7 +170,7 @@ def _template_source(files: Bytes, settings: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _read_vocabulary(files: Bytes, settings: Mapping[str, Any]) -> Vocabulary:
+def _read_vocabulary(files: ByteSource, settings: Mapping[str, Any]) -> Vocabulary:
     if (source := _read(files, "tokenizer.json", MAX_TOKENIZER_BYTES)) is not None:
         return JsonVocabulary(source)
     if (source := _read(files, "tiktoken.model", MAX_TOKENIZER_BYTES)) is not None:

@@ -22,7 +22,7 @@ from lumabri.mount.colibri.reply import EngineReply
 from lumabri.mount.mount import mount_model
 from lumabri.settings import Settings
 from lumabri.store.folder import Folder
-from lumabri.store.source import Bytes
+from lumabri.store.source import ByteSource
 from lumabri.telemetry import Progress, Tally, no_progress
 
 _CAP = 16  # experts that the engine keeps in RAM, per layer
@@ -85,7 +85,7 @@ def open_engine(
         raise BadInput("no engine was named; give --engine BIN or --engines-dir DIR")
     tally, context = Tally(), context or _CONTEXT
     with ExitStack() as stack:
-        files: Bytes
+        files: ByteSource
         environment: Mapping[str, str]
         if local:
             folder, environment = local.resolve(), os.environ
@@ -115,7 +115,7 @@ def open_engine(
             yield Engine(name, config["model_type"], binary, context, tally, process, write_prompt)
 
 
-def _read_config(files: Bytes) -> dict[str, Any]:
+def _read_config(files: ByteSource) -> dict[str, Any]:
     if isinstance((config := read_json(files, "config.json")).get("model_type"), str):
         return config
     raise BadInput(

@@ -16,6 +16,7 @@ from lumabri.routine import Routine
 from lumabri.settings import Settings
 from lumabri.store.folder import Folder
 from lumabri.store.pieces import Pieces
+from lumabri.telemetry import Notice
 from lumabri.tracker.holdings import FileHolding, Service
 from lumabri.trust.keys import SecretKey
 from lumabri.trust.ledger import sign_next
@@ -56,7 +57,7 @@ class Publisher:
         self._signed_here = [sign_next(key, name, folder.root, settings.home) for key in secrets]
         self._pieces = Pieces(folder.manifest)
         self._routine = Routine("publisher")
-        self._complaint = ""
+        self._bad_signatures = Notice(log, logging.ERROR)
         self.versions = self._read_versions()
         self.on_rotation: Callable[[Version], None] = lambda version: None
         if self._ring and self.version.operator_key not in self._ring:
@@ -116,10 +117,9 @@ class Publisher:
         try:
             versions = self._read_versions()
         except LumabriError as error:
-            if self._complaint != str(error):
-                log.error("keeping the signatures as they were: %s", error)
-            self._complaint = str(error)
+            self._bad_signatures.say(f"keeping the signatures as they were: {error}")
             return
+        self._bad_signatures.clear()
         if versions != self.versions:
             self.versions = versions
             self.on_rotation(self.version)

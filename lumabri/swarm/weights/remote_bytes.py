@@ -19,7 +19,7 @@ _BYTES_PER_TIMEOUT = 4 * BLOCK_BYTES
 
 
 class RemoteBytes:
-    """`Bytes` that keep nothing on disk, and a mirror's `Upstream`. It owns `maintainers`."""
+    """`ByteSource` that keep nothing on disk, and a mirror's `Upstream`. It owns `maintainers`."""
 
     def __init__(
         self, maintainers: Maintainers, root: bytes, tally: Tally, manifest: Manifest | None = None
