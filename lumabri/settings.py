@@ -90,6 +90,7 @@ class Settings:
     ram_gb: float | None = _setting(_number(float, 0, 1_000_000))
     span_gb: float | None = _setting(_number(float, 0, 1_000_000))
     span_idle_s: float = _setting(_number(float, 0.01, 1_000_000), 600.0)
+    upload_mbit: float | None = _setting(_number(float, 0.01, 1_000_000))
     donate_gb: float | None = _setting(_number(float, 0.001, 1_000_000))
 
     vroot: Path | None = _setting(_path)

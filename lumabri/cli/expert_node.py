@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 import click
 
 from lumabri.cli import serve
-from lumabri.cli.shared.holding import holding_options
+from lumabri.cli.shared.holding import holding_options, upload_option
 from lumabri.cli.shared.options import (
     device_option,
     lenient_quant_option,
@@ -30,6 +30,7 @@ _PORT = click.IntRange(_LOWEST_PORT, 65535)
 @lenient_quant_option
 @pubkey_option
 @holding_options
+@upload_option
 @device_option
 @click.option("--port", type=_PORT, metavar="P", help="Serve experts here.  [default: a free port]")
 @listen_option

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from lumabri.cli.shared.announcer import Announcer
-from lumabri.cli.shared.holding import holding_options
+from lumabri.cli.shared.holding import holding_options, upload_option
 from lumabri.cli.shared.options import (
     device_option,
     listen_option,
@@ -60,6 +60,7 @@ log = logging.getLogger(__name__)
     "--donate", type=click.FloatRange(1e-9, 1e9), metavar="GB", help="Lend this much disk."
 )
 @holding_options
+@upload_option
 @device_option
 @click.option(
     "--port",
@@ -80,6 +81,7 @@ def command(
     advertise: str | None,
     metrics: str | None,
     device: str | None,
+    upload_mbit: float | None,
     **flags: Any,
 ) -> None:
     """Serve a model to a swarm, or lend it disk and compute.
@@ -94,7 +96,9 @@ def command(
     stop_on_signals()
     start_log()
     allow_many_connections()
-    settings = Settings.load(tracker=join or None, pubkey=pubkey, device=device, listen=listen)
+    settings = Settings.load(
+        tracker=join or None, pubkey=pubkey, device=device, listen=listen, upload_mbit=upload_mbit
+    )
     duty = _duty(settings, joins=join is not None, **flags)
     if duty and duty.holding is not None:
         check_device(settings, duty.quant)

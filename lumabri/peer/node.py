@@ -11,6 +11,7 @@ from lumabri.errors import BadInput, LumabriError
 from lumabri.peer.heartbeat import Heartbeat
 from lumabri.peer.relay import RelayListener
 from lumabri.peer.role import Role
+from lumabri.peer.uplink import paced_replies
 from lumabri.rpc.access import audience, membership_proof
 from lumabri.rpc.address import Address
 from lumabri.rpc.credentials import accept_invitations
@@ -70,16 +71,19 @@ class Node:
         self._news = threading.Condition()
         self._servers: dict[Service, Server] = {}
         self.tracker: Address | None = None
+        pacing = paced_replies(settings, own_relay=host_tracker)
         with ExitStack() as stack:
             if host_tracker:
                 streams = limits.MAX_TRACKER_STREAMS, limits.MAX_TRACKER_STREAMS_PER_SOURCE
-                server = Server(settings, listen, port, Capacity(*streams))
+                server = Server(settings, listen, port, Capacity(*streams), pacing)
                 stack.callback(server.stop)
                 Tracker(self._identity, audience(settings, self.key)).attach(server.grpc)
                 server.start(TRACKER_SERVICE, "lumabri.v1.Relay")
                 self.tracker = Address(self._inside, server.port)
             for service in services:
-                server = Server(settings, listen, port and port + service, _CAPACITIES[service])
+                server = Server(
+                    settings, listen, port and port + service, _CAPACITIES[service], pacing
+                )
                 stack.callback(server.stop)
                 self._servers[service] = server
             if services:

@@ -18,6 +18,9 @@ from lumabri.tracker.client import TrackerClient
 from lumabri.v1.relay_pb2 import Frame, Knock, ListenRequest
 from lumabri.v1.relay_pb2_grpc import RelayStub
 
+RELAYED_PREFIX = "127.1."
+"""How the addresses begin from which relayed callers reach this machine's servers."""
+
 # The heartbeat waits for the relay, and must not lose the lease over it.
 _SETTLE_S = 2.0
 
@@ -74,7 +77,7 @@ class RelayListener:
 
     def _answer(self, tracker: Link, knock: Knock, port: Address) -> None:
         # Each caller gets a loopback address of its own, which the limits per source then see.
-        alias = "127.1.{}.{}".format(*divmod(knock.caller % 65536, 256))
+        alias = RELAYED_PREFIX + "{}.{}".format(*divmod(knock.caller % 65536, 256))
         source = None if ":" in port.host else (alias, 0)
         with suppress(OSError, grpc.RpcError), ExitStack() as stack:
             stack.callback(self._room.release)

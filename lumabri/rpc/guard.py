@@ -4,6 +4,7 @@ import hmac
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import grpc
@@ -49,7 +50,7 @@ class Guard(grpc.ServerInterceptor):
         )
 
         def call(messages: Iterator[bytes], context: grpc.ServicerContext) -> Any:
-            requests = (_parse(handler.request_deserializer, message) for message in messages)
+            requests = map(partial(_parse, handler.request_deserializer), messages)
             if handler.request_streaming:
                 return behaviour(requests, context)
             if (request := next(requests, None)) is None:
@@ -62,10 +63,15 @@ class Guard(grpc.ServerInterceptor):
 
         def replies(messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[Any]:
             with self._admitted(method, context):
-                yield from call(messages, context)
+                yield from map(_boxed, call(messages, context))
+
+        def serialise(box: list[Any]) -> Any:
+            """gRPC keeps what was last yielded while a stream is idle, so it gets an empty box."""
+            serialiser = handler.response_serializer
+            return serialiser(box.pop()) if serialiser else box.pop()
 
         if handler.response_streaming:
-            return grpc.stream_stream_rpc_method_handler(replies, None, handler.response_serializer)
+            return grpc.stream_stream_rpc_method_handler(replies, None, serialise)
         return grpc.stream_unary_rpc_method_handler(reply, None, handler.response_serializer)
 
     @contextmanager
@@ -94,6 +100,10 @@ class Guard(grpc.ServerInterceptor):
             )
         if not hmac.compare_digest(proof.encode(errors="replace"), self._proof.encode()):
             raise Denied("wrong token; ask the swarm's operator for the current invitation")
+
+
+def _boxed(reply: Any) -> list[Any]:
+    return [reply]
 
 
 def _parse(deserialise: Callable[[bytes], Any] | None, message: bytes) -> Any:

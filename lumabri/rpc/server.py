@@ -2,6 +2,7 @@
 
 import errno
 import socket
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -45,13 +46,23 @@ class Capacity:
 class Server:
     """Binds at once, so that a port in use is reported before any long work. Port 0 is any."""
 
-    def __init__(self, settings: Settings, host: str, port: int, capacity: Capacity) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        host: str,
+        port: int,
+        capacity: Capacity,
+        interceptors: Sequence[grpc.ServerInterceptor] = (),
+    ) -> None:
         identity = load_identity(settings)
         self.key = identity.public
         # With a thread for every stream allowed, none waits.
         self.grpc = grpc.server(
             ThreadPoolExecutor(capacity.streams, thread_name_prefix="rpc"),
-            interceptors=[Guard(token_proof(settings, self.key), capacity.streams_per_source)],
+            interceptors=[
+                Guard(token_proof(settings, self.key), capacity.streams_per_source),
+                *interceptors,
+            ],
             options=(
                 *_OPTIONS,
                 ("grpc.max_receive_message_length", capacity.message_bytes),

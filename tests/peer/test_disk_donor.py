@@ -115,6 +115,8 @@ def test_a_donor_follows_a_new_version_within_its_quota(
     wait_until(followed)
     assert 1 <= len(second.role.served) <= most_downloads
     assert disk_usage(tmp_path / "donor/donated") <= quota_mib * MIB
+    newest = second.role.holdings()[0].version.root.hex()
+    wait_until(lambda: [p.name for p in (tmp_path / "donor/donated/v1").iterdir()] == [newest])
 
 
 def test_a_running_donor_takes_a_new_ring_and_keeps_its_slice(market, tmp_path, caplog):

@@ -1,4 +1,4 @@
-"""The flags that say which experts to hold, shared by `serve` and `expert_node`."""
+"""The flags that say what a server lends, shared by `serve` and `expert_node`."""
 
 import functools
 import re
@@ -36,6 +36,14 @@ def _stride(text: str) -> tuple[int, int]:
     if not match or int(match[2]) >= int(match[1]):
         raise ValueError("give N:OFFSET with OFFSET below N, such as 2:0")
     return int(match[1]), int(match[2])
+
+
+upload_option = click.option(
+    "--upload-mbit",
+    type=click.FloatRange(0.01, 1_000_000),
+    metavar="N",
+    help="Send at most this many Mbit/s, shared equally among clients.",
+)
 
 
 def holding_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,12 +1,10 @@
 """How many experts an executor takes on, which it may take, and how many of them stay in RAM."""
 
-import shutil
 import sys
 from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from itertools import accumulate
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -17,6 +15,7 @@ from lumabri.engine.pack.layout import ExpertLayout
 from lumabri.engine.run.device import spare_vram_bytes
 from lumabri.errors import BadInput
 from lumabri.machine import spare_ram_bytes
+from lumabri.peer.donor_disk import DonorDisk
 from lumabri.settings import Settings
 
 _DENSE_SHARE = 0.75  # of RAM, at most; the rest keeps experts flowing from disk
@@ -123,11 +122,11 @@ def _allowed(holding: HoldOptions, layout: ExpertLayout) -> Bitset:
     return Bitset.from_mask(grid)
 
 
-def spare_room(settings: Settings, fetches_to: Path | None) -> Room:
-    """A donor takes at most half of the free disk."""
-    if fetches_to is None:
+def spare_room(settings: Settings, disk: DonorDisk | None) -> Room:
+    """A donor takes at most half of the disk that it could use."""
+    if disk is None:
         return Room(spare_ram_bytes(settings), None, spare_vram_bytes(settings))
-    disk_bytes = shutil.disk_usage(fetches_to).free // 2
+    disk_bytes = disk.usable_bytes() // 2
     if settings.cache_gb is not None:
         disk_bytes = min(disk_bytes, int(settings.cache_gb * 1e9))
     return Room(spare_ram_bytes(settings), disk_bytes, spare_vram_bytes(settings))

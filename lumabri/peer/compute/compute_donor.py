@@ -10,12 +10,14 @@ from typing import Any
 import grpc
 
 from lumabri.bitset import Bitset
-from lumabri.engine.pack import is_pack
+from lumabri.engine.pack import Pack, is_pack
 from lumabri.errors import BadInput
 from lumabri.peer.compute.budget import HoldOptions
 from lumabri.peer.compute.executor import Executor
+from lumabri.peer.donor_disk import DONOR_USER
 from lumabri.routine import Routine
 from lumabri.settings import Settings
+from lumabri.store.mirror import Mirror
 from lumabri.swarm.peers.directory import Directory
 from lumabri.swarm.weights.files import open_version
 from lumabri.swarm.weights.versions import Trust
@@ -41,7 +43,7 @@ class ComputeDonor:
     ) -> None:
         self._directory, self._holding, self._settings = directory, holding, settings
         self._trust = Trust(directory, settings)
-        self._executor, self._opened = self._open(version, progress)
+        self._executor, self._opened = self._take_on(self._open(version, progress))
         self._routine, self._closing = Routine("donor"), threading.Lock()
 
     def attach(self, server: grpc.Server) -> None:
@@ -70,23 +72,30 @@ class ComputeDonor:
     def _servicer(self, add_to_server: Any) -> object:
         return self._executor.servicers[add_to_server]
 
-    def _open(
-        self, version: Version, progress: Progress = no_progress
-    ) -> tuple[Executor, ExitStack]:
-        with ExitStack() as stack:
-            mirror = open_version(self._directory, version, self._settings, Tally(), progress)
-            if not is_pack(stack.enter_context(closing(mirror)).sizes):
+    def _open(self, version: Version, progress: Progress = no_progress) -> Mirror:
+        with ExitStack() as on_failure:
+            mirror = open_version(
+                self._directory, version, self._settings, Tally(), progress, user=DONOR_USER
+            )
+            if not is_pack(on_failure.enter_context(closing(mirror)).sizes):
                 raise BadInput(f"{version.name} is plain files, with no experts; try --donate")
-            executor = Executor(mirror, version, self._holding, self._settings)
+            Pack(mirror)  # This fetches its config, while any old version is still being served.
+            on_failure.pop_all()
+        return mirror
+
+    def _take_on(self, mirror: Mirror) -> tuple[Executor, ExitStack]:
+        with ExitStack() as stack:
+            stack.callback(mirror.close)
+            executor = Executor(mirror, mirror.version, self._holding, self._settings)
             stack.callback(executor.close)
             return executor, stack.pop_all()
 
     def _follow(self, changed: Callable[[], None]) -> None:
         version = self._executor.version
         if (best := self._trust.follow(version)).root != version.root:
-            old = self._opened
-            self._executor, self._opened = self._open(best)
-            old.close()  # before the new one loads, so that the RAM budget holds
+            mirror = self._open(best)
+            self._opened.close()  # The new version may need the old one's RAM and disk.
+            self._executor, self._opened = self._take_on(mirror)
             log.info("moving to serial %d of %s", best.serial, best.name)
             self._executor.start(changed)
             changed()

@@ -15,7 +15,8 @@ from lumabri.engine.run.device import open_experts
 from lumabri.peer.compute.batcher import Batcher
 from lumabri.peer.compute.budget import HoldOptions, affordable, budget, dense_costs, spare_room
 from lumabri.peer.compute.expert_service import ExpertService
-from lumabri.peer.compute.span_service import SpanService
+from lumabri.peer.compute.span_service import SpanService, whole_layers
+from lumabri.peer.donor_disk import DonorDisk
 from lumabri.routine import Routine
 from lumabri.settings import Settings
 from lumabri.store.folder import Folder
@@ -27,6 +28,8 @@ from lumabri.v1.expert_pb2_grpc import add_ExpertServicer_to_server
 from lumabri.v1.span_pb2_grpc import add_SpanServicer_to_server
 
 log = logging.getLogger(__name__)
+
+_HOLD_FEWER = "hold fewer experts, with --hold"
 
 
 class Executor:
@@ -41,11 +44,13 @@ class Executor:
         self.version = version
         self.pack = pack = Pack(store)
         layout = pack.experts
-        fetches_to = store.folder if isinstance(store, Mirror) else None
-        self._room = room = spare_room(settings, fetches_to)
+        self._disk = DonorDisk(store, settings) if isinstance(store, Mirror) else None
+        self._room = room = spare_room(settings, self._disk)
         self._dense = {} if settings.span_gb == 0 else dense_costs(pack)
         self._budget = budget(holding, layout, room, self._dense)
         allowed, capacity, resident = self._budget
+        if self._disk:
+            self._disk.reserve(capacity * layout.shape.size_bytes, _HOLD_FEWER)
         self._in_vram = room.vram_bytes // layout.shape.size_bytes
         streamed = capacity > resident + self._in_vram
         ram_bytes = resident * layout.shape.size_bytes if streamed else None
@@ -109,6 +114,8 @@ class Executor:
         self._service.held = {}
         self._spans.close()
         self.experts.close()
+        if self._disk:
+            self._disk.close()
 
     def _step(self) -> None:
         if isinstance(store := self.pack.store, Folder):
@@ -124,10 +131,11 @@ class Executor:
         self._loaded = share
 
         layout, wanted = self.pack.experts, self._by_layer(share - self._offer.held)
-        if isinstance(self.pack.store, Mirror):
-            self.pack.store.fetch(
-                *(layout.extent(layer, e) for layer in wanted for e in wanted[layer])
-            )
+        if self._disk:
+            extents = [layout.extent(layer, e) for layer in wanted for e in wanted[layer]]
+            extents += map(self.pack.dense_extent, whole_layers(self.pack, self._affordable(share)))
+            self._disk.fetch(extents, _HOLD_FEWER)
+            self._disk.drop_old_versions()
         for layer, experts in wanted.items() if self._preloads else ():
             self.experts.load(layer, list(experts))
         self._publish(share)
@@ -141,12 +149,14 @@ class Executor:
         )
 
     def _publish(self, held: Bitset) -> None:
-        experts = self._by_layer(held)
-        whole = affordable(experts, self.pack.experts, self._room, self._dense, self._budget)
-        whole_layers = self._spans.offer(whole)
-        self._service.held = experts
-        self._offer = replace(self._offer, held=held, whole_layers=whole_layers)
+        whole = self._spans.offer(self._affordable(held))
+        self._service.held = self._by_layer(held)
+        self._offer = replace(self._offer, held=held, whole_layers=whole)
         self._changed()
+
+    def _affordable(self, held: Bitset) -> dict[int, Bitset]:
+        experts = self._by_layer(held)
+        return affordable(experts, self.pack.experts, self._room, self._dense, self._budget)
 
     def _by_layer(self, experts: Bitset) -> dict[int, Bitset]:
         return replace(self._offer, held=experts).by_layer(self.pack.experts.layers)

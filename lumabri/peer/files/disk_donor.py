@@ -3,17 +3,19 @@
 import logging
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import grpc
 
 from lumabri.bitset import Bitset
+from lumabri.peer.donor_disk import DONOR_USER, DonorDisk
 from lumabri.peer.files.maintainer import Maintainer
 from lumabri.routine import Routine
 from lumabri.settings import Settings, typed_path
-from lumabri.store.cache import GB, Cache
+from lumabri.store.cache import GB
+from lumabri.store.mirror import Mirror
 from lumabri.store.slice import Slice
 from lumabri.swarm.peers.directory import Directory
 from lumabri.swarm.weights.files import open_version
@@ -31,7 +33,7 @@ _PATIENCE_S = 60.0
 
 
 class DiskDonor:
-    """A `Role`. Its `folder` is a cache of its own, where old versions stay while they fit."""
+    """A `Role`. Its `folder` is a cache, where an old version stays until the new one is held."""
 
     service = Service.MAINTAINER
 
@@ -48,13 +50,14 @@ class DiskDonor:
         self._directory = directory
         self._trust = Trust(directory, settings)
         self._quota_bytes = quota_bytes
-        self._slice = self._open(version)
+        self._dedicated = folder.resolve() != (settings.cache or settings.home / "cache").resolve()
+        self._slice, self._disk = self._take_on(self._open(version))
         self._version, self._name = version, version.name
         self._assigned = (b"", Bitset())
         self._offer = self._holding(Bitset())
         self._failed = Bitset()  # pieces that were offered, and did not come
         self._busy_at = time.monotonic()
-        self._ready = False
+        self._ready, self._may_have_old_versions = False, True
         self._routine = Routine("disk donor")
 
     def attach(self, server: grpc.Server) -> None:
@@ -79,6 +82,7 @@ class DiskDonor:
 
     def close(self) -> None:
         self._routine.stop()
+        self._disk.close()
         self._slice.mirror.close()
 
     def _step(self) -> None:
@@ -113,7 +117,7 @@ class DiskDonor:
         return fresh | (slice_.begun & wanted)
 
     def _fill(self, batch: Bitset) -> None:
-        self._make_room(self._slice, batch)
+        self._make_room(batch)
         try:
             self._slice.fill(batch)
         finally:
@@ -139,6 +143,9 @@ class DiskDonor:
             self._changed()
 
     def _settle(self) -> None:
+        if self._may_have_old_versions and self._slice.held:
+            self._disk.drop_old_versions()
+            self._may_have_old_versions = False
         if not self._ready:
             self._ready = True
             held, count = self._slice.held, self._slice.pieces.count
@@ -155,24 +162,31 @@ class DiskDonor:
         if (best := self._trust.follow(self._version)).root == self._version.root:
             self._version = best
             return
-        old, self._slice = self._slice, self._open(best)
-        old.mirror.close()
-        self._version, self._failed = best, Bitset()
+        mirror = self._open(best)
+        self._disk.close()
+        self._slice.mirror.close()  # now, since the new version may need its room
+        self._slice, self._disk = self._take_on(mirror)
+        self._version, self._failed, self._may_have_old_versions = best, Bitset(), True
         log.info("moving to serial %d of %s", self._version.serial, self._name)
-        self._make_room(self._slice, Bitset())
 
-    def _open(self, version: Version) -> Slice:
-        mirror = open_version(self._directory, version, self._settings, Tally(), spare_origin=True)
+    def _open(self, version: Version) -> Mirror:
+        return open_version(
+            self._directory, version, self._settings, Tally(), spare_origin=True, user=DONOR_USER
+        )
+
+    def _take_on(self, mirror: Mirror) -> tuple[Slice, DonorDisk]:
         with ExitStack() as on_failure:
             on_failure.callback(mirror.close)
-            opened = Slice(mirror, self._quota_bytes)
-            self._make_room(opened, Bitset())
+            slice_ = Slice(mirror, self._quota_bytes)
+            disk = DonorDisk(mirror, self._settings, dedicated=self._dedicated)
+            disk.trim_others(self._quota_bytes - slice_.size_bytes(slice_.held | slice_.begun))
+            full_bytes = min(self._quota_bytes, slice_.size_bytes(slice_.pieces.every))
+            disk.reserve(full_bytes, "lower --donate")
             on_failure.pop_all()
-        return opened
+        return slice_, disk
 
-    def _make_room(self, slice_: Slice, batch: Bitset) -> None:
+    def _make_room(self, batch: Bitset) -> None:
         """Evict older versions, whose equal blocks have saved downloads until now."""
-        with closing(Cache(self._settings)) as cache:
-            own = sum(e.disk_bytes for e in cache.entries() if e.root == slice_.mirror.root)
-            needed = slice_.size_bytes(slice_.held | slice_.begun | batch)
-            cache.trim(self._quota_bytes - needed + own)
+        slice_ = self._slice
+        needed_bytes = slice_.size_bytes(slice_.held | slice_.begun | batch)
+        self._disk.trim_others(self._quota_bytes - needed_bytes)

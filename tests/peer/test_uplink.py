@@ -1,0 +1,141 @@
+"""The cap on the upload rate. Its arithmetic is tested on a clock that only waiting moves."""
+
+import random
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+from types import SimpleNamespace
+
+import grpc
+import pytest
+
+from lumabri.errors import Unavailable
+from lumabri.limits import MIB
+from lumabri.peer import uplink
+from lumabri.peer.files.publisher import Publisher
+from lumabri.peer.node import Node
+from lumabri.peer.uplink import Uplink
+from lumabri.store.source import Extent
+from lumabri.swarm.peers.directory import Directory
+from lumabri.tracker.holdings import Service
+from lumabri.v1.maintainer_pb2 import ReadRangeRequest
+from lumabri.v1.maintainer_pb2_grpc import MaintainerStub
+from tests.support.maintainers import Market
+from tests.support.swarm import wait_until
+
+WEIGHTS = random.Random(0).randbytes(2 * MIB + 5)
+WHOLE = Extent("weights", 0, len(WEIGHTS))
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    def sleep(seconds):
+        clock.now_s += seconds + 1e-9
+
+    clock = SimpleNamespace(now_s=0.0, monotonic=lambda: clock.now_s, sleep=sleep)
+    monkeypatch.setattr(uplink, "time", clock)
+    monkeypatch.setattr(uplink, "_FRAMING_BYTES", 0)
+    return clock
+
+
+def test_a_client_gets_the_rate_and_saves_nothing_up_while_idle(clock):
+    link = Uplink(1000)
+    clock.sleep(3600)
+    for _ in range(11):
+        link.wait_to_send("a", 500, lambda: True)
+    assert clock.now_s == pytest.approx(3605)
+
+
+def test_greedy_clients_share_equally_what_a_modest_one_leaves(clock):
+    link, sent = Uplink(10_000), Counter()
+    for tick in range(20_000):  # twenty seconds
+        wants = [("large", 2000), *[("many streams", 400)] * 9]
+        for client, size_bytes in wants + [("modest", 100)] * (tick % 100 == 0):
+            if link._try_to_send(client, size_bytes) is None:
+                sent[client] += size_bytes
+        clock.sleep(0.001)
+    assert sent["modest"] == 20_000
+    assert [sent["large"], sent["many streams"]] == pytest.approx([90_000] * 2, abs=2000)
+
+
+def test_a_message_that_is_given_up_costs_nothing(clock):
+    link = Uplink(1000)
+    link.wait_to_send("a", 2000, lambda: True)
+    with pytest.raises(Unavailable):
+        link.wait_to_send("a", 10**9, lambda: clock.now_s < 1)
+    link.wait_to_send("a", 1, lambda: True)
+    assert clock.now_s == pytest.approx(2)
+
+
+@pytest.fixture
+def market(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/weights").write_bytes(WEIGHTS)
+    with Market(tmp_path) as market:
+        yield market
+
+
+@pytest.fixture
+def paced(monkeypatch):
+    """The size of each message that passes through an uplink."""
+    sizes, wait_to_send = [], Uplink.wait_to_send
+
+    def record(link, client, size_bytes, wanted):
+        wait_to_send(link, client, size_bytes, wanted)
+        sizes.append(size_bytes)
+
+    monkeypatch.setattr(Uplink, "wait_to_send", record)
+    return sizes
+
+
+def publish(market, tmp_path, settings, **options):
+    node = market.enter_context(Node(settings, [Service.MAINTAINER], listen="127.0.0.1", **options))
+    node.serve([Publisher(market.folder(tmp_path / "model"), "model", settings)])
+    return node
+
+
+def test_a_capped_download_comes_in_steps_and_is_right(market, tmp_path, paced):
+    publish(market, tmp_path, market.settings(upload_mbit=80))
+    assert market.open().read(WHOLE) == WEIGHTS
+    assert len(WEIGHTS) < sum(paced) < 1.01 * len(WEIGHTS)
+    assert max(paced) < 500_010
+
+
+def maintainer_of(market, settings, relayed=False):
+    directory = market.enter_context(Directory(settings))
+    [peer] = wait_until(lambda: [p for p in directory.peers("model") if len(p.routes) > 1])
+    peer = replace(peer, routes=tuple(r for r in peer.routes if r.relayed == relayed))
+    link = market.enter_context(closing(directory.connect(peer, Service.MAINTAINER)))
+    request = ReadRangeRequest(root=peer.files[0].version.root, **WHOLE._asdict())
+    return lambda: MaintainerStub(link.channel).ReadRange(request)
+
+
+def test_every_stream_of_a_crowded_thin_uplink_hears_something(market, tmp_path):
+    """A whole block would take over half a minute."""
+    publish(market, tmp_path, market.settings(upload_mbit=0.256))
+    clients = [maintainer_of(market, market.settings()) for _ in range(3)]
+    streams = [read() for read in clients for _ in range(4)]
+    for stream in streams:
+        data = next(stream).data + next(stream).data
+        assert data == WEIGHTS[: len(data)]
+        assert len(data) <= 3200
+    for stream in streams:
+        stream.cancel()
+        assert stream.code() == grpc.StatusCode.CANCELLED
+
+
+@pytest.mark.parametrize("capped", ["the peer", "its tracker", "an origin that is both"])
+def test_a_relayed_download_is_paced_once(market, tmp_path, paced, capped):
+    settings = market.settings(upload_mbit=800)
+    if capped == "the peer":
+        publish(market, tmp_path, settings)
+        host = market.tracker
+    elif capped == "its tracker":
+        settings = replace(settings, tracker=None)
+        host = market.enter_context(Node(settings, [], listen="127.0.0.1", host_tracker=True))
+        publish(market, tmp_path, market.settings(tracker=str(host.tracker)))
+    else:
+        host = publish(market, tmp_path, replace(settings, tracker=None), host_tracker=True)
+    read = maintainer_of(market, market.settings(tracker=str(host.tracker)), relayed=True)
+    assert b"".join(chunk.data for chunk in read()) == WEIGHTS
+    assert len(WEIGHTS) < sum(paced) < 1.1 * len(WEIGHTS)
