@@ -11,7 +11,7 @@ from lumabri.disk import disk_errors
 from lumabri.errors import BadInput
 from lumabri.settings import Settings
 from lumabri.store.blocks import blocks_of
-from lumabri.store.cache import CACHE_USER, GB, Cache, Entry
+from lumabri.store.cache import CACHE_USER, GB, Cache, CacheEntry
 from lumabri.store.mirror import Mirror
 from lumabri.store.source import Extent
 from lumabri.trust.manifest import BLOCK_BYTES
@@ -107,20 +107,20 @@ class DonorDisk:
                 free_bytes -= max(0, other._reserved_bytes - other.stored_bytes())
         return max(0, free_bytes)
 
-    def _entries(self) -> list[Entry]:
+    def _entries(self) -> list[CacheEntry]:
         with closing(Cache(self._settings)) as cache:
             return cache.entries()
 
-    def _is_own(self, entry: Entry) -> bool:
+    def _is_own(self, entry: CacheEntry) -> bool:
         return CACHE_USER not in entry.users if self._dedicated else entry.users == {DONOR_USER}
 
-    def _removable(self) -> list[Entry]:
+    def _removable(self) -> list[CacheEntry]:
         return [entry for entry in self._entries() if self._is_own(entry) and not entry.in_use]
 
-    def _old_versions(self) -> list[Entry]:
+    def _old_versions(self) -> list[CacheEntry]:
         return [entry for entry in self._removable() if entry.name == self._mirror.version.name]
 
-    def _remove(self, entry: Entry) -> None:
+    def _remove(self, entry: CacheEntry) -> None:
         with closing(Cache(self._settings)) as cache:
             if cache.remove(entry):
                 log.info(
