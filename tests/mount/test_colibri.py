@@ -66,17 +66,18 @@ def test_the_chat_drives_an_engine_on_a_swarm_s_files(write_model, engines, tmp_
     [
         ("olmoe", ["olmoe", "5", "8"], {"CTX": "99"}),
         ("glm_moe_dsa", ["colibri", "5"], {"CTX": "99", "SERVE_BATCH": "1"}),
-        ("deepseek_v4", ["deepseek_v4", "5"], {"CTX": "99"}),
+        ("deepseek_v4", ["deepseek_v4", "5"], {"CTX": "99", "V4_PREFIX_CKPT_DISK": "0"}),
         ("kimi_k3", ["kimi_k3", "5"], {"K3_MAXT": "99"}),
         ("inkling_mm_model", ["inkling", "5"], {"CTX_MAX": "99"}),
         ("Qwen3_5_moe", ["qwen36", "5"], {"Q36_MAXT": "99"}),
     ],
 )
-def test_each_engine_is_started_in_its_own_way(start, model_type, command, variables):
+def test_each_engine_is_started_in_its_own_way(start, model_type, command, variables, monkeypatch):
+    monkeypatch.setenv("KVSAVE", "1")
     with start(model_type, cap=5, context=99) as engine:
         report = report_of(ask(engine, "Hi"))
     assert report["command"] == command
-    expected = variables | {"SERVE": "1", "KV_SLOTS": "1", "PIN": "0"}
+    expected = variables | {"SERVE": "1", "KV_SLOTS": "1", "PIN": "0", "KVSAVE": "0"}
     assert report["variables"].items() >= expected.items()
 
 

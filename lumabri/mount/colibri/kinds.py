@@ -5,7 +5,13 @@ from pathlib import Path
 
 from lumabri.errors import BadInput
 
-_SERVE = {"SERVE": "1", "KV_SLOTS": "1", "PIN": "0"}  # pinning would fetch every expert
+_SERVE = {
+    "SERVE": "1",
+    "KV_SLOTS": "1",
+    "PIN": "0",  # Pinning would fetch every expert.
+    "KVSAVE": "0",  # Otherwise the conversation stays on disk, and shapes the next chat's replies.
+}
+_NO_PROMPTS_ON_DISK = {"V4_PREFIX_CKPT_DISK": "0"}  # DeepSeek's engine has a second such store.
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,7 @@ class EngineKind:
 _KINDS = {
     "olmoe": EngineKind("olmoe", "CTX", max_context=4096, arguments=("8",)),
     "glm": EngineKind("colibri", "CTX", variables={"SERVE_BATCH": "1"}),
-    "deepseek": EngineKind("deepseek_v4", "CTX"),
+    "deepseek": EngineKind("deepseek_v4", "CTX", variables=_NO_PROMPTS_ON_DISK),
     "kimi": EngineKind("kimi_k3", "K3_MAXT", takes_messages=True),
     "inkling": EngineKind("inkling", "CTX_MAX"),
     "qwen": EngineKind("qwen36", "Q36_MAXT"),
