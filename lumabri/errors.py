@@ -21,4 +21,4 @@ class Misnamed(Unavailable):
 
 
 class Tainted(LumabriError):
-    """A peer's result proved wrong, so whatever was computed since may be wrong too."""
+    """Sampling caught a vouched peer's wrong result after tokens made from it had gone out."""

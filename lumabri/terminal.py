@@ -26,6 +26,11 @@ def inert(text: str) -> str:
     return _ACTIVE.sub("\ufffd", text.replace("\r", ""))
 
 
+def visible(text: str) -> str:
+    """One line that hides nothing: each character that would not show is written as an escape."""
+    return "".join(c if c.isprintable() or c == "\t" else ascii(c)[1:-1] for c in text)
+
+
 def amount(done: int, total: int) -> str:
     if total < _SMALLEST_BYTE_TOTAL:
         return f"{done:,}/{total:,}"

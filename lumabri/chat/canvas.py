@@ -1,11 +1,12 @@
 """The foot of the screen: a few lines that keep changing, below lines that never will."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from operator import eq
 
 from rich.console import Console, RenderableType
 from rich.segment import Segment, Segments
+from rich.text import Text
 
 from lumabri.terminal import inert
 
@@ -31,6 +32,21 @@ def render(console: Console, renderable: RenderableType, width: int, style: str 
     return lines
 
 
+def dim_additions(console: Console, before: Sequence[str], after: Sequence[str]) -> list[str]:
+    """The rendered lines `after`, dimmed from the first character that differs from `before`."""
+    same = _same_count(before, after)
+    texts = [Text.from_ansi(line, no_wrap=True) for line in after[same:]]
+    old = "\n".join(Text.from_ansi(line).plain for line in before[same:])
+    new = Text("\n", no_wrap=True).join(texts)
+    new.stylize("dim not bold", _same_count(old, new.plain))
+    return [*after[:same], *(render(console, new, console.width) if texts else [])]
+
+
+def _same_count(first: Iterable[str], second: Iterable[str]) -> int:
+    """How many items, from the start, are equal."""
+    return len(list(takewhile(bool, map(eq, first, second))))
+
+
 class Canvas:
     """Rewrites only the lines that changed.
 
@@ -52,7 +68,7 @@ class Canvas:
         live = list(live[-self.height :])
         lines = [*settled, *live]
         if lines != self._live:
-            same = len(list(takewhile(bool, map(eq, self._live, lines))))
+            same = _same_count(self._live, lines)
             up = len(self._live) - same
             frame = [_BEGIN_FRAME, f"\x1b[{up}A\r" if up else "\r"]
             frame += [f"{_ERASE_LINE}{line}\n" for line in settled[same:]]

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TextIO
 
@@ -46,8 +46,12 @@ class Display:
         print(inert(event.text), end="", file=file, flush=True)
         self._open_line = file
 
-    def refresh(self) -> None:
-        """Called several times a second while `replying`."""
+    def refresh(self, unchecked_text: Callable[[], str] = str) -> None:
+        """Called many times a second while `replying`.
+
+        `unchecked_text` gives what follows the events so far, and may be taken back. Only a display
+        that can erase it again may show it.
+        """
 
     def conclude(self, reply: FinishedReply, footer: str) -> None:
         self.note(footer)

@@ -8,13 +8,12 @@ from prompt_toolkit.application import get_app
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition, is_searching
-from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.patch_stdout import patch_stdout
 from prompt_toolkit.styles import Style
 
+from lumabri.chat.history import RecentHistory
 from lumabri.chat.keyboard import HOW_TO_LEAVE
-from lumabri.disk import disk_errors
 from lumabri.terminal import inert
 
 Suggestions = Callable[[str], Mapping[str, str]]
@@ -82,15 +81,12 @@ def _bindings() -> KeyBindings:
 
 class Editor:
     def __init__(self, history: Path, suggestions: Suggestions) -> None:
-        with disk_errors(history):
-            history.parent.mkdir(parents=True, exist_ok=True)
-            history.touch(0o600)
         self._session: PromptSession[str] = PromptSession(
             [("class:mark", _MARK)],
             multiline=True,
             prompt_continuation=[("class:hint", "... ")],
             placeholder=lambda: [("class:hint", _placeholder())],
-            history=FileHistory(history),
+            history=RecentHistory(history),
             completer=_Commands(suggestions),
             complete_in_thread=True,  # the list of models comes over the network
             complete_while_typing=Condition(lambda: get_app().current_buffer.text.startswith("/")),

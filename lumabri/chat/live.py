@@ -3,14 +3,14 @@
 import io
 import queue
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
 
 from rich.console import Console
 from rich.spinner import Spinner
 from rich.text import Text
 
-from lumabri.chat.canvas import Canvas, render
+from lumabri.chat.canvas import Canvas, dim_additions, render
 from lumabri.chat.display import Display
 from lumabri.chat.keyboard import unechoed
 from lumabri.chat.markdown import THEME, MarkdownStream
@@ -72,20 +72,24 @@ class LiveDisplay(Display):
     def add(self, event: Answer | Reasoning) -> None:
         if self._passage is None or type(event) is not self._kind:
             self._end_passage()
-            style = "dim italic" if isinstance(event, Reasoning) else ""
-            self._passage = MarkdownStream(self._console, min(self._console.width, _WIDEST), style)
+            self._passage = self._new_passage("dim italic" if isinstance(event, Reasoning) else "")
             self._kind = type(event)
         self._passage.add(event.text)
 
-    def refresh(self) -> None:
-        if (began_at := time.monotonic()) < self._next_frame_at:
+    def refresh(self, unchecked_text: Callable[[], str] = str) -> None:
+        began_at = time.monotonic()
+        if began_at < self._next_frame_at:
             return
         work_s = time.thread_time()
-        settled, live = (
-            self._passage.advance(self._canvas.height - 2) if self._passage else ([], [])
-        )
-        gap = [""] if self._passage else []
-        self._canvas.paint([*settled, *self._notice_lines()], [*live, *gap, *self._status()])
+        unchecked = "" if self.is_stopping else unchecked_text().rstrip()
+        passage = self._passage or self._new_passage()
+        settled, live = passage.advance(self._canvas.height - 2)
+        if unchecked:
+            # Only settled lines ever scroll away, so this leaves no trace if it is taken back.
+            live = dim_additions(self._console, live, passage.preview(unchecked))
+        gap = [""] if self._passage or unchecked else []
+        status = self._status(is_checking=bool(unchecked))
+        self._canvas.paint([*settled, *self._notice_lines()], [*live, *gap, *status])
         work_s = time.thread_time() - work_s
         self._next_frame_at = began_at + max(_FRAME_S, work_s * _REST_PER_FRAME)
 
@@ -94,6 +98,9 @@ class LiveDisplay(Display):
 
     def error(self, text: str) -> None:
         self._console.print(Text.assemble(("error: ", "bold red"), inert(text)))
+
+    def _new_passage(self, style: str = "") -> MarkdownStream:
+        return MarkdownStream(self._console, min(self._console.width, _WIDEST), style)
 
     def _end_passage(self) -> None:
         lines = self._passage.finish() if self._passage else []
@@ -104,7 +111,7 @@ class LiveDisplay(Display):
         text = self._notices.take()
         return render(self._console, Text(text, "yellow"), self._console.width) if text else []
 
-    def _status(self) -> list[str]:
+    def _status(self, is_checking: bool) -> list[str]:
         jobs = self._jobs.copy().items()
         if self.is_stopping:
             self._spinner.text = Text("Stopping · another Ctrl-C leaves the chat", "dim")
@@ -115,5 +122,6 @@ class LiveDisplay(Display):
             self._spinner.text = Text.assemble(bar, f" {amount(done, total)} ", (label, "dim"))
         else:
             thinking = "Thinking · " if self._kind is Reasoning else ""
-            self._spinner.text = Text(f"{thinking}Ctrl-C stops the reply", "dim")
+            checking = "Checking the last words · " if is_checking else ""
+            self._spinner.text = Text(f"{thinking}{checking}Ctrl-C stops the reply", "dim")
         return render(self._console, self._spinner, self._console.width)[:1]

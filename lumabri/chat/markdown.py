@@ -126,6 +126,10 @@ class MarkdownStream:
             self._settled_count += overflow
         return settled, live
 
+    def preview(self, text: str) -> list[str]:
+        """How the lines that are not final would look if `text` came next. Nothing is kept."""
+        return self._render(self._source + inert(text))
+
     def finish(self) -> list[str]:
         """All the lines that are left."""
         settled = self._settle(self._source)

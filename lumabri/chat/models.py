@@ -10,6 +10,7 @@ from lumabri.telemetry import Progress
 
 if TYPE_CHECKING:
     from lumabri.engine.model import Model
+    from lumabri.engine.receipt import Receipt
     from lumabri.engine.reply import Summary
     from lumabri.mount.colibri import Engine
     from lumabri.swarm.connect import Swarm
@@ -24,7 +25,8 @@ class FinishedReply:
     tokens: int
     tok_s: float
     record: Mapping[str, object]  # what `--json` prints
-    summary: "Summary | None" = None  # an external engine has none
+    summary: "Summary | None" = None  # An external engine has neither of these.
+    receipt: "Receipt | None" = None
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,9 @@ class PendingReply:
     cancel: Callable[[], None]
     close: Callable[[], None]
     summary: Callable[[], FinishedReply]
-    dropped: int = 0  # old messages that did not fit in the context
+    dropped: int = 0  # How many old messages did not fit in the context.
+    # What follows the events so far, and may be taken back.
+    unchecked_text: Callable[[], str] = str
 
 
 class ChatModel(Protocol):
@@ -65,10 +69,22 @@ class LumabriModel:
             ending, tokens = summary.finish_reason or "cancelled", len(summary.token_ids)
             record = asdict(summary)
             return FinishedReply(
-                reply.message, ending, tokens, summary.decode_tok_s, record, summary
+                reply.message,
+                ending,
+                tokens,
+                summary.decode_tok_s,
+                record,
+                summary,
+                reply.receipt(),
             )
 
-        return PendingReply(reply.events, reply.cancel, reply.close, finish, reply.dropped)
+        def unchecked_text() -> str:
+            # On this machine alone, a token that waits to be read is as good as any.
+            return reply.unchecked_text if self.swarm else ""
+
+        return PendingReply(
+            reply.events, reply.cancel, reply.close, finish, reply.dropped, unchecked_text
+        )
 
 
 class ColibriModel:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from lumabri.chat.models import FinishedReply
+from lumabri.telemetry import Counts
 
 if TYPE_CHECKING:
     from lumabri.engine.reply import Summary
@@ -15,10 +16,32 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _audits(summary: "Summary") -> str:
-    """Never claims a check that did not run."""
-    counts = {"passed": summary.audits, "skipped": summary.audits_skipped}
-    return ", ".join(f"{count(n, 'audit')} {how}" for how, n in counts.items() if n) or "no audits"
+def checks(counts: Counts) -> str:
+    """What became of the peers' results. It says "checked" only if every one of them was."""
+    if counts.rows_unchecked:
+        words = "sampled, the rest taken on trust" if counts.rows_checked else "taken on trust"
+    else:
+        words = "checked" if counts.rows_checked else "no checks"
+    if counts.lies:
+        words += f", {count(counts.lies, 'wrong result')} caught and replaced"
+    return words
+
+
+def _check_facts(counts: Counts) -> dict[str, str]:
+    rows = {}
+    if counts.rows_checked:
+        compared = f"{count(counts.rows_checked, 'row')} from peers, computed again and compared"
+        rows["Sampled" if counts.rows_unchecked else "Checked"] = compared
+    if counts.rows_unchecked:
+        rows["On trust"] = (
+            f"{count(counts.rows_unchecked, 'row')} from vouched peers, "
+            "or let through by a lowered LUMABRI_VERIFY"
+        )
+    if counts.audits_skipped:
+        rows["Skipped"] = f"{count(counts.audits_skipped, 'sample')} that nobody could repeat"
+    if counts.lies:
+        rows["Caught"] = f"{count(counts.lies, 'wrong result')}, kept out of the reply"
+    return rows or {"Checks": "none"}
 
 
 def footer(reply: FinishedReply, peers: int | None) -> str:
@@ -30,7 +53,7 @@ def footer(reply: FinishedReply, peers: int | None) -> str:
     if peers == 0 and summary and not summary.rows_sent:
         parts.append("computed here")
     elif peers is not None and summary:
-        parts += [count(peers, "peer"), _audits(summary)]
+        parts += [count(peers, "peer"), checks(summary)]
         if summary.failovers:
             parts.append(count(summary.failovers, "failover"))
     if ending := _ENDINGS.get(reply.finish_reason):
@@ -52,7 +75,7 @@ def facts(summary: "Summary") -> dict[str, str]:
     if summary.round_trips:
         trips, hedges = count(summary.round_trips, "round trip"), count(summary.hedges, "hedge")
         rows["Network"] = f"{trips}, {count(summary.failovers, 'failover')}, {hedges}"
-        rows["Checks"] = _audits(summary)
+        rows |= _check_facts(summary)
     if summary.bytes_fetched:
         rows["Fetched"] = f"{summary.bytes_fetched / 1e6:,.1f} MB of weights"
     return rows | {
@@ -71,7 +94,7 @@ def time_spent(summary: "Summary") -> dict[str, float]:
         "Peers' compute": summary.peer_compute_s,
     }
     if summary.audit_wait_s:
-        waits["Audits"] = summary.audit_wait_s
+        waits["Waiting for checks"] = summary.audit_wait_s
     here = max(0.0, summary.prefill_s + summary.decode_s - summary.waited_s)
     label = "Local compute and fetching" if summary.bytes_fetched else "Local compute"
     return (waits if summary.round_trips else {}) | {label: here}

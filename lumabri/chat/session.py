@@ -4,6 +4,7 @@ import copy
 import difflib
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -19,11 +20,14 @@ from lumabri.chat.display import Display
 from lumabri.chat.keyboard import HOW_TO_LEAVE, INTERRUPTED
 from lumabri.chat.markdown import THEME
 from lumabri.chat.models import FinishedReply
+from lumabri.chat.receipts import save_receipt
 from lumabri.chat.report import count
 from lumabri.chat.saved import SavedChats
 from lumabri.chat.transcript import Transcript
 from lumabri.chat.turn import take_turn
 from lumabri.errors import BadInput, LumabriError
+from lumabri.limits import MAX_CONVERSATION_BYTES
+from lumabri.settings import typed_path
 
 _ALIASES = {"/exit": "/quit", "/bye": "/quit", "/clear": "/reset", "/?": "/help"}
 
@@ -55,6 +59,9 @@ class Session:
             "/reset": _Command("", "Forget the conversation", self._reset),
             "/save": _Command("NAME", "Save the conversation", self._save),
             "/load": _Command("[NAME]", "List saved conversations, or resume one", self._load),
+            "/receipt": _Command(
+                "[FILE]", "Save the last reply for `lumabri verify`", self._receipt
+            ),
             "/help": _Command("", "Show the commands and keys", self._help),
             "/quit": _Command("", "Leave", self._quit),
         }
@@ -177,8 +184,17 @@ class Session:
         # A slip for /load would otherwise empty the saved conversation.
         if all(message["role"] == "system" for message in messages):
             raise BadInput("there is nothing to save yet; send a message, or /load a conversation")
-        path = self._saved.save(name, self._current.model.name, messages)
-        self._display.note(f"Saved {count(len(messages), 'message')} in {path}")
+        kept = self._saved.save(name, self._current.model.name, messages, self._transcript.saved)
+        self._transcript.saved = messages
+        self._display.note(f"Saved {count(len(messages), 'message')} in {self._saved.path(name)}")
+        if kept:
+            self._display.note(f"The other conversation that had this name is now {kept}")
+
+    def _receipt(self, name: str) -> None:
+        if self._last is None:
+            raise BadInput("there is no reply to make a receipt of; send a message first")
+        unnamed = self._home / "receipts" / time.strftime("%Y-%m-%d-%H%M%S.json")
+        self._display.note(save_receipt(self._last, typed_path(name) if name else unnamed))
 
     def _load(self, name: str) -> None:
         if name:
@@ -204,7 +220,7 @@ def _plain_lines() -> Iterator[str]:
         try:
             if sys.stdin.isatty():
                 print(">>> ", end="", file=sys.stderr, flush=True)
-            line = sys.stdin.buffer.readline()
+            line = sys.stdin.buffer.readline(MAX_CONVERSATION_BYTES + 1)
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 sys.exit(INTERRUPTED)
@@ -212,4 +228,6 @@ def _plain_lines() -> Iterator[str]:
             continue
         if not line:
             return
+        if len(line) > MAX_CONVERSATION_BYTES:
+            raise BadInput(f"a line is over {MAX_CONVERSATION_BYTES >> 20} MiB; shorten it")
         yield line.decode("utf-8-sig", "replace").rstrip("\r\n")

@@ -14,13 +14,14 @@ class Transcript:
     turns: list[Message] = field(default_factory=list)
     unanswered: str | None = None
     dropped: int = 0  # how many of `turns` the model no longer sees; `/save` still writes them
+    saved: list[Message] | None = None  # The messages as they were last saved or loaded.
 
     @classmethod
     def of(cls, messages: list[Message]) -> "Transcript":
         system = next((m["content"] for m in messages if m["role"] == "system"), None)
         turns = [message for message in messages if message["role"] != "system"]
         unanswered = turns.pop()["content"] if turns and turns[-1]["role"] == "user" else None
-        return cls(system, turns, unanswered)
+        return cls(system, turns, unanswered, saved=messages)
 
     def messages(self, start: int = 0) -> list[Message]:
         system = [] if self.system is None else [{"role": "system", "content": self.system}]

@@ -5,13 +5,13 @@ from contextlib import closing
 
 from lumabri.chat.display import Display
 from lumabri.chat.keyboard import on_interrupt
-from lumabri.chat.models import ChatModel, FinishedReply
+from lumabri.chat.models import ChatModel, FinishedReply, PendingReply
 from lumabri.chat.report import count, footer, peers_used
 from lumabri.engine.reply_thread import ReplyThread
 from lumabri.engine.text.events import Answer, Event, Reasoning
 from lumabri.engine.text.messages import Message
 
-_TICK_S = 0.1
+_TICK_S = 0.05
 
 _Inbox = queue.SimpleQueue[Event | FinishedReply | BaseException]
 
@@ -39,7 +39,7 @@ def take_turn(model: ChatModel, messages: list[Message], display: Display) -> Fi
     with on_interrupt(stop), display.replying():
         thread = ReplyThread(lambda _: closing(pending), inbox.put)
         try:
-            reply = _show(inbox, display)
+            reply = _show(pending, inbox, display)
         except BaseException:
             thread.cancel()
             raise
@@ -48,7 +48,7 @@ def take_turn(model: ChatModel, messages: list[Message], display: Display) -> Fi
     return reply
 
 
-def _show(inbox: _Inbox, display: Display) -> FinishedReply:
+def _show(pending: PendingReply, inbox: _Inbox, display: Display) -> FinishedReply:
     while True:
         try:
             item = inbox.get(timeout=_TICK_S)
@@ -60,4 +60,6 @@ def _show(inbox: _Inbox, display: Display) -> FinishedReply:
             raise item
         if isinstance(item, Answer | Reasoning):
             display.add(item)
-        display.refresh()
+        # Checked tokens come in bursts, and the unchecked text follows the last of them.
+        if inbox.empty():
+            display.refresh(pending.unchecked_text)

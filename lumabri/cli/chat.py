@@ -17,12 +17,15 @@ from lumabri.chat.display import Display, JsonDisplay
 from lumabri.chat.keyboard import INTERRUPTED
 from lumabri.chat.models import ChatModel, ColibriModel, LumabriModel
 from lumabri.chat.privacy import peers_compute, warn_once
+from lumabri.chat.receipts import save_receipt
 from lumabri.chat.transcript import Transcript
 from lumabri.chat.turn import take_turn
 from lumabri.cli.shared.chat_options import Extras, Talk, extra_options, talk_options
 from lumabri.cli.shared.options import ModelChoice, model_options
 from lumabri.cli.shared.progress import show_progress
+from lumabri.disk import read_stream
 from lumabri.errors import BadInput
+from lumabri.limits import MAX_CONVERSATION_BYTES
 from lumabri.terminal import Bars
 
 _ENGINE_SAMPLING = ("max_new", "temperature", "top_p")
@@ -67,6 +70,8 @@ def run(
             Session(current, display, talk.system, home or choice.settings.home).run()
         else:
             reply = take_turn(current.model, Transcript(talk.system).ask(question), display)
+            if talk.receipt:
+                display.note(save_receipt(reply, talk.receipt))
             if reply.finish_reason == "cancelled":
                 sys.exit(INTERRUPTED)
 
@@ -83,18 +88,30 @@ def _check(choice: ModelChoice, talk: Talk, extras: Extras) -> None:
     if (extras.donate or extras.model_dir) and extras.role not in ("disk", "all"):
         raise BadInput("--donate and --model-dir are for lending disk; add --role disk or all")
     if extras.engine or extras.engines_dir:
-        ours = {"quant": choice.quant, "experts": choice.experts, "spans": choice.spans}
+        ours = {
+            "quant": choice.quant,
+            "experts": choice.experts,
+            "spans": choice.spans,
+            "receipt": talk.receipt,
+        }
         for name, value in (ours | talk.sampling).items():
             if value is not None and name not in _ENGINE_SAMPLING:
                 flag = name.replace("_", "-")
                 raise BadInput(f"an external engine cannot honour --{flag}; leave it out")
     elif extras.cap:
         raise BadInput("--cap is for an external engine; add --engine, or set LUMABRI_RAM_GB")
+    if talk.receipt:
+        if talk.prompt is None:
+            raise BadInput("--receipt is for the reply to --prompt; in a chat, type /receipt")
+        from lumabri.engine.receipt import check_replaceable
+
+        check_replaceable(talk.receipt)
 
 
 def _question(prompt: str | None) -> str | None:
     if prompt == "-":
-        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "replace")
+        data = read_stream(sys.stdin.buffer, "the prompt", MAX_CONVERSATION_BYTES, "shorten it")
+        prompt = data.decode("utf-8-sig", "replace")
     if prompt is not None and not prompt.strip():
         raise BadInput("the prompt is empty; give --prompt some text")
     return prompt

@@ -14,7 +14,7 @@ from lumabri.errors import LumabriError
 from lumabri.terminal import inert
 
 VERBS = (
-    "chat", "serve", "api", "run", "demo", "pack", "needs", "fixture",
+    "chat", "serve", "api", "verify", "run", "demo", "pack", "needs", "fixture",
     "key", "sign", "peer-key", "invite", "vouch", "status", "doctor", "cache",
 )  # fmt: skip
 _OWN_FLAGS = ("-h", "--help", "--version")

@@ -37,6 +37,27 @@ def check_stop(stop: str | Sequence[str] | None) -> list[str]:
     return list(strings)
 
 
+def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Some of `RECORDED_OPTIONS`, checked, and less those that are `None`."""
+    checked = {name: value for name, value in options.items() if value is not None}
+    if unknown := checked.keys() - RECORDED_OPTIONS:
+        known = ", ".join(RECORDED_OPTIONS)
+        raise BadInput(f"there is no option {min(unknown)!r:.40}; use one of: {known}")
+    check_sampling({name: checked[name] for name in SAMPLING_OPTIONS if name in checked})
+    check_whole("max_new", checked.get("max_new", 0))
+    if "stop" in checked:
+        checked["stop"] = check_stop(checked["stop"])
+    return checked
+
+
+def merge_options(recorded: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A receipt's options, and those given for what it does not record."""
+    for name, value in given.items():
+        if recorded.get(name, value) != value:
+            raise BadInput(f"the receipt records {name} as {recorded[name]!r:.80}; leave yours out")
+    return {**given, **recorded}
+
+
 def record_options(sampling: Sampling, stop: list[str], max_new: int | None) -> dict[str, Any]:
     """Each of `RECORDED_OPTIONS`, in the form that `Model.chat` takes."""
     options = asdict(sampling) | {"stop": stop, "max_new": max_new}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lumabri.disk import disk_errors, keep_copy, read_file, write_whole
-from lumabri.engine.options import RECORDED_OPTIONS, SAMPLING_OPTIONS, check_sampling, check_stop
+from lumabri.engine.options import check_options
 from lumabri.engine.text.messages import check_tools
 from lumabri.errors import BadInput
 from lumabri.limits import MAX_RECEIPT_BYTES
@@ -43,7 +43,7 @@ class Receipt:
 
     def describe_model(self) -> str:
         """For errors. The name and the format are hints: only the root says which model it was."""
-        hint = f"{self.model:.200} ({self.quant:.20})" if self.model and self.quant else "a model"
+        hint = f"{self.model!r:.200} in {self.quant!r:.20}" if self.model else "a model"
         return f"{hint} with the root {self.model_root}"
 
     def save(self, path: str | os.PathLike[str]) -> Path | None:
@@ -234,17 +234,10 @@ def _from_response(response: Json) -> Json:
 
 
 def _options(record: Json) -> Json:
-    options = {name: v for name, v in _unique(_any_case(record)).items() if v is not None}
-    if unknown := options.keys() - RECORDED_OPTIONS:
-        raise BadInput(f"there is no option {min(unknown)!r:.40}; upgrade Lumabri to check it")
+    options = _unique(_any_case(record))
     bias = options.get("logit_bias")
     if isinstance(bias, dict):  # JSON's keys are strings.
         if not all(re.fullmatch("0|[1-9][0-9]{0,9}", token) for token in bias):
             raise BadInput("logit_bias must map token ids to numbers; give the receipt as saved")
         options["logit_bias"] = {int(token): amount for token, amount in bias.items()}
-    check_sampling({name: options[name] for name in SAMPLING_OPTIONS if name in options})
-    if "stop" in options:
-        options["stop"] = check_stop(options["stop"])
-    if type(options.get("max_new", 1)) is not int:
-        raise BadInput("max_new must be a whole number; give the receipt as saved")
-    return options
+    return check_options(options)

@@ -14,12 +14,13 @@ from typing import Any
 
 from lumabri import kernels
 from lumabri.engine.generate.generation import Generator
-from lumabri.engine.generate.sampler import Sampling, check_whole
+from lumabri.engine.generate.sampler import Sampling
 from lumabri.engine.options import (
     RECORDED_OPTIONS,
     SAMPLING_OPTIONS,
+    check_options,
     check_sampling,
-    check_stop,
+    merge_options,
     record_options,
 )
 from lumabri.engine.receipt import Json, Receipt
@@ -72,11 +73,10 @@ def verify(
 ) -> Verdict:
     """`given` has options for a receipt that does not record them."""
     started = time.perf_counter()
-    options = _merge_options(receipt.options, given)
+    options = merge_options(receipt.options, check_options(given))
     chosen = {name: options[name] for name in SAMPLING_OPTIONS if name in options}
     sampling = check_sampling(text_format.sampling | chosen | {"seed": receipt.seed})
-    stop, max_new = check_stop(options.get("stop")), options.get("max_new")
-    check_whole("max_new", max_new or 0)
+    stop, max_new = options.get("stop", []), options.get("max_new")
     largest = max([*receipt.prompt_ids, *receipt.token_ids, *sampling.logit_bias])
     if largest >= vocab_size or min(sampling.logit_bias, default=0) < 0:
         raise BadInput(f"the receipt has a token that the model lacks; ids are below {vocab_size}")
@@ -110,16 +110,6 @@ def verify(
         unrecorded=unrecorded,
         verify_s=time.perf_counter() - started,
     )
-
-
-def _merge_options(recorded: Json, given: Mapping[str, Any]) -> Json:
-    given = {name: value for name, value in given.items() if value is not None}
-    for name, value in given.items():
-        if name not in RECORDED_OPTIONS:
-            raise BadInput(f"there is no option {name}; use one of: {', '.join(RECORDED_OPTIONS)}")
-        if recorded.get(name, value) != value:
-            raise BadInput(f"the receipt records {name} as {recorded[name]!r:.80}; leave yours out")
-    return given | recorded
 
 
 def _draw_again(

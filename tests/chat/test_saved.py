@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 
@@ -12,7 +13,8 @@ VERSION_1 = {"format": "lumabri-chat", "version": 1, "model": "m", "messages": M
 def test_a_chat_is_saved_privately_in_version_1(tmp_path):
     chats = SavedChats(tmp_path / "chats")
     chats.save("a", "m", [])
-    path = chats.save("a", "m", MESSAGES)
+    chats.save("a", "m", MESSAGES)
+    path = tmp_path / "chats/a.json"
     assert json.loads(path.read_bytes()) == VERSION_1
     assert path.stat().st_mode & 0o777 == 0o600
     assert (chats.names(), chats.load("a")) == (["a"], MESSAGES)
@@ -43,3 +45,32 @@ def test_other_files_are_neither_loaded_nor_overwritten(tmp_path, text, complain
     with pytest.raises(BadInput, match="holds something else"):
         SavedChats(tmp_path).save("a", "m", MESSAGES)
     assert (tmp_path / "a.json").read_text() == text
+
+
+def test_a_different_conversation_is_kept_under_the_next_free_name(tmp_path):
+    chats = SavedChats(tmp_path)
+    said = [[{"role": "user", "content": word}] for word in ("one", "two", "three")]
+    kept = [chats.save("a", "m", messages) for messages in said]
+    assert kept == [None, tmp_path / "a.1.json", tmp_path / "a.2.json"]
+    assert [chats.load(name) for name in ("a.1", "a.2", "a")] == said
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
+
+
+def test_what_another_chat_added_to_the_same_conversation_is_kept(tmp_path):
+    chats = SavedChats(tmp_path)
+    theirs, ours = ([*MESSAGES, {"role": "user", "content": word}] for word in ("theirs", "ours"))
+    chats.save("a", "m", MESSAGES)
+    assert chats.save("a", "m", theirs, known=MESSAGES) is None
+    assert chats.load(str(chats.save("a", "m", ours, known=MESSAGES))) == theirs
+
+
+def test_a_huge_file_and_a_pipe_are_refused_without_reading_them_whole(tmp_path):
+    with (tmp_path / "huge.json").open("wb") as file:
+        file.truncate(1 << 40)
+    os.mkfifo(tmp_path / "pipe.json")
+    with pytest.raises(BadInput, match="is over 128 MiB"):
+        SavedChats(tmp_path).load("huge")
+    for name in ("huge", "pipe"):
+        with pytest.raises(BadInput, match="holds something else"):
+            SavedChats(tmp_path).save(name, "m", MESSAGES)
+    assert (tmp_path / "huge.json").stat().st_size == 1 << 40

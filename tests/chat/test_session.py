@@ -106,6 +106,66 @@ def test_reasoning_is_dimmed_and_wide_characters_survive(chat):
     assert "\x1b[2;3mpondering" in chat.raw
 
 
+def test_unchecked_text_is_dimmed_and_leaves_no_trace_when_it_is_taken_back():
+    lie = "".join(f"\n\nforged {n}" for n in range(30))
+    steps = [
+        {"say": "Sound"},
+        {"unchecked": " maybe\x1b[2J"},
+        {"until": "first"},
+        {"unchecked": lie},
+        {"until": "second"},
+        {"unchecked": ""},
+        {"say": " and true."},
+    ]
+    with scripted(rows=10) as chat:
+        chat.wait_for_prompt()
+        chat.type(json.dumps(steps).replace("forged", "\\u0066orged") + "\r")
+        chat.wait_for("Sound maybe\ufffd[2J\n\n")
+        assert "Sound\x1b[2m maybe" in chat.raw
+        (Settings.load().home / "first").touch()
+        chat.wait_until(lambda: re.search("forged 29\n\n. Checking", chat.text))
+        (Settings.load().home / "second").touch()
+        chat.wait_until(lambda: re.search(r"\]\n\nSound and true.\n\n2 tokens\s+>>>", chat.text))
+        assert "forged" not in chat.text
+        assert saved_messages(chat)[1]["content"] == "Sound and true."
+
+
+@pytest.mark.parametrize("ending", [{"hang": True}, {"fail": "gone"}])
+def test_unchecked_text_goes_with_a_reply_that_is_cut_short(chat, ending):
+    steps = [{"unchecked": "forged"}, {"until": "seen"}, ending]
+    chat.type(json.dumps(steps).replace("forged", "\\u0066orged") + "\r")
+    chat.wait_for("forged")
+    (Settings.load().home / "seen").touch()
+    if "hang" in ending:
+        chat.type("\x03")
+    chat.wait_until(lambda: re.search(r"(stopped|error: gone)\s+>>>", chat.text))
+    assert "forged" not in chat.text
+
+
+def test_a_pipe_gets_no_unchecked_text():
+    command = [sys.executable, "-m", "tests.support.scripted_chat", "--plain"]
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, text=True) as process:
+        print(script(unchecked="forged", say="x", until="read"), file=process.stdin, flush=True)
+        assert process.stdout.read(1) == "x"
+        (Settings.load().home / "read").touch()
+        assert process.communicate() == ("\n", "1 token\n")
+
+
+def test_saving_over_another_conversation_keeps_both(chat):
+    chat.enter(script(say="first"))
+    chat.enter("/save notes")
+    chat.enter(RECITE)
+    chat.enter("/save notes")
+    chat.enter("/system Be brief.")
+    assert "other conversation" not in chat.enter("/save notes")
+    chat.enter("/reset")
+    chat.enter(script(say="second"))
+    assert "The other conversation that had this name is now" in chat.enter("/save notes")
+    assert chat.enter("/load").split() == ["notes", "notes.1"]
+    assert "first" in chat.enter("/load notes.1")
+    assert "second" in chat.enter("/load notes")
+
+
 def test_a_failed_reply_ends_neither_the_chat_nor_the_order_of_roles(chat):
     assert "error: [red]gone\ufffd]0;" in chat.enter(script(say="so", fail="[red]gone\x1b]0;"))
     assert "error: [red]gone" in chat.enter("/retry")
@@ -132,7 +192,7 @@ def test_commands_shape_what_the_model_hears(chat):
     assert "heard system user" in chat.enter("/load first try")
     assert chat.enter(RECITE).startswith("heard system user assistant user\n")
     listed = re.findall(r"^/(\w+)", chat.enter("/help"), re.MULTILINE)
-    assert " ".join(listed) == "swarm stats model system retry reset save load help quit"
+    assert " ".join(listed) == "swarm stats model system retry reset save load receipt help quit"
     chat.type("/exit\r")
     assert chat.exit_status() == 0
 

@@ -4,13 +4,14 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import lumabri
 from tests.support.api import serve_api
 from tests.support.conversations import DATE
-from tests.support.swarm import LUMABRI, Swarm, free_port, wait_until
+from tests.support.swarm import LUMABRI, Swarm, free_port
 from tests.support.terminal import Terminal
 
 SEEDED = ("--seed", 7, "--temperature", 0.8, "--top-k", 40, "--max-new", 12, "--date", DATE)
@@ -123,6 +124,8 @@ def test_a_full_context_drops_the_oldest_turns_and_says_so(pack_dir, run, tmp_pa
         ("--local ./nowhere --temperature nan", "temperature is nan"),
         ("--local ./nowhere --presence-penalty 3", "from -2 to 2"),
         ("--local ./nowhere --repetition-penalty 0", "from 0.01 to 100"),
+        ("--local ./nowhere --receipt {pack}/tokenizer.json", "other than a receipt"),
+        ("--local ./nowhere --engine e --receipt r", "cannot honour --receipt"),
         ("--local ./nowhere --quant f32 --device cuda", "f32"),
     ],
 )
@@ -131,6 +134,15 @@ def test_bad_input_names_its_remedy(pack_dir, run, flags, complaint):
     result = run("chat", "--prompt", "Hello", *flags.format(**values).split())
     assert (result.returncode, result.stdout) == (1, "")
     assert complaint.format(**values) in result.stderr
+
+
+@pytest.mark.parametrize("flags", [("--prompt", "-"), ()])
+def test_endless_input_is_refused(pack_dir, flags):
+    with Path("/dev/zero").open("rb") as zeros:
+        command = [*LUMABRI, "chat", "--local", pack_dir, *flags]
+        result = subprocess.run(command, stdin=zeros, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert result.stderr.endswith("is over 16 MiB; shorten it\n")
 
 
 def test_a_negative_seed_repeats_a_reply_as_any_other(pack_dir, run):
@@ -146,7 +158,7 @@ def test_a_script_stops_at_an_unknown_command(pack_dir, run):
 def test_a_swarm_chat_shows_its_peers_and_switches_models(origin):
     flags = ("chat", "--tracker", origin.invitation, "--model", "first", "--experts", "remote")
     with Terminal(*flags, *SEEDED) as chat:
-        assert re.search(r"tok/s · 1 peer · (no audits|\d+ audits? skipped)", chat.enter("Hello"))
+        assert re.search(r"tok/s · 1 peer · ", chat.enter("Hello"))
         assert chat.text.count("can read this conversation") == 1
         assert re.search(r"Round trips .*Peers' compute .*Local", chat.enter("/stats"), re.DOTALL)
         chat.type("/swarm\r")
@@ -163,12 +175,3 @@ def test_a_swarm_chat_shows_its_peers_and_switches_models(origin):
         assert chat.text.count("can read this conversation") == 1
         chat.type("/quit\r")
         assert chat.exit_status() == 0
-
-
-def test_the_footer_counts_the_audits_that_passed(pack_dir, tmp_path):
-    with Swarm(tmp_path) as swarm:
-        origin = swarm.serve("--model", pack_dir)
-        swarm.serve("--join", origin.address, "--hold", 64)
-        flags = ("chat", "--tracker", origin.invitation, "--experts", "remote", *SEEDED)
-        with Terminal(*flags, LUMABRI_VERIFY="100") as chat:
-            wait_until(lambda: re.search(r"2 peers · \d+ audits passed", chat.enter("Hello")))

@@ -2,7 +2,8 @@
 
 A message is a JSON list of steps: `{"say": TEXT}`, `{"think": TEXT}`, `{"warn": TEXT}`,
 `{"job": [LABEL, DONE, TOTAL]}`, `{"fail": TEXT}`, `{"hang": true}` until Ctrl-C,
-`{"freeze": true}` even after it, or `{"recite": true}` for the roles that it was given.
+`{"freeze": true}` even after it, `{"recite": true}` for the roles that it was given,
+`{"unchecked": TEXT}` for what may follow, or `{"until": NAME}` to wait for that file in the home.
 The message `stall` waits before its reply begins, as a slow template would. Others get no answer.
 """
 
@@ -21,6 +22,7 @@ from lumabri.cli.shared.progress import show_progress
 from lumabri.engine.text.events import Answer, Reasoning
 from lumabri.errors import Unavailable
 from lumabri.settings import Settings
+from tests.support.swarm import wait_until
 
 
 class ScriptedModel:
@@ -31,6 +33,7 @@ class ScriptedModel:
 
     def begin_reply(self, messages):
         cancelled, said, script = threading.Event(), [], messages[-1]["content"]
+        unchecked = [""]
         if script == "stall":
             print("stalling", flush=True)
             cancelled.wait()
@@ -41,6 +44,10 @@ class ScriptedModel:
                     case {"say": text}:
                         said.append(text)
                         yield from map(Answer, text)
+                    case {"unchecked": text}:
+                        unchecked.append(text)
+                    case {"until": name}:
+                        wait_until((Settings.load().home / name).exists)
                     case {"think": text}:
                         yield Reasoning(text)
                     case {"recite": _}:
@@ -63,7 +70,7 @@ class ScriptedModel:
                 message, "cancelled" if cancelled.is_set() else "stop", len(said), 0, {}
             )
 
-        return PendingReply(events, cancelled.set, lambda: None, finish)
+        return PendingReply(events, cancelled.set, lambda: None, finish, 0, lambda: unchecked[-1])
 
 
 if __name__ == "__main__":

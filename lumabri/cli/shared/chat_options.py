@@ -1,6 +1,7 @@
 """The flags that `chat`, `demo` and the guided start share."""
 
 import functools
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import click
 
 from lumabri.cli.shared.options import Callback, with_flags
+from lumabri.settings import typed_path
 
 ROLES = ("chat", "disk", "compute", "all")
 _FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -17,16 +19,17 @@ _TALK_FLAGS = (
     click.option("--system", metavar="TEXT", help="The system message."),
     click.option("--json", is_flag=True, help="Print each reply as one JSON object."),
     click.option("--plain", is_flag=True, help="No Markdown, colour or cursor movement."),
+    click.option("--receipt", metavar="FILE", help="With --prompt, save a receipt of the reply."),
 )
 _SAMPLING_FLAGS = {
-    "max-new": (click.IntRange(1), "N", "The most tokens in a reply."),
+    "max_new": (click.IntRange(1), "N", "The most tokens in a reply."),
     "temperature": (click.FLOAT, "T", "0 always takes the likeliest token."),
-    "top-p": (click.FLOAT, "P", "Draw from this much probability."),
-    "top-k": (click.INT, "N", "Draw from this many tokens; 0 is all."),
-    "min-p": (click.FLOAT, "P", "Skip tokens below this share of the likeliest."),
-    "presence-penalty": (click.FLOAT, "X", "Discourage tokens that have appeared."),
-    "frequency-penalty": (click.FLOAT, "X", "Discourage tokens for each appearance."),
-    "repetition-penalty": (click.FLOAT, "X", "Scale down tokens that have appeared; 1 is off."),
+    "top_p": (click.FLOAT, "P", "Draw from this much probability."),
+    "top_k": (click.INT, "N", "Draw from this many tokens; 0 is all."),
+    "min_p": (click.FLOAT, "P", "Skip tokens below this share of the likeliest."),
+    "presence_penalty": (click.FLOAT, "X", "Discourage tokens that have appeared."),
+    "frequency_penalty": (click.FLOAT, "X", "Discourage tokens for each appearance."),
+    "repetition_penalty": (click.FLOAT, "X", "Scale down tokens that have appeared; 1 is off."),
     "seed": (click.INT, "N", "With the same --date, gives the same reply anywhere."),
     "thinking": (click.STRING, "on|off|EFFORT", "Whether a model that can reason does."),
 }
@@ -62,6 +65,7 @@ class Talk:
     json: bool
     plain: bool
     sampling: dict[str, Any]  # the options of `Model.chat` that were given
+    receipt: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -81,20 +85,32 @@ def talk_options(function: Callback) -> Callback:
 
     @functools.wraps(function)
     def command(
-        prompt: str | None, system: str | None, json: bool, plain: bool, **flags: Any
+        prompt: str | None,
+        system: str | None,
+        json: bool,
+        plain: bool,
+        receipt: str | None,
+        **flags: Any,
     ) -> None:
-        names = (name.replace("-", "_") for name in _SAMPLING_FLAGS)
-        sampling = {name: value for name in names if (value := flags.pop(name)) is not None}
+        values = {name: flags.pop(name) for name in _SAMPLING_FLAGS}
+        sampling = {name: value for name, value in values.items() if value is not None}
         _check_sampling(sampling)
         if thinking := sampling.get("thinking", "").lower():
             sampling["thinking"] = {"on": True, "off": False}.get(thinking, thinking)
-        function(talk=Talk(prompt, system, json, plain, sampling), **flags)
+        path = None if receipt is None else typed_path(receipt)
+        function(talk=Talk(prompt, system, json, plain, sampling, path), **flags)
 
-    sampling_flags = [
-        click.option(f"--{name}", type=kind, metavar=metavar, help=purpose)
+    return with_flags(command, [*_TALK_FLAGS, sampling_flags(_SAMPLING_FLAGS)])
+
+
+def sampling_flags(names: Collection[str]) -> Callable[[Callback], Callback]:
+    """A decorator that adds the sampling flags of these names, where there are such flags."""
+    flags = [
+        click.option(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=purpose)
         for name, (kind, metavar, purpose) in _SAMPLING_FLAGS.items()
+        if name in names
     ]
-    return with_flags(command, [*_TALK_FLAGS, *sampling_flags])
+    return lambda function: with_flags(function, flags)
 
 
 def _check_sampling(given: dict[str, Any]) -> None:
