@@ -36,7 +36,9 @@ def question(turn: int) -> str:
 def in_process(model: Model, tokens: int, turn: int) -> tuple[int, float, float]:
     """The tokens of a reply, the seconds that it took, and the seconds that verifying it took."""
     started = time.perf_counter()
-    reply = model.chat([{"role": "user", "content": question(turn)}], seed=turn, max_new=tokens)
+    messages = [{"role": "user", "content": question(turn)}]
+    # A key of its own makes the reply read its whole prompt, as the check must.
+    reply = model.chat(messages, seed=turn, max_new=tokens, cache_key=str(turn))
     reply.read()
     replied = time.perf_counter()
     verdict = model.verify(reply.receipt())
