@@ -7,14 +7,14 @@ blanks, and what they asked for becomes the plan for packing, sizing and random 
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
 from lumabri.engine.config import LARGEST_SIZE, inconsistent
 from lumabri.errors import BadInput
-from lumabri.kernels import Floats, Format, Matrix, MatrixGroup
+from lumabri.kernels import CacheSize, Floats, Format, Matrix, MatrixGroup
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,8 @@ class Weights:
     source: WeightSource
     format: Format  # of dense matrices
     prefix: str = ""
+    # Each block adds the sizes of what it remembers of a conversation. Prefixes share the list.
+    caches: list[CacheSize] = field(default_factory=list)
 
     @property
     def half_cache(self) -> bool:

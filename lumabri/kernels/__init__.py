@@ -8,6 +8,7 @@ from lumabri.kernels.groups import MatrixGroup
 from lumabri.kernels.latents import Chosen, Latents, as_entries
 from lumabri.kernels.library import Build, Floats, configure, describe, runnable_isas
 from lumabri.kernels.matrix import Matrix
+from lumabri.kernels.pages import CacheSize
 from lumabri.kernels.recurrent import DeltaRule, convolve
 from lumabri.kernels.routing import Routing, Scoring, top_k
 from lumabri.kernels.rowwise import add_scaled, log_softmax, rms_norm, rotate, row_sum, softmax
@@ -15,7 +16,7 @@ from lumabri.kernels.streams import blend, sinkhorn
 from lumabri.kernels.tiles import Format
 
 __all__ = [
-    "NUMERICS_VERSION", "Activation", "ActivationKind", "Build", "Chosen", "DeltaRule",
+    "NUMERICS_VERSION", "Activation", "ActivationKind", "Build", "CacheSize", "Chosen", "DeltaRule",
     "ExpertShape", "ExpertTable", "Floats", "Format", "KVCache", "Latents", "Matrix", "MatrixGroup",
     "Routing", "Scoring", "add_scaled", "as_entries", "blend", "configure", "convolve", "cos",
     "describe", "exp", "from_fixed", "log", "log_softmax", "power", "rms_norm", "rotate", "row_sum",

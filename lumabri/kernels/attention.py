@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from lumabri.kernels.library import Floats, check, ffi, floats, native, pointer, require
+from lumabri.kernels.library import Floats, check, ffi, floats, native, require
+from lumabri.kernels.pages import PAGE_SLOTS, CacheSize, Pages, page_count
 from lumabri.kernels.tiles import LANES
 
 _PIECE_ROWS = 128  # a window's cache has room for this many positions beyond the window
+_ENDLESS = 1 << 30  # the capacity of a cache that has no window
 
 
 def _whole_tiles(count: int) -> int:
@@ -18,26 +20,34 @@ def _whole_tiles(count: int) -> int:
 class KVCache:
     """One layer's keys and values for one conversation, laid out as `lk_cache` describes.
 
-    It grows on demand. With a `window` it stops growing, and wraps round.
+    It grows on demand. With a `window` it stops growing, and wraps round. A deep copy shares
+    every page that neither side writes to afterwards.
     """
 
     def __init__(self, heads: int, key_dim: int, value_dim: int, half: bool, window: int = 0):
         self.form = heads, key_dim, value_dim, window
-        self._window = window
+        self._window, self._half = window, half
+        self._capacity = _whole_tiles(window + _PIECE_ROWS) if window else _ENDLESS
         self._oldest = 0  # the first position that has not been overwritten
-        kind = np.float16 if half else np.float32
-        self._keys = np.zeros((heads, 0, key_dim), kind)
-        self._values = np.zeros((heads, 0, _whole_tiles(value_dim)), kind)
-        self._reallocate(0)
+        slot_bytes = heads * (key_dim + _whole_tiles(value_dim)) * (2 if half else 4)
+        self._pages = Pages(PAGE_SLOTS * slot_bytes)
+        self._ready = range(0)  # the positions that `_struct` can take as it is
+        self._struct = ffi.NULL
 
     def __deepcopy__(self, memo: object) -> "KVCache":
+        self._ready = range(0)
         twin = copy.copy(self)
-        twin._reallocate(self._capacity)
+        twin._pages = copy.deepcopy(self._pages)
         return twin
 
     @property
     def size_bytes(self) -> int:
-        return self._keys.nbytes + self._values.nbytes
+        return self._pages.size_bytes
+
+    @property
+    def size(self) -> CacheSize:
+        most_pages = page_count(self._capacity) if self._window else None
+        return CacheSize(self._pages.page_bytes, PAGE_SLOTS, most_pages)
 
     def reach(self, length: int) -> int:
         """The furthest position, up to `length`, from which the conversation can go on."""
@@ -46,6 +56,8 @@ class KVCache:
     def truncate(self, length: int) -> None:
         if length == 0:
             self._oldest = 0
+        self._pages.truncate(page_count(length))
+        self._ready = range(0)
 
     def attend(
         self,
@@ -76,7 +88,7 @@ class KVCache:
             check(
                 native.lib.lk_attend(
                     [attention],
-                    self.room_for(first + stop),
+                    self.room_for(first + start, first + stop),
                     floats(qkv[start:stop]),
                     first + start,
                     stop - start,
@@ -85,30 +97,24 @@ class KVCache:
             )
         return out
 
-    def room_for(self, length: int) -> Any:
-        """The `lk_cache`, ready to take positions below `length`, until this is called again."""
-        if length > self._capacity:
-            grown = _whole_tiles(length + length // 2 + 64)
-            if self._window:
-                grown = min(grown, _whole_tiles(self._window + _PIECE_ROWS))
-            if grown > self._capacity:
-                self._reallocate(grown)
-            self._oldest = max(self._oldest, length - self._capacity)
+    def room_for(self, first: int, end: int) -> Any:
+        """The `lk_cache`, ready to take the positions from `first` to `end`, for one call."""
+        if end > self._capacity:
+            self._oldest = max(self._oldest, end - self._capacity)
+        if first not in self._ready or end > self._ready.stop:
+            self._claim(first, end)
         return self._struct
 
-    def _reallocate(self, capacity: int) -> None:
-        # A tile of keys is LANES whole rows of the array, so growing keeps the layout.
-        self._keys, self._values = _grow(self._keys, capacity), _grow(self._values, capacity)
-        self._capacity = capacity
-        arrays, half = (pointer(self._keys), pointer(self._values)), self._keys.itemsize == 2
-        self._struct = ffi.new("lk_cache *", (*arrays, *self.form[:3], capacity, half))
-
-
-def _grow(array: np.ndarray, capacity: int) -> np.ndarray:
-    """A longer copy that starts on a cache line."""
-    heads, old, dim = array.shape
-    raw = np.zeros(heads * capacity * dim * array.itemsize + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    grown = raw[start : start - 64].view(array.dtype).reshape(heads, capacity, dim)
-    grown[:, :old] = array
-    return grown
+    def _claim(self, first: int, end: int) -> None:
+        """Make the pages of these positions this cache's own."""
+        # A kernel reads every page before those that it writes, so they must exist.
+        while len(self._pages) < page_count(min(first, self._capacity)):
+            self._pages.writable(len(self._pages))
+        position = first
+        while position < end:
+            slot = position % self._capacity
+            self._pages.writable(slot // PAGE_SLOTS)
+            position += min(PAGE_SLOTS - slot % PAGE_SLOTS, self._capacity - slot)
+        self._ready = range(first, position)
+        fields = self._pages.table, *self.form[:3], self._capacity, self._half
+        self._struct = ffi.new("lk_cache *", fields)

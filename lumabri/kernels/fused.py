@@ -77,7 +77,8 @@ class PlainLayer:
         rows, segments = 0, []
         for cache, first, own in conversations:
             require(cache.form == self._cache_form and first >= 0 and own.stop > rows)
-            segments.append((cache.room_for(first + own.stop - rows), first, own.stop - rows))
+            count = own.stop - rows
+            segments.append((cache.room_for(first, first + count), first, count))
             rows = own.stop
         fits = work.form == self.form and rows == len(work.hidden)
         require(fits and cos_sin.shape == (rows, 2, self._pairs))

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lumabri.kernels.library import Floats, check, ffi, floats, native, pointer, require
+from lumabri.kernels.pages import PAGE_SLOTS, CacheSize, Pages, page_count
 from lumabri.kernels.tiles import LANES, pad
 
 Chosen = NDArray[np.int32]
@@ -21,30 +22,42 @@ def as_entries(x: Floats, half: bool) -> NDArray[Any]:
 
 
 class Latents:
-    """One layer's entries for one conversation: one for every `pool` positions."""
+    """One layer's entries for one conversation: one for every `pool` positions.
+
+    A deep copy shares every page that neither side writes to afterwards.
+    """
 
     def __init__(self, dim: int, half: bool, pool: int = 1) -> None:
         require(dim > 0 and pool > 0)
         self._dim, self._half, self._pool = dim, half, pool
-        self._entries = as_entries(np.zeros((0, dim), np.float32), half)
+        entry = as_entries(np.zeros((1, dim), np.float32), half)
+        self._kind, self._width, self._entry_bytes = entry.dtype, entry.size, entry.nbytes
+        self._pages = Pages(PAGE_SLOTS * self._entry_bytes)
 
     @property
     def size_bytes(self) -> int:
-        return self._entries.nbytes
+        return self._pages.size_bytes
+
+    @property
+    def size(self) -> CacheSize:
+        return CacheSize(self._pages.page_bytes, PAGE_SLOTS * self._pool, None)
 
     def reach(self, length: int) -> int:
         return length
 
     def truncate(self, length: int) -> None:
-        """Later entries stay hidden until they are put again."""
+        """Later entries of the last page stay hidden until they are put again."""
+        self._pages.truncate(page_count(length // self._pool))
 
     def put(self, entries: Floats, index: int) -> None:
-        end = index + len(entries)
-        if end > len(self._entries):
-            grown = np.zeros((end + end // 2 + 64, self._entries.shape[1]), self._entries.dtype)
-            grown[:index] = self._entries[:index]
-            self._entries = grown
-        self._entries[index:end] = as_entries(entries, self._half)
+        require(index >= 0 and entries.shape[1:] == (self._dim,))
+        data = as_entries(entries, self._half).astype(self._kind, copy=False).ravel().view(np.uint8)
+        page_bytes = PAGE_SLOTS * self._entry_bytes
+        number, start = divmod(int(index) * self._entry_bytes, page_bytes)
+        while data.size:
+            part, data = data[: page_bytes - start], data[page_bytes - start :]
+            self._pages.writable(number)[start : start + part.size] = part
+            number, start = number + 1, 0
 
     def attend(
         self,
@@ -69,8 +82,8 @@ class Latents:
             require(chosen.ndim == 2 and len(chosen) == rows)
             choice = pointer(np.ascontiguousarray(chosen, np.int32), "int32_t[]"), chosen.shape[1]
         if recent is not None:
-            require(recent.dtype == self._entries.dtype and len(recent) >= rows)
-            require(recent.shape[1:] == self._entries.shape[1:])
+            require(recent.dtype == self._kind and len(recent) >= rows)
+            require(recent.shape[1:] == (self._width,))
             window = pointer(recent), len(recent) - rows + 1
         out = np.empty((rows, heads, value_dim), np.float32)
         attention = (heads, value_dim, scale, floats(sinks), *choice, *window)
@@ -98,5 +111,5 @@ class Latents:
     def _describe(self, queries: Floats, first: int) -> list[tuple[Any, ...]]:
         rows, heads, dim = queries.shape
         require(heads > 0 and dim == self._dim and first >= 0)
-        require((first + rows) // self._pool <= len(self._entries))
-        return [(pointer(self._entries), dim, self._half, self._pool)]
+        require((first + rows) // self._pool <= len(self._pages) * PAGE_SLOTS)
+        return [(self._pages.table, dim, self._half, self._pool)]

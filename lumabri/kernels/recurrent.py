@@ -1,5 +1,7 @@
 """The short causal convolution, and the gated delta rule."""
 
+import math
+
 import numpy as np
 
 from lumabri.kernels.library import Floats, ffi, floats, native, require
@@ -41,6 +43,7 @@ class DeltaRule:
         self.taps, self.width = taps, channels + heads * (1 + decays)
         self._out_shape = heads, value_dim
         self._state_shape = heads, -(-value_dim // _COLUMNS), key_dim, _COLUMNS
+        self.state_bytes = 4 * math.prod(self._state_shape)
         self._fields = (
             key_heads, heads, key_dim, value_dim, taps, floats(filters), decays,
             floats(decay_bias), floats(rates), lower_bound or 0,

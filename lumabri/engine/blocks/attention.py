@@ -1,7 +1,7 @@
 """Grouped-query attention."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -61,7 +61,7 @@ class Attention:
         self.rope = Rope(int(dim * c.rope_parameters.partial_rotary_factor), c.rope_parameters)
         self.scale, self.window = scale or 1 / math.sqrt(dim), window or 0
         self.sinks, self.adjust, self.half = sinks, adjust, w.half_cache
-        self.windows = Bounded(self.new_cache) if window else None
+        self.caches = key_value_caches(w, self.new_cache)
 
         q = w.tensor("q_proj.weight", (1 + gated) * queries, width)
         heads = [q[start : start + 2 * dim] for start in range(0, 2 * queries, 2 * dim)]
@@ -83,12 +83,22 @@ class Attention:
         if self.adjust:
             self.adjust(qkv)
         self.rope(qkv, batch, self.heads + self.kv_heads, self.head_dim)
-        caches = self.windows(batch) if self.windows else batch.conversations(self.new_cache)
         mixed = [
             cache.attend(qkv[rows], first, self.heads, self.scale, self.sinks)
-            for cache, first, rows in caches
+            for cache, first, rows in self.caches(batch)
         ]
         return self.output(join(mixed) * sigmoid(self.gate(x)) if self.gate else join(mixed))
+
+
+def key_value_caches(
+    w: Weights, new_cache: Callable[[], KVCache]
+) -> Callable[[Batch], Iterator[tuple[KVCache, int, slice]]]:
+    """As `Batch.conversations`, with bookmarks if the caches have a window."""
+    size = new_cache().size
+    if size.most_steps:
+        return Bounded(w, new_cache, size)
+    w.caches.append(size)
+    return lambda batch: batch.conversations(new_cache)
 
 
 def head_norms(w: Weights, c: AttentionConfig, norm: type[RMSNorm] = RMSNorm) -> Adjustment:

@@ -11,15 +11,15 @@ from typing import ClassVar, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from lumabri.engine.blocks.entries import Caches, Entries, PooledEntries
-from lumabri.engine.blocks.history import Bounded, Trail
+from lumabri.engine.blocks.entries import Caches, PooledEntries
+from lumabri.engine.blocks.history import trails
 from lumabri.engine.blocks.indexer import Indexer, IndexerConfig
 from lumabri.engine.blocks.norm import RMSNorm
 from lumabri.engine.blocks.rope import Rope, RopeParameters
 from lumabri.engine.config import Few, HeadSize, Span, inconsistent
 from lumabri.engine.run.batch import Batch, join
 from lumabri.engine.weights import Weights
-from lumabri.kernels import Floats, as_entries, rms_norm, rotate
+from lumabri.kernels import Floats, Latents, as_entries, rms_norm, rotate
 
 _NEVER = 1 << 30  # a pool that no conversation fills
 
@@ -60,8 +60,8 @@ class CompressedAttention:
         self.narrow = w.groups("wo_a", (by_group[g * size :][:size] for g in range(c.o_groups)))
         self.output = w.linear("wo_b", width, c.o_groups * size)
 
-        self.windows = Bounded(lambda: Trail(c.sliding_window - 1))
-        self.nothing = Entries(dim, self.half, _NEVER)
+        entry = as_entries(np.zeros((1, dim), np.float32), self.half)
+        self.windows = trails(w, c.sliding_window - 1, entry.nbytes)
         self.past = _Compressor(w, c, dim, self.turn, pool, indexed) if pool else None
         self.indexer = None
         if indexed:
@@ -78,7 +78,7 @@ class CompressedAttention:
         self.turn(own, batch, 1, dim, start)
 
         chosen = self.indexer(x, latent, batch) if self.indexer else None
-        pasts = self.past(x, batch) if self.past else batch.conversations(self.nothing.new_cache)
+        pasts = self.past(x, batch) if self.past else batch.conversations(self._no_past)
         parts = [
             past.attend(
                 queries[rows],
@@ -95,6 +95,9 @@ class CompressedAttention:
         self.turn_back(mixed, batch, heads, dim, start)
         return self.output(self.narrow(mixed.reshape(len(x), c.o_groups, -1)).reshape(len(x), -1))
 
+    def _no_past(self) -> Latents:
+        return Latents(self.c.head_dim, self.half, _NEVER)
+
 
 class _Compressor:
     def __init__(
@@ -104,7 +107,7 @@ class _Compressor:
         self.project = w.stacked("in", c.hidden_size, wkv=channels, wgate=channels)
         self.norm, self.rope = RMSNorm(w / "norm", dim, c.rms_norm_eps), rope
         bias = w.array("ape", pool, channels)
-        self.entries = PooledEntries(bias, w.half_cache, overlap, self._finish)
+        self.entries = PooledEntries(w, bias, overlap, self._finish)
 
     def __call__(self, x: Floats, batch: Batch) -> Caches:
         return self.entries.remember(self.project(x), batch)

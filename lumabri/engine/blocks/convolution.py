@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lumabri.engine.blocks.history import Bounded, Trail
+from lumabri.engine.blocks.history import trails
 from lumabri.engine.run.batch import Batch, join
 from lumabri.engine.weights import Weights
 from lumabri.kernels import Floats, convolve
@@ -17,8 +17,8 @@ def filters(w: Weights, taps: int, **channels: int) -> Floats:
 class ResidualConvolution:
     """Adds to each row a filter over it and the last few."""
 
-    def __init__(self, filters: Floats) -> None:
-        self.filters, self.trails = filters, Bounded(lambda: Trail(len(filters) - 1))
+    def __init__(self, w: Weights, filters: Floats) -> None:
+        self.filters, self.trails = filters, trails(w, len(filters) - 1, filters[0].nbytes)
 
     def __call__(self, x: Floats, batch: Batch) -> Floats:
         recent = (trail.extend(x[rows], first) for trail, first, rows in self.trails(batch))

@@ -8,14 +8,14 @@ import numpy as np
 
 from lumabri.engine import config
 from lumabri.engine.blocks.convolution import filters
-from lumabri.engine.blocks.history import Bounded, Trail
+from lumabri.engine.blocks.history import Bounded, Trail, trail_size
 from lumabri.engine.blocks.norm import RMSNorm
 from lumabri.engine.config import Count, Few, HeadSize
 from lumabri.engine.family import Family
 from lumabri.engine.run.batch import Batch, join
 from lumabri.engine.seams import EXACT_REWIND
 from lumabri.engine.weights import Weights
-from lumabri.kernels import DeltaRule, Floats, exp, sigmoid
+from lumabri.kernels import CacheSize, DeltaRule, Floats, exp, sigmoid
 
 _SETTLING_ROWS = 8
 
@@ -74,8 +74,11 @@ class _Memory:
 class Recurrence:
     """Rows as `DeltaRule` takes them, to [rows, heads, value_dim]."""
 
-    def __init__(self, rule: DeltaRule) -> None:
-        self.memories = Bounded(lambda: _Memory(rule))
+    def __init__(self, w: Weights, rule: DeltaRule) -> None:
+        state = CacheSize(rule.state_bytes)
+        inputs = trail_size(rule.taps - 1 + _SETTLING_ROWS, 4 * rule.width)
+        self.memories = Bounded(w, lambda: _Memory(rule), state, inputs)
+        w.caches.append(state)  # A copy has only the settled state, and the memory in use has both.
 
     def __call__(self, x: Floats, batch: Batch) -> Floats:
         return join(
@@ -138,7 +141,7 @@ class KimiDeltaAttention:
         bias = w.array("dt_bias", inner).reshape(heads, dim)
         rates = exp(w.array("A_log", *a_log_shape).ravel()[:heads])
         rule = DeltaRule(heads, dim, dim, convolutions, bias, rates, options.gate_lower_bound)
-        self.recurrence = Recurrence(rule)
+        self.recurrence = Recurrence(w, rule)
 
     def __call__(self, x: Floats, batch: Batch) -> Floats:
         inputs, decay, gate = np.split(self.inward(x), self.cuts, axis=1)

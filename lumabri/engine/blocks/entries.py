@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from lumabri.engine.blocks.history import Bounded, Trail
+from lumabri.engine.blocks.history import trails
 from lumabri.engine.run.batch import Batch
+from lumabri.engine.weights import Weights
 from lumabri.kernels import Floats, Latents, row_sum, softmax
 
 Caches = Iterator[tuple[Latents, int, slice]]
@@ -14,8 +15,9 @@ Caches = Iterator[tuple[Latents, int, slice]]
 
 
 class Entries:
-    def __init__(self, dim: int, half: bool, pool: int = 1) -> None:
-        self.dim, self.half, self.pool = dim, half, pool
+    def __init__(self, w: Weights, dim: int, pool: int = 1) -> None:
+        self.dim, self.half, self.pool = dim, w.half_cache, pool
+        w.caches.append(self.new_cache().size)
 
     def new_cache(self) -> Latents:
         return Latents(self.dim, self.half, self.pool)
@@ -36,15 +38,15 @@ class PooledEntries(Entries):
 
     def __init__(
         self,
+        w: Weights,
         bias: Floats,
-        half: bool,
         overlap: bool = False,
         finish: Callable[[Floats, NDArray[np.int64]], Floats] = lambda entries, _: entries,
     ) -> None:
         pool, channels = bias.shape
-        super().__init__(channels // (1 + overlap), half, pool)
+        super().__init__(w, channels // (1 + overlap), pool)
         self.bias, self.overlap, self.finish = bias, overlap, finish
-        self.trails = Bounded(lambda: Trail((1 + overlap) * pool - 1))
+        self.trails = trails(w, (1 + overlap) * pool - 1, 2 * bias[0].nbytes)
 
     def remember(self, x: Floats, batch: Batch) -> Caches:
         """A row of `x` is a position's channels, and then their logits."""

@@ -14,9 +14,15 @@ from numpy.typing import NDArray
 
 from lumabri.engine.run.batch import Batch, C
 from lumabri.engine.seams import EXACT_REWIND
+from lumabri.engine.weights import Weights
+from lumabri.kernels import CacheSize
 
 _BOOKMARKS = 2
 _SPARE_ROWS = 8  # so that a trail moves once in this many steps
+
+
+def trail_size(history: int, row_bytes: int) -> CacheSize:
+    return CacheSize((history + EXACT_REWIND + _SPARE_ROWS) * row_bytes)
 
 
 class Trail:
@@ -55,10 +61,14 @@ class Trail:
 
 
 class Bounded(Generic[C]):
-    """As `Batch.conversations`, for a block whose caches forget."""
+    """As `Batch.conversations`, for a block whose caches forget.
 
-    def __init__(self, new_cache: Callable[[], C]) -> None:
+    `sizes` are the parts of a deep copy of one cache, which is what a bookmark holds.
+    """
+
+    def __init__(self, w: Weights, new_cache: Callable[[], C], *sizes: CacheSize) -> None:
         self._new_cache = new_cache
+        w.caches.extend(sizes * (1 + _BOOKMARKS))
 
     def __call__(self, batch: Batch) -> Iterator[tuple[C, int, slice]]:
         for marked, first, rows in batch.conversations(self._new_marked):
@@ -68,6 +78,10 @@ class Bounded(Generic[C]):
         return _Bookmarked(self._new_cache())
 
 
+def trails(w: Weights, history: int, row_bytes: int) -> Bounded[Trail]:
+    return Bounded(w, lambda: Trail(history), trail_size(history, row_bytes))
+
+
 class _Bookmarked(Generic[C]):
     """All the caches of a state see the same feeds, so their bookmarks are at the same places."""
 
@@ -75,6 +89,12 @@ class _Bookmarked(Generic[C]):
         self._live = cache
         self._marks: list[tuple[int, C]] = []  # each with the last position that it is good for
         self._in_prompt = False
+
+    def __deepcopy__(self, memo: object) -> "_Bookmarked[C]":
+        """Bookmarks are never written to, so copies share them."""
+        twin = copy.copy(self)
+        twin._live = copy.deepcopy(self._live)
+        return twin
 
     @property
     def size_bytes(self) -> int:

@@ -61,7 +61,7 @@ class LatentAttention:
         else:
             self.down = w.stacked("down", width, kv_a_proj_with_mqa=entry, q_proj=heads * query)
         self.kv_norm = RMSNorm(w / "kv_a_layernorm", rank, eps)
-        self.entries = Entries(entry, w.half_cache)
+        self.entries = Entries(w, entry)
 
         up = w.tensor("kv_b_proj.weight", heads * (own + value), rank)
         by_head = [up[head * (own + value) :][: own + value] for head in range(heads)]

@@ -6,9 +6,8 @@ from typing import ClassVar
 import numpy as np
 
 from lumabri import kernels
-from lumabri.engine.blocks.attention import check_groups
+from lumabri.engine.blocks.attention import check_groups, key_value_caches
 from lumabri.engine.blocks.convolution import ResidualConvolution, filters
-from lumabri.engine.blocks.history import Bounded
 from lumabri.engine.blocks.norm import RMSNorm
 from lumabri.engine.config import Few, HeadSize, Signed
 from lumabri.engine.family import Family
@@ -49,7 +48,7 @@ class RelativeAttention:
 
         self.qkv = w.stacked("qkv", width, wq_du=queries, wk_dv=keys, wv_dv=keys)
         self.convolution = ResidualConvolution(
-            filters(w, c.sconv_kernel_size, k_sconv=keys, v_sconv=keys)
+            w, filters(w, c.sconv_kernel_size, k_sconv=keys, v_sconv=keys)
         )
         self.q_norm, self.k_norm = (
             RMSNorm(w / n, dim, c.rms_norm_eps) for n in ("q_norm", "k_norm")
@@ -58,8 +57,7 @@ class RelativeAttention:
         profiles = w.tensor("rel_logits_proj.proj", c.d_rel, window or c.rel_extent)
         self.by_distance = w.matrix("by_distance", profiles.T, exact=True)
         self.output = w.linear("wo_ud", width, queries)
-        self.new_cache = lambda: KVCache(kv_heads, dim, dim, half, window)
-        self.windows = Bounded(self.new_cache) if local else None
+        self.caches = key_value_caches(w, lambda: KVCache(kv_heads, dim, dim, half, window))
 
     def __call__(self, x: Floats, batch: Batch) -> Floats:
         qkv, relative = self.qkv(x), self.relative(x)
@@ -74,9 +72,8 @@ class RelativeAttention:
             relative *= sharpening
         bias = self.by_distance(relative.reshape(len(x) * self.heads, -1))
         bias = bias.reshape(len(x), self.heads, -1)
-        caches = self.windows(batch) if self.windows else batch.conversations(self.new_cache)
         mixed = [
             cache.attend(qkv[rows], first, self.heads, self.scale, bias=bias[rows])
-            for cache, first, rows in caches
+            for cache, first, rows in self.caches(batch)
         ]
         return self.output(join(mixed))

@@ -98,7 +98,7 @@ class Model(BalancedConfig, IndexerConfig, LatentConfig, KimiDeltaConfig, HyperC
         names = "wk.weight", "index_kpool_compress_gate"
         project = w.matrix("keys", *(w.tensor(name, dim, self.hidden_size) for name in names))
         norm = LayerNorm(w / "k_norm", dim, 1e-6)
-        entries = PooledEntries(w.array("index_kpool_compress_ape", pool, dim), w.half_cache)
+        entries = PooledEntries(w, w.array("index_kpool_compress_ape", pool, dim))
 
         def remember_keys(x: Floats, batch: Batch) -> Caches:
             keys_and_logits = project(x)

@@ -68,7 +68,7 @@ class _Layer:
 def _indexer(w: Weights, c: Model) -> Indexer:
     dim, rope = c.index_head_dim, Rope(c.qk_rope_head_dim, c.rope_parameters, adjacent=True)
     project, norm = w.linear("wk", dim, c.hidden_size), LayerNorm(w / "k_norm", dim, 1e-6)
-    entries = Entries(dim, w.half_cache)
+    entries = Entries(w, dim)
 
     def remember_keys(x: Floats, batch: Batch) -> Caches:
         keys = norm(project(x))

@@ -106,8 +106,8 @@ class Model(RelativeConfig):
         w, width, taps = w / "model.llm.layers" / index, self.hidden_size, self.sconv_kernel_size
         attention = RelativeAttention(w / "attn", self, self.is_local(index))
         mlp = _MoE(w / "mlp", self, index) if self.is_sparse(index) else self._dense(w / "mlp")
-        after_attention = ResidualConvolution(filters(w, taps, attn_sconv=width))
-        after_mlp = ResidualConvolution(filters(w, taps, mlp_sconv=width))
+        after_attention = ResidualConvolution(w, filters(w, taps, attn_sconv=width))
+        after_mlp = ResidualConvolution(w, filters(w, taps, mlp_sconv=width))
         return DecoderLayer(
             layer_norms(w, self, ("attn_norm", "mlp_norm")),
             lambda x, batch: after_attention(attention(x, batch), batch),

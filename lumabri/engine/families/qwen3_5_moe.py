@@ -99,7 +99,8 @@ class _GatedDeltaNet:
 
         taps = filters(w, c.linear_conv_kernel_dim, conv1d=qkv)
         bias, rates = w.array("dt_bias", heads)[:, None], exp(w.array("A_log", heads))
-        self.recurrence = Recurrence(DeltaRule(key_heads, key_dim, value_dim, taps, bias, rates))
+        rule = DeltaRule(key_heads, key_dim, value_dim, taps, bias, rates)
+        self.recurrence = Recurrence(w, rule)
 
     def __call__(self, x: Floats, batch: Batch) -> Floats:
         both = self.inward(x)

@@ -11,7 +11,11 @@ from lumabri.engine.seams import Experts
 
 
 class Cache(Protocol):
-    """What one block remembers of one conversation. `copy.deepcopy` must work on it."""
+    """What one block remembers of one conversation.
+
+    `copy.deepcopy` must work on it. Whatever grows with the conversation belongs in
+    `kernels.pages`, so that copies share it. The block adds its size to `Weights.caches`.
+    """
 
     @property
     def size_bytes(self) -> int: ...

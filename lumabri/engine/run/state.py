@@ -12,6 +12,7 @@ class LocalState:
 
     @property
     def size_bytes(self) -> int:
+        """An upper bound: what it shares with its forks counts in full."""
         return sum(cache.size_bytes for cache in self.caches.values())
 
     def rewind(self, length: int) -> None:
@@ -21,6 +22,7 @@ class LocalState:
                 cache.truncate(self.length)
 
     def fork(self, length: int) -> "LocalState":
+        """The two share the pages of the prefix, until one of them writes there."""
         twin = LocalState()
         if self._reach(min(length, self.length)):
             twin.length = self.length

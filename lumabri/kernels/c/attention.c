@@ -26,19 +26,43 @@ typedef struct {
     float *scores;                   /* [thread][QUERIES][span] */
 } attention_job;
 
-INLINE floats load_cached(int half, const void *from, size_t index) {
+/* The processor cannot guess where the next page is, so each load asks for what is `ahead` bytes on. */
+INLINE floats load_cached(int half, const void *from, size_t index, uintptr_t ahead) {
     if (!half) return load((const float *)from + index);
-    __builtin_prefetch((const uint16_t *)from + index + 4096, 0, 2);
+    __builtin_prefetch((const void *)((uintptr_t)((const uint16_t *)from + index) + ahead), 0, 2);
     return load_halves((const uint16_t *)from + index);
 }
 
-INLINE void store_cached(int half, void *to, size_t index, int step, const float *x, int count) {
-    if (half) for (int i = 0; i < count; i++) ((uint16_t *)to)[index + i * step] = to_half(x[i]);
-    else for (int i = 0; i < count; i++) ((float *)to)[index + i * step] = x[i];
+INLINE void store_cached(int half, void *to, int step, const float *x, int count) {
+    if (half) for (int i = 0; i < count; i++) ((uint16_t *)to)[i * step] = to_half(x[i]);
+    else for (int i = 0; i < count; i++) ((float *)to)[i * step] = x[i];
 }
 
-INLINE size_t slot_of(const lk_cache *cache, int head, int position) {
-    return (size_t)head * cache->capacity + position % cache->capacity;
+INLINE unsigned slot_of(const lk_cache *cache, int position) {
+    return position < cache->capacity ? position : position % cache->capacity;
+}
+
+INLINE void *element_of(const lk_cache *cache, unsigned slot, size_t index) {
+    return (uint8_t *)cache->pages[slot / LK_PAGE] + index * (cache->half ? 2 : 4);
+}
+
+/* The first dimension of a position's key. The others follow at steps of LANES. */
+INLINE void *key_of(const lk_cache *cache, int head, int position) {
+    unsigned slot = slot_of(cache, position), lane = slot % LANES;
+    size_t tile = (size_t)head * LK_PAGE + slot % LK_PAGE - lane;
+    return element_of(cache, slot, tile * cache->key_dim + lane);
+}
+
+INLINE void *value_of(const attention_job *job, int head, int position) {
+    const lk_cache *cache = job->cache;
+    unsigned slot = slot_of(cache, position);
+    size_t keys = (size_t)cache->heads * LK_PAGE * cache->key_dim;
+    return element_of(cache, slot, keys + ((size_t)head * LK_PAGE + slot % LK_PAGE) * job->value_stride);
+}
+
+/* The position a page further on, or the same one if the cache does not reach that far. */
+INLINE int next_page(const attention_job *job, int position) {
+    return position + LK_PAGE < job->first + job->rows ? position + LK_PAGE : position;
 }
 
 static void remember(void *argument, int head, int thread) {
@@ -49,9 +73,8 @@ static void remember(void *argument, int head, int thread) {
     for (int row = 0; row < job->rows; row++) {
         const float *keys = job->qkv + (size_t)row * job->stride + heads * dim;
         const float *values = keys + cache->heads * dim;
-        size_t slot = slot_of(cache, head, job->first + row), lane = slot % LANES;
-        store_cached(cache->half, cache->keys, (slot - lane) * dim + lane, LANES, keys + head * dim, dim);
-        store_cached(cache->half, cache->values, slot * job->value_stride, 1,
+        store_cached(cache->half, key_of(cache, head, job->first + row), LANES, keys + head * dim, dim);
+        store_cached(cache->half, value_of(job, head, job->first + row), 1,
                      values + head * cache->value_dim, cache->value_dim);
     }
 }
@@ -63,13 +86,14 @@ static void remember(void *argument, int head, int thread) {
 INLINE void score_tiles(const attention_job *job, int half, int queries, int vectors, int head,
                         const float *const query[], int position, float *scores) {
     const lk_cache *cache = job->cache;
-    size_t tiles[VECTORS];
+    const void *tiles[VECTORS];
     floats sums[QUERIES][VECTORS];
-    EACH_VECTOR tiles[v] = slot_of(cache, head, position + v * LANES) * cache->key_dim;
+    EACH_VECTOR tiles[v] = key_of(cache, head, position + v * LANES);
+    uintptr_t ahead = (uintptr_t)key_of(cache, head, next_page(job, position)) - (uintptr_t)tiles[0];
     EACH_QUERY EACH_VECTOR sums[q][v] = splat(0);
     for (int d = 0; d < cache->key_dim; d++) {
         floats keys[VECTORS];
-        EACH_VECTOR keys[v] = load_cached(half, cache->keys, tiles[v] + (size_t)d * LANES);
+        EACH_VECTOR keys[v] = load_cached(half, tiles[v], (size_t)d * LANES, ahead);
         EACH_QUERY EACH_VECTOR sums[q][v] = multiply_add(splat(query[q][d]), keys[v], sums[q][v]);
     }
     floats scale = splat(job->attention->scale);
@@ -83,12 +107,15 @@ INLINE void mix_values(const attention_job *job, int half, int queries, int vect
     const lk_cache *cache = job->cache;
     floats sums[QUERIES][VECTORS];
     EACH_QUERY EACH_VECTOR sums[q][v] = splat(0);
-    while (low < high) { /* twice where a window wraps round its cache */
-        int count = min_int(high - low, cache->capacity - low % cache->capacity);
-        size_t index = slot_of(cache, head, low) * job->value_stride + dim;
+    while (low < high) { /* up to the end of a page, or to where a window wraps round its cache */
+        int slot = (int)slot_of(cache, low);
+        int count = min_int(high - low, min_int(LK_PAGE - slot % LK_PAGE, cache->capacity - slot));
+        const void *run = value_of(job, head, low);
+        uintptr_t ahead = (uintptr_t)value_of(job, head, next_page(job, low)) - (uintptr_t)run;
+        size_t index = dim;
         for (int i = 0; i < count; i++, index += job->value_stride) {
             floats values[VECTORS];
-            EACH_VECTOR values[v] = load_cached(half, cache->values, index + v * LANES);
+            EACH_VECTOR values[v] = load_cached(half, run, index + v * LANES, ahead);
             EACH_QUERY EACH_VECTOR
                 sums[q][v] = multiply_add(splat(weights[q * job->span + i]), values[v], sums[q][v]);
         }

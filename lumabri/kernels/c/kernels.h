@@ -82,9 +82,13 @@ lk_status lk_route(const lk_router *router, const float *logits, int rows, int32
 
 /* attention.c */
 
+/* A cache is cut into pages of this many slots, so that conversations can share a prefix. */
+enum { LK_PAGE = 64 };
+
+/* A page holds keys, as [heads][LK_PAGE / 16][key_dim][16 positions], and then values, as
+ * [heads][LK_PAGE][value_dim, rounded up to 16]. */
 typedef struct {
-    void *keys;   /* [heads][capacity / 16][key_dim][16 positions] */
-    void *values; /* [heads][capacity][value_dim, rounded up to 16] */
+    void *const *pages; /* as far as the last slot in use */
     int heads, key_dim, value_dim;
     int capacity; /* a multiple of 16; position p lives in slot p % capacity */
     int half;     /* whether the elements are f16 */
@@ -110,7 +114,7 @@ lk_status lk_matmul_groups(const lk_matrix *matrices, int groups, const float *x
 /* latent.c */
 
 typedef struct {
-    const void *entries; /* [any][dim, rounded up to 16] */
+    void *const *pages; /* each is [LK_PAGE][dim, rounded up to 16] */
     int dim;
     int half; /* whether the elements are f16 */
     int pool; /* positions to an entry; a query sees the entries that are complete */

@@ -115,7 +115,8 @@ static void check_route(exam *e) {
 static void check_attention(exam *e) {
     for (int half = 0; half < 2; half++) {
         memset(e->weights, 0, MATRIX_BYTES);
-        lk_cache cache = {e->weights, e->weights + MATRIX_BYTES / 2, 1, 12, WIDTH, 96, half};
+        void *pages[] = {e->weights, e->weights + MATRIX_BYTES / 2};
+        lk_cache cache = {pages, 1, 12, WIDTH, 96, half};
         lk_attention attention = {1, 0.3f, 70, e->x + 100, e->x + 200, 5};
         for (int first = 0, rows = 1; first < 110; first += rows++) {
             lk_attend(&attention, &cache, e->x + 11 * first, first, rows, e->out);
@@ -158,12 +159,12 @@ static void check_latents(exam *e) {
     uint16_t *halves = (uint16_t *)e->weights;
     for (int i = 0; i < SAMPLES; i++) halves[i] = to_half(e->x[i]);
 
-    lk_latents keys = {e->x, DIM, 0, 2};
+    lk_latents keys = {(void *[]){e->x}, DIM, 0, 2};
     int32_t chosen[BUDGET];
     lk_choose_latents(&keys, e->x + 256, e->x + 512, 3, 2 * ENTRIES, 1, BUDGET, chosen);
     note(e, chosen, sizeof chosen);
 
-    lk_latents latents = {halves, DIM, 1, 1};
+    lk_latents latents = {(void *[]){halves}, DIM, 1, 1};
     lk_latent_attention all = {3, DIM - 1, 0.3f, NULL, NULL, 0, NULL, 0};
     lk_attend_latents(&all, &latents, e->x + 256, ENTRIES, 1, e->out), note_out(e, 3 * (DIM - 1));
 

@@ -125,6 +125,10 @@ INLINE void see(latent_job *job, const void *entries, int index) {
     job->seen[job->count++] = (const uint8_t *)entries + index * entry_bytes(job->latents);
 }
 
+INLINE void see_cached(latent_job *job, int entry) {
+    see(job, job->latents->pages[entry / LK_PAGE], entry % LK_PAGE);
+}
+
 /* Attention */
 
 static void score_tile(void *argument, int task, int thread) {
@@ -181,7 +185,7 @@ lk_status lk_attend_latents(const lk_latent_attention *attention, const lk_laten
         job.count = 0;
         for (int i = 0; i < (attention->chosen ? budget : complete); i++) {
             int entry = attention->chosen ? attention->chosen[(size_t)row * budget + i] : i;
-            if (entry >= 0 && entry < complete) see(&job, latents->entries, entry);
+            if (entry >= 0 && entry < complete) see_cached(&job, entry);
         }
         for (int i = max_int(0, window - length); i < window; i++) see(&job, attention->recent, row + i);
 
@@ -238,7 +242,7 @@ lk_status lk_choose_latents(const lk_latents *latents, const float *queries, con
     if (!job.out || !prepare(&job, most, 0, threads)) return free(job.out), LK_NO_MEMORY;
 
     for (int row = 0; row < rows; row++, chosen += budget) {
-        while (job.count < (first + row + 1) / latents->pool) see(&job, latents->entries, job.count);
+        while (job.count < (first + row + 1) / latents->pool) see_cached(&job, job.count);
         if (job.count <= budget) {
             for (int i = 0; i < budget; i++) chosen[i] = i < job.count ? i : -1;
             continue;
