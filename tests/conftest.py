@@ -23,8 +23,11 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-# A shell starts a background job with Ctrl-C ignored, which the programs under test would inherit.
-signal.signal(signal.SIGINT, signal.default_int_handler)
+# `nohup` and a shell's `&` start us with some signals ignored, and the programs under test would
+# inherit that. A handler is not inherited, so one that does nothing shields only this process.
+for _number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(_number) == signal.SIG_IGN:
+        signal.signal(_number, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)
