@@ -32,20 +32,28 @@ def repository(tmp_path):
     return folder
 
 
-def as_wheel(repository):
+def with_pip(package, prefix):
+    run(sys.executable, "-m", "venv", prefix)
+    run(prefix / "bin/pip", "install", "--quiet", package)
+
+
+def as_wheel(repository, prefix):
     run(sys.executable, "-m", "build", cwd=repository)  # through a source package
-    return next((repository / "dist").glob("*.whl"))
+    with_pip(next((repository / "dist").glob("*.whl")), prefix)
 
 
-def as_git_url(repository):
-    return f"git+{repository.as_uri()}"
+def as_git_url(repository, prefix):
+    with_pip(f"git+{repository.as_uri()}", prefix)
 
 
-@pytest.mark.parametrize("package", [as_wheel, as_git_url])
-def test_server_and_chat(package, repository, tmp_path, monkeypatch):
-    programs = tmp_path / "environment/bin"
-    run(sys.executable, "-m", "venv", programs.parent)
-    run(programs / "pip", "install", "--quiet", package(repository))
+def with_make(repository, prefix):
+    run("make", "install", f"PREFIX={prefix}", f"PYTHON={sys.executable}", cwd=repository)
+
+
+@pytest.mark.parametrize("install", [as_wheel, as_git_url, with_make])
+def test_server_and_chat(install, repository, tmp_path, monkeypatch):
+    programs = tmp_path / "installed/bin"
+    install(repository, programs.parent)
     shutil.rmtree(repository)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("tests.support.swarm.LUMABRI", (programs / "lumabri",))

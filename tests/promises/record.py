@@ -1,39 +1,33 @@
-"""Keep what this release offers and stores: `python -m tests.promises.record`.
+"""Keep what a release offers and stores: `python -m tests.promises.record CHECKOUT`.
 
-It writes `releases/VERSION/`, which is committed with the release and never changed again.
+CHECKOUT is a clone of the release in which `make build` has run, and its programs do all the work.
+This writes `releases/VERSION/`, which is committed and never changed again.
 """
 
 import json
-import os
+import re
+import subprocess
+import sys
 import tarfile
 import tempfile
-from importlib.metadata import version
+import tomllib
 from pathlib import Path
 
-from lumabri.engine.fixture import write_fixture
-from lumabri.settings import Settings
-from lumabri.swarm.peers.permits import Permits
-from tests.promises.surface import surface
-from tests.support.swarm import Swarm
+from tests.support.swarm import Swarm, environment, python_of
 from tests.support.terminal import Terminal
 
 RELEASES = Path(__file__).with_name("releases")
-NAME = "kept"
-BANNED = "3d4017c3e843895a92b70aa74d1b7ebc9c982ccf2ec4968cc0cd55f12af4660c"
+NAME, PACK = "kept", "packs/granitemoe-q4"
+_FOR_DEVELOPERS = {"architecture.md", "adding-a-family.md"}
+# The docs offer these to programs without naming each field: protos, events and JSON.
+_OFFERED_WHOLE = re.compile(r"enum|field|rpc|http|json|python (event|view)")
+_BANS = "# Peers that gave a wrong result (format 1). Delete a line to lift its ban.\n{}\n"
 
 
-def store(swarm, kept):
+def store(swarm, python, kept):
     """Use Lumabri as an operator, a donor and a chatter would, each with a home in `kept`."""
     run = swarm.run
-    small = dict(hidden_size=64, intermediate_size=32, num_hidden_layers=2, num_local_experts=6)
-    checkpoint = write_fixture(swarm.folder / "checkpoint", **small)
-    replies = {}
-    for quant in ("q8", "q4"):
-        pack = kept / f"pack-{quant}"
-        run("pack", checkpoint, "--quant", quant, "--out", pack).check_returncode()
-        replies[quant] = swarm.chat("--local", pack)["logits_sha256"]
-
-    model = ("--model", kept / "pack-q4", "--model-name", NAME)
+    model = ("--model", kept / PACK, "--model-name", NAME)
     operator = run("key", "--out", kept / "operator").stdout.strip()
     signing = ("--key", kept / "operator.key", "--out", kept / "model.sig")
     run("sign", *model, *signing, home=kept / "origin").check_returncode()
@@ -41,39 +35,75 @@ def store(swarm, kept):
     donor = swarm.serve("--join", origin.address, "--donate", 1, home=kept / "donor")
 
     home = kept / "chatter"
-    home.mkdir()
-    Permits(Settings(home)).ban(bytes.fromhex(BANNED))
-    with Terminal("--max-new", 4, columns=200, LUMABRI_HOME=str(home)) as chat:
+    with Terminal("--max-new", 4, python=python, columns=200, LUMABRI_HOME=str(home)) as chat:
         chat.answer("Swarm", origin.address)
         chat.answer("Operator's", "")
         chat.answer("Role", "1")
         for line in ("/system Be brief.", "Remember me", "/save talk"):
             chat.enter(line)
-    swarm.chat("--experts", "local", home=home)
-    facts = dict(origin=origin.key.hex(), donor=donor.key.hex(), operator=operator)
-    (kept / "facts.json").write_text(json.dumps(facts | replies, indent=1))
+    reply = swarm.chat("--experts", "local", home=home)["logits_sha256"]
+    (home / "banned_peers").write_text(_BANS.format(origin.key.hex()))
+    facts = dict(origin=origin.key.hex(), donor=donor.key.hex(), operator=operator, reply=reply)
+    (kept / "facts.json").write_text(json.dumps(facts, indent=1))
+    return origin
 
 
-def anonymous(member):
-    member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
-    return member
+def documented(facts, checkout):
+    """The facts whose names the user docs show."""
+    pages = [*checkout.glob("*.md"), *checkout.glob("docs/*.md")]
+    text = "\n".join(page.read_text() for page in pages if page.name not in _FOR_DEVELOPERS)
+    code = " ".join(re.findall(r"^```.*?^```|`[^`]+`", text, re.M | re.S))
+    shown = set(re.findall(r"[\w.-]*\w", code)) | set(re.findall(r"[\w-]+", code))
+    shown |= {f"LUMABRI_{name.upper()}" for name in shown} | {"VALUE"}
+
+    def is_shown(fact):
+        if _OFFERED_WHOLE.match(fact):
+            return True
+        if fact.startswith("make "):
+            return re.search(rf"{fact}(?![\w-])", code)
+        if fact.startswith("command "):  # a flag, and the value if it is one of a list
+            return shown.issuperset(re.findall(r"\S+", "".join(fact.partition(" -")[1:])))
+        return re.findall(r"[\w-]+", re.split(r" requires | in place ", fact)[0])[-1] in shown
+
+    return filter(is_shown, facts)
 
 
-def main():
-    out = RELEASES / version("lumabri")
+def write_archive(path, folder):
+    def anonymous(member):
+        member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
+        return member
+
+    with tarfile.open(path, "w:xz", preset=9) as archive:
+        archive.add(folder, ".", filter=anonymous)
+
+
+def main(checkout):
+    python = python_of(checkout)
+    out = RELEASES / tomllib.loads((checkout / "pyproject.toml").read_text())["project"]["version"]
     if out.exists():
         raise SystemExit(f"{out} is a promise already; raise the version in pyproject.toml")
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["LUMABRI_HOME"] = f"{scratch}/home"
-        (kept := Path(scratch, "kept")).mkdir()
-        with Swarm(Path(scratch, "swarm")) as swarm:
-            store(swarm, kept)
-        facts = sorted(surface(kept / "pack-q8"))
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Swarm(Path(scratch, "swarm"), defaults=True, python=python) as swarm,
+    ):
+
+        def printed_by(script, *arguments, home):
+            command = [*python, Path(__file__).with_name(script), *arguments]
+            env = environment(home, defaults=True)
+            return subprocess.check_output(command, env=env, text=True)
+
+        kept = Path(scratch, "kept")
+        logits = printed_by("packs.py", kept / "packs", home=swarm.new_home())
+        origin = store(swarm, python, kept)
+        facts = printed_by("surface.py", kept / PACK, origin.address, home=swarm.new_home())
+        for server in reversed(swarm.servers):
+            server.stop()
         out.mkdir(parents=True)
-        (out / "surface.txt").write_text("".join(f"{fact}\n" for fact in facts))
-        with tarfile.open(out / "stored.tar.xz", "w:xz") as archive:
-            archive.add(kept, ".", filter=anonymous)
+        (out / "logits.json").write_text(logits)
+        promised = documented(facts.splitlines(), checkout)
+        (out / "surface.txt").write_text("".join(f"{fact}\n" for fact in promised))
+        write_archive(out / "stored.tar.xz", kept)
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(sys.argv[1]))

@@ -1,8 +1,10 @@
 """The commands, flags, variables, files and make targets that users of the C Lumabri rely on."""
 
+import os
 import re
 import stat
 import subprocess
+import sys
 from textwrap import dedent
 
 import pytest
@@ -20,18 +22,14 @@ FLAGS = {
     "lumabri key": "out",
     "expert_node": "model tracker model-name port advertise cache hold layers stride",
 }
-VARIABLES = (
-    "PUBKEY TOKEN ENCRYPT PEER_KEY PEER_PINS KNOWN_HOSTS REQUIRE_PIN "
-    "VERIFY TRACKER MODEL VROOT CACHE CAS"
-)
 TUNING = {"HEDGE_MS": 40, "SPREAD": 1, "ALLOW_CODEGEN_SKEW": 1, "PREFETCH": 4}
-TARGETS = {
-    "fixture": "lumabri fixture",
-    "install": "/somewhere/bin",
-    **{
-        f"test{subject}": "pytest"
-        for subject in ("", "-engines", "-cas", "-key-rotation", "-hedge", "-relay-exec")
-    },
+TEST_TARGETS = {  # and a file of tests that each must reach
+    "test": "tests/promises/test_c_lumabri.py",
+    "test-engines": "tests/families/test_references.py",
+    "test-cas": "tests/store/test_cas.py",
+    "test-key-rotation": "tests/cli/test_key_rotation.py",
+    "test-hedge": "test_hedging.py",
+    "test-relay-exec": "tests/tracker/test_relay.py",
 }
 
 # The first test vector of RFC 8032, and the second's public key.
@@ -52,7 +50,8 @@ USES = {
     "the default port": ("lumabri serve --help", r"default:\s+7300"),
     "an origin that runs no expert, and a disk donor": (
         """
-        lumabri serve $HERE --model $PACK --model-name mine --port $PORT --key $KEY --no-exec &
+        lumabri serve $HERE --model $PACK --model-name mine --port $PORT --key $KEY --no-exec \\
+            --open &
         export LUMABRI_HOME=donor
         lumabri serve $HERE --join 127.0.0.1:$PORT --model-name mine --pubkey $PUBLIC \\
             --donate 0.1 --model slice &
@@ -63,7 +62,7 @@ USES = {
     ),
     "compute donors": (
         """
-        lumabri serve $HERE --model $PACK --model-name mine --port $PORT --no-exec &
+        lumabri serve $HERE --model $PACK --model-name mine --port $PORT --no-exec --open &
         export LUMABRI_HOME=one
         expert_node $HERE --tracker 127.0.0.1:$PORT --model-name mine --model $PACK \\
             --layers 0 --stride 4:1 --cache 1 --port $SPARE --advertise 127.0.0.1:$SPARE &
@@ -75,7 +74,7 @@ USES = {
     ),
     "a list of layers, and as many experts as fit": (
         """
-        lumabri serve $HERE --model $PACK --port $PORT --no-exec &
+        lumabri serve $HERE --model $PACK --port $PORT --no-exec --open &
         export LUMABRI_TRACKER=127.0.0.1:$PORT
         LUMABRI_HOME=one expert_node $HERE --layers 0,2,3 &
         lumabri status
@@ -179,8 +178,14 @@ USES = {
         r"has no pin.*: up.*\n1\n.*has changed",
     ),
     "audits": (
-        "LUMABRI_VERIFY=100 lumabri chat --tracker $SWARM --experts remote $ASK",
-        r'"audits(_skipped)?": [1-9]',
+        """
+        lumabri serve $HERE --model $PACK --port $PORT --open &
+        export LUMABRI_TRACKER=127.0.0.1:$PORT
+        LUMABRI_HOME=second expert_node $HERE --hold auto &
+        LUMABRI_VERIFY=100 lumabri chat --experts remote $ASK
+        LUMABRI_VERIFY=0 lumabri chat --experts remote $ASK
+        """,
+        r'"audits": [1-9]\d*, "audits_skipped": 0,.*\n.*"audits": 0,',
     ),
     "where the bytes go": (
         """
@@ -214,7 +219,7 @@ def variables(tmp_path_factory, pack_dir, checkpoint):
             ENGINES=write_engines(folder / "engines"),
             COLIBRI_MODEL=write_model(folder / "colibri", "olmoe", checkpoint),
             HERE="--listen 127.0.0.1",
-            LUMABRI_ROLE_LISTEN="127.0.0.1",
+            LUMABRI_LISTEN="127.0.0.1",
             ASK="--prompt Hi --max-new 4 --json",
         )
 
@@ -228,11 +233,10 @@ def test_use(name, variables, tmp_path):
     assert "/nothing" not in printed
 
 
-def test_the_uses_cover_every_flag_and_variable():
-    everything = "\n".join(map(commands_of, USES))
-    wanted = [rf"{c} .*--{flag}( |$)" for c, flags in FLAGS.items() for flag in flags.split()]
-    wanted += [f"LUMABRI_{name}=" for name in VARIABLES.split()]
-    assert [pattern for pattern in wanted if not re.search(pattern, everything, re.M)] == []
+@pytest.mark.parametrize("command", FLAGS)
+def test_the_help_has_every_flag(command, tmp_path):
+    offered = re.findall(r"^  --([a-z-]+)", run_commands(f"{command} --help", tmp_path, {}), re.M)
+    assert set(FLAGS[command].split()) - set(offered) == set()
 
 
 @pytest.mark.parametrize(("name", "value"), TUNING.items())
@@ -251,10 +255,20 @@ def test_lumabri_alone_asks_for_swarm_key_and_role(variables):
         start.wait_for_prompt()
 
 
-@pytest.mark.parametrize(("target", "runs"), TARGETS.items())
-def test_make_target(target, runs):
-    """Each is run for real elsewhere, or runs tests; here, its recipe and its paths must exist."""
-    command = ["make", "--dry-run", "--old-file", "build", target, "PREFIX=/somewhere"]
-    recipe = subprocess.check_output(command, cwd=REPOSITORY, text=True)
-    assert runs in recipe
-    assert all((REPOSITORY / path).exists() for path in re.findall(r"tests/[\w/.]+", recipe))
+def make(target, *, cwd, **variables):
+    """Run a target's recipe with the environment that runs these tests, which is built already."""
+    built = ("--old-file", "build", f"VENV={sys.prefix}", "WORKERS=0")
+    command = ["make", "--file", REPOSITORY / "Makefile", *built, target]
+    return subprocess.check_output(command, cwd=cwd, env=os.environ | variables, text=True)
+
+
+def test_make_fixture_gives_a_model_that_answers(swarm, tmp_path):
+    make("fixture", cwd=tmp_path)
+    assert len(swarm.chat("--local", tmp_path / "build/fixture", max_new=2)["token_ids"]) == 2
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(("target", "file"), TEST_TARGETS.items())
+def test_a_make_target_finds_its_tests(target, file):
+    """The suite runs those tests anyway. `make install` is run in tests/test_install.py."""
+    assert f"{file}::test_" in make(target, cwd=REPOSITORY, PYTEST_ADDOPTS="--collect-only -q")

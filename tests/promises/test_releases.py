@@ -1,26 +1,41 @@
 """What was written against a release still runs, and what was stored with one still opens."""
 
 import json
+import re
+import shutil
 import tarfile
 
 import pytest
 
 from lumabri.settings import Settings
-from lumabri.swarm.peers.permits import Permits
-from tests.promises.record import BANNED, NAME, RELEASES
+from tests.promises import packs
+from tests.promises.record import NAME, PACK, RELEASES
 from tests.promises.surface import surface
+from tests.support.manual import REPOSITORY
 from tests.support.terminal import Terminal
 
+# Names that were taken away on purpose. The changelog must give the upgrade step for each.
+RETIRED = {"--exec-cache", "LUMABRI_ROLE_LISTEN"}
 
-@pytest.fixture(params=sorted(path.name for path in RELEASES.iterdir()))
+
+@pytest.fixture(scope="module", params=sorted(path.name for path in RELEASES.iterdir()))
 def release(request):
     return RELEASES / request.param
 
 
-@pytest.fixture
-def kept(release, tmp_path):
+@pytest.fixture(scope="module")
+def stored(release, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stored")
     with tarfile.open(release / "stored.tar.xz") as archive:
-        archive.extractall(tmp_path / "kept", filter="tar")
+        archive.extractall(folder, filter="tar")
+    return folder
+
+
+@pytest.fixture
+def kept(stored, tmp_path):
+    """A copy of the homes, and of the one pack that they know, for a test to change."""
+    shutil.copytree(stored, tmp_path / "kept", ignore=shutil.ignore_patterns("packs"))
+    shutil.copytree(stored / PACK, tmp_path / "kept" / PACK)
     return tmp_path / "kept"
 
 
@@ -29,25 +44,45 @@ def facts(kept):
     return json.loads((kept / "facts.json").read_text())
 
 
-def test_nothing_has_left_the_surface(release, pack_dir):
+def test_nothing_has_left_the_surface(release, stored, swarm):
     promised = set((release / "surface.txt").read_text().splitlines())
-    assert sorted(promised - surface(pack_dir)) == []
+    origin = swarm.serve("--model", stored / PACK, "--model-name", NAME)
+    gone = promised - surface(stored / PACK, origin.address)
+    assert sorted(fact for fact in gone if RETIRED.isdisjoint(fact.split())) == []
 
 
-@pytest.mark.parametrize("quant", ["q8", "q4"])
-def test_a_pack_gives_the_same_bits(kept, facts, swarm, quant):
-    assert swarm.chat("--local", kept / f"pack-{quant}")["logits_sha256"] == facts[quant]
+@pytest.mark.parametrize("name", sorted(RETIRED))
+def test_a_retired_name_has_its_upgrade_step(name):
+    changelog = (REPOSITORY / "CHANGELOG.md").read_text()
+    assert re.search(name.removeprefix("LUMABRI_"), changelog, re.I)
+
+
+def test_every_pack_gives_the_same_bits(release, stored):
+    recorded = json.loads((release / "logits.json").read_text())
+    assert {pack.name: packs.results(pack) for pack in (stored / "packs").iterdir()} == recorded
 
 
 @pytest.mark.parametrize("signing", [("--signature", "model.sig"), ("--key", "operator.key")])
 def test_an_origin_keeps_its_identity_and_its_version(kept, facts, swarm, signing):
-    model = ("--model", kept / "pack-q4", "--model-name", NAME)
+    model = ("--model", kept / PACK, "--model-name", NAME)
     origin = swarm.serve(*model, signing[0], kept / signing[1], home=kept / "origin")
     assert origin.key.hex() == facts["origin"]
     flags = ("--tracker", origin.address, "--pubkey", kept / "operator.pub", "--experts", "local")
     reply = swarm.chat(*flags, home=kept / "chatter")
-    assert (reply["logits_sha256"], reply["bytes_fetched"]) == (facts["q4"], 0)
+    assert (reply["logits_sha256"], reply["bytes_fetched"]) == (facts["reply"], 0)
     assert "older" not in reply["stderr"]
+
+
+def test_a_ban_holds_until_its_line_is_deleted(kept, facts, swarm):
+    model = ("--model", kept / PACK, "--model-name", NAME, "--signature", kept / "model.sig")
+    origin, home = swarm.serve(*model, home=kept / "origin"), kept / "chatter"
+    flags = ("--tracker", origin.address, "--pubkey", kept / "operator.pub", "--experts", "remote")
+    refused = swarm.run("chat", *flags, "--prompt", "Hello", home=home)
+    assert (refused.returncode, refused.stdout) == (1, "")
+
+    bans = home / "banned_peers"
+    bans.write_text(bans.read_text().replace(facts["origin"], ""))
+    assert swarm.chat(*flags, home=home)["logits_sha256"] == facts["reply"]
 
 
 def test_a_donor_s_slice_serves_the_model_with_no_origin(kept, facts, swarm):
@@ -58,7 +93,7 @@ def test_a_donor_s_slice_serves_the_model_with_no_origin(kept, facts, swarm):
     )
     assert donor.key.hex() == facts["donor"]
     reply = swarm.chat("--tracker", tracker, *trust, "--experts", "local")
-    assert reply["logits_sha256"] == facts["q4"]
+    assert reply["logits_sha256"] == facts["reply"]
 
 
 def test_a_chatter_s_home_opens_whole(kept, facts, swarm):
@@ -71,8 +106,7 @@ def test_a_chatter_s_home_opens_whole(kept, facts, swarm):
     (home / "known_hosts").unlink()
 
     assert swarm.run("cache", "verify", home=home).returncode == 0
-    assert swarm.chat("--experts", "local", home=home)["logits_sha256"] == facts["q4"]
-    assert bytes.fromhex(BANNED) not in Permits(Settings(home))
+    assert swarm.chat("--experts", "local", home=home)["logits_sha256"] == facts["reply"]
     with Terminal("chat", "--experts", "local", LUMABRI_HOME=str(home)) as chat:
         chat.wait_for_prompt()
         chat.type("\x1b[A")

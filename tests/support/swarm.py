@@ -19,6 +19,14 @@ LUMABRI = (sys.executable, "-m", "lumabri")
 LAX = {"LUMABRI_TRUSTED_PEERS": "anyone", "LUMABRI_PUBLISHERS": "anyone"}
 
 
+def python_of(checkout):
+    """The command for the Python of another built checkout, which imports nothing from this one."""
+    checkout = Path(checkout).resolve()
+    if not (checkout / ".venv/bin/python").exists():
+        raise SystemExit(f"{checkout} is not a built checkout; run `make build` in it")
+    return "env", "-C", str(checkout), "-u", "PYTHONPATH", str(checkout / ".venv/bin/python")
+
+
 def wait_until(condition, what="the condition", timeout_s=TIMEOUT_S):
     """Poll until `condition()` is true, and return its value."""
     deadline = time.monotonic() + timeout_s
@@ -127,11 +135,13 @@ class Swarm:
     """On leaving, it stops every server, and fails if one crashed, hung or left a process.
 
     Its swarms are `--open` unless they are given a token, and its commands run with `LAX`.
-    With `defaults=True` neither is so, and all is as a user gets it.
+    With `defaults=True` neither is so, and all is as a user gets it. `python` runs another
+    checkout's commands: see `python_of`.
     """
 
-    def __init__(self, folder, defaults=False):
+    def __init__(self, folder, defaults=False, python=None):
         self.defaults = defaults
+        self._lumabri = (*python, "-m", "lumabri") if python else LUMABRI
         self.folder, self.servers = Path(folder), []
         self.folder.mkdir(parents=True, exist_ok=True)
         self._numbers = itertools.count()
@@ -178,7 +188,7 @@ class Swarm:
             flags.append("--open")
         log_path = self.folder / f"server{next(self._numbers)}.log"
         server = Server(
-            [*prefix, *LUMABRI, "serve", *flags],
+            [*prefix, *self._lumabri, "serve", *flags],
             home or self.new_home(),
             env,
             log_path,
@@ -193,7 +203,7 @@ class Swarm:
     def run(self, *arguments, home=None, env=None, prefix=(), stdin=""):
         """Run a `lumabri` verb to its end. No outcome may include a traceback."""
         result = subprocess.run(
-            [*prefix, *LUMABRI, *map(str, arguments)],
+            [*prefix, *self._lumabri, *map(str, arguments)],
             env=environment(home or self.new_home(), env, self.defaults),
             input=stdin,
             capture_output=True,

@@ -36,11 +36,19 @@ class Screen(pyte.HistoryScreen):
 class Terminal:
     """`lumabri ARGUMENTS`, typed at."""
 
-    def __init__(self, *arguments, module="lumabri", columns=100, rows=30, **variables):
+    def __init__(
+        self,
+        *arguments,
+        module="lumabri",
+        python=(sys.executable,),
+        columns=100,
+        rows=30,
+        **variables,
+    ):
         self.screen, self.raw = Screen(columns, rows), ""
         self.child = pexpect.spawn(
-            sys.executable,
-            ["-m", module, *map(str, arguments)],
+            python[0],
+            [*python[1:], "-m", module, *map(str, arguments)],
             env=os.environ | {"TERM": "xterm-256color", "LUMABRI_THREADS": "1"} | variables,
             dimensions=(rows, columns),
             encoding="utf-8",
