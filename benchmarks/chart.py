@@ -1,4 +1,4 @@
-"""A bar chart of ratios against their targets, as SVG."""
+"""A bar chart of ratios, as SVG."""
 
 from html import escape
 
@@ -6,7 +6,7 @@ _LABELS, _BARS, _ROW = 270, 380, 24
 
 
 def ratios(results: list[dict]) -> str:
-    scale = _BARS / max(max(result["ratio"], result["target"]) for result in results)
+    scale = _BARS / max(1, *(result["ratio"] for result in results))
     width, height = _LABELS + _BARS + 60, _ROW * (len(results) + 2)
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
@@ -14,19 +14,18 @@ def ratios(results: list[dict]) -> str:
         '<rect width="100%" height="100%" fill="white"/>',
     ]
     for row, result in enumerate(results):
-        y, bar, mark = _ROW * row + 10, scale * result["ratio"], scale * result["target"]
-        colour = "#3b7dd8" if bar >= mark else "#e08a2e"
+        y, bar = _ROW * row + 10, scale * result["ratio"]
+        colour = "#3b7dd8" if bar >= scale else "#e08a2e"
         label = escape(result["case"])
         parts += [
             f'<text x="{_LABELS - 8}" y="{y + 13}" text-anchor="end">{label}</text>',
             f'<rect x="{_LABELS}" y="{y}" width="{bar:.0f}" height="17" fill="{colour}"/>',
-            f'<rect x="{_LABELS + mark:.0f}" y="{y - 2}" width="2" height="21"/>',
-            f'<text x="{_LABELS + max(bar, mark, scale) + 8:.0f}" y="{y + 13}">'
+            f'<text x="{_LABELS + max(bar, scale) + 8:.0f}" y="{y + 13}">'
             f"{result['ratio']:.2f}×</text>",
         ]
     parts += [
         f'<path d="M{_LABELS + scale:.0f} 4V{height - 34}" stroke="#555" stroke-dasharray="3"/>',
         f'<text x="{_LABELS}" y="{height - 14}" fill="#555">'
-        "Dashed: level with llama.cpp. Black: the target.</text></svg>\n",
+        "Dashed: level with llama.cpp.</text></svg>\n",
     ]
     return "\n".join(parts)

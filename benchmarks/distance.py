@@ -144,7 +144,7 @@ def distance_tables(bench, whole, links, tokens, rounds):
     halves = [bench.holder("0-11"), bench.holder("12-23")]
     kinds = {EXPERTS: ([whole], "never"), ONE: ([whole], "always"), TWO: (halves, "always")}
     models = {name: bench.enter_context(bench.chatter(*kind)) for name, kind in kinds.items()}
-    # The targets are set at 30 ms, so that is the link to repeat.
+    # 30 ms stands for the Internet, so that is the link to repeat.
     runs = [link for link in links for _ in range(rounds if link == "30" else 1)]
     decode, prefill, choice, hashes = defaultdict(list), {}, {}, defaultdict(set)
     for model in models.values():

@@ -40,7 +40,6 @@ class Case(NamedTuple):
     """The measures are rates, so that higher is better."""
 
     name: str
-    target: float
     ours: Callable[[], float]
     theirs: Callable[[], float]
     ceiling: Callable[[], float] = lambda: 0  # what the machine would allow us, if that is known
@@ -89,24 +88,23 @@ def local_cases(stack: ExitStack, threads: int) -> Iterator[Case]:
         peer = partial(llama_cpp.bench, peer_quant, threads)
         decoding, reading = partial(peer, "-p", 0, "-n", DECODED), partial(peer, "-n", 0, "-p")
         short = partial(decode, model), decoding, partial(decode_ceiling, quant, threads)
-        yield Case(f"Decode, {quant}", {"q8": 1.3, "q4": 1.25}[quant], *short)
+        yield Case(f"Decode, {quant}", *short)
         prompt = partial(prefill, model, 512), partial(reading, 512)
-        yield Case(f"Prefill 512, {quant}", 2, *prompt, partial(prefill_ceiling, quant, threads))
+        yield Case(f"Prefill 512, {quant}", *prompt, partial(prefill_ceiling, quant, threads))
         # Only here is llama.cpp quicker without its default flash attention.
         deep = partial(decode, model, 4096), partial(decoding, "-d", 4096, "-fa", 0)
-        yield Case(f"Decode at 4,096, {quant}", 1.2, *deep)
+        yield Case(f"Decode at 4,096, {quant}", *deep)
         long = partial(prefill, model, 4096), partial(reading, 4096, "--no-warmup")
-        yield Case(f"Prefill 4,096, {quant}", 1.5, *long)
+        yield Case(f"Prefill 4,096, {quant}", *long)
         if quant == "q8":
             together = partial(decode_together, model, 4), partial(decode, model)
-            yield Case("Four conversations, against our one", 1.5, *together)
+            yield Case("Four conversations, against our one", *together)
 
     ours = [*LUMABRI, "chat", "--local", GRANITE, "--prompt", "Hello", "--max-new", 1]
     theirs = [llama_cpp.tool("llama-completion"), "-m", llama_cpp.gguf("Q8_0"), "-t", threads]
     theirs += ["-p", "Hello", "-n", 1, "-c", 8192, "--jinja", "--single-turn", "--no-warmup"]
     yield Case(
         "Starts to first token",
-        1 / 1.5,
         *(partial(starts_per_s, c, threads) for c in (ours, theirs)),
     )
 
@@ -125,7 +123,7 @@ def remote_cases(stack: ExitStack, threads: int) -> Iterator[Case]:
     for rtt_ms in (0, 2):
         model = bench.chatter(bench.donor(rtt_ms / 1000)).model
         theirs = partial(peer_with_remote_experts, threads, rtt_ms / 1000)
-        yield Case(f"Experts on a peer, {rtt_ms} ms", 1, partial(decode, model), theirs)
+        yield Case(f"Experts on a peer, {rtt_ms} ms", partial(decode, model), theirs)
 
 
 def per_token(quant: str) -> tuple[int, int]:
@@ -153,7 +151,7 @@ def median_ratio(these: Sequence[float], those: Sequence[float]) -> float:
 def measure(case: Case, rounds: int) -> dict:
     turns = [(case.ceiling(), case.ours(), case.theirs()) for _ in range(rounds)]
     ceilings, ours, theirs = zip(*turns, strict=True)
-    result = {"case": case.name, "target": case.target, "ours": ours, "theirs": theirs}
+    result = {"case": case.name, "ours": ours, "theirs": theirs}
     if all(ceilings):
         result |= {"ceilings": ceilings, "share": median_ratio(ours, ceilings)}
     return result | {"ratio": median_ratio(ours, theirs)}
@@ -164,10 +162,9 @@ def table_row(result: dict) -> str:
         f"{statistics.median(r):.4g} ({min(r):.4g}–{max(r):.4g})"
         for r in (result["ours"], result["theirs"])
     ]
-    ratio, target = result["ratio"], result["target"]
-    verdict = f"{target:.3g}×" + (", missed" if ratio < target else "")
+    ratio = f"{result['ratio']:.2f}×"
     share = f"{result['share']:.0%}" if "share" in result else ""
-    return f"| {' | '.join([result['case'], *rates, f'{ratio:.2f}×', verdict, share])} |"
+    return f"| {' | '.join([result['case'], *rates, ratio, share])} |"
 
 
 def main() -> None:
@@ -181,8 +178,8 @@ def main() -> None:
     llama_cpp.ensure_built()
     logging.disable(logging.WARNING)  # the notices of a first visit would break the table
 
-    print("| Case | Lumabri | llama.cpp | Ratio | Target | Of the ceiling |")
-    print("|---|--:|--:|--:|---|--:|")
+    print("| Case | Lumabri | llama.cpp | Ratio | Of the ceiling |")
+    print("|---|--:|--:|--:|--:|")
     results = []
     for cases in (local_cases, remote_cases):
         with ExitStack() as stack:

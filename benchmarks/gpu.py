@@ -22,7 +22,6 @@ from lumabri.kernels.cuda import Runner, open_card
 from tests.support.experts_suite import random_call
 from tests.support.models import open_pack
 
-TARGET = 0.5  # of the card's memory bandwidth
 TURNS = 6  # one-row calls that share no expert, so that no cache can hold their weights
 MANY_ROWS = 64
 QUANTS = {"mxfp4": ("q8", True), "q4": ("q4", False), "q8": ("q8", False)}
@@ -85,7 +84,6 @@ def measure(card, pack, rounds):
     speed_bytes_s = layout.top_k * layout.shape.size_bytes / kernels_s
     share = speed_bytes_s / bandwidth_bytes_s(card)
     row = f"{kernels_s * 1e6:>11.1f}{speed_bytes_s / 1e9:>7.0f}{share:>7.0%}"
-    row += f"{'met' if share >= TARGET else 'missed':>8}"
     with closing(DeviceExperts(pack, card, card.room_bytes)) as device:
         for timed in (calls, [random_call(pack, MANY_ROWS)]):
             gpu_s, sums = whole_call_s(device, timed, rounds)
@@ -106,10 +104,10 @@ def main():
     config = config | dict(num_hidden_layers=1, n_routed_experts=count, vocab_size=tiny.VOCAB_SIZE)
 
     card, build = open_card(), kernels.describe()
-    print(f"GPU: {card.name}, {bandwidth_bytes_s(card) / 1e9:.0f} GB/s; the target is {TARGET:.0%}")
+    print(f"GPU: {card.name}, {bandwidth_bytes_s(card) / 1e9:.0f} GB/s")
     print(f"CPU: {processor()}, {build.isa}, {build.threads} threads\n")
-    print(f"{'':<7}{'one row, on the device':>33}{'one row, whole':>20}{MANY_ROWS:>8} rows, whole")
-    print(f"{'format':<7}{'µs':>11}{'GB/s':>7}{'share':>7}{'target':>8}", end="")
+    print(f"{'':<7}{'one row, on the device':>25}{'one row, whole':>20}{MANY_ROWS:>8} rows, whole")
+    print(f"{'format':<7}{'µs':>11}{'GB/s':>7}{'share':>7}", end="")
     print(f"{'GPU µs':>10}{'CPU µs':>10}" * 2)
     for name, (quant, mxfp4) in QUANTS.items():
         with tempfile.TemporaryDirectory() as scratch:
