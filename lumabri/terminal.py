@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
     import rich.progress
+    import rich.text
 
-_PATIENCE_S = 0.3
-_SMALLEST_BYTE_TOTAL = 1_000_000  # a job does not name its unit, and only bytes come in millions
+_PATIENCE_S = 0.3  # A job that ends sooner gets no bar.
+_BAR_WIDTH = 20
+_SMALLEST_BYTE_TOTAL = 1_000_000  # A job names no unit, and only bytes come in millions.
 
 # C0 and C1 controls but for tab and newline, the overrides that reorder a line, and the lone
 # surrogates that no encoding can write.
@@ -35,6 +37,15 @@ def amount(done: int, total: int) -> str:
     if total < _SMALLEST_BYTE_TOTAL:
         return f"{done:,}/{total:,}"
     return f"{done / 1e6:,.0f}/{total / 1e6:,.0f} MB"
+
+
+def bar_line(label: str, done: int, total: int) -> "rich.text.Text":
+    """A job's bar, for whoever holds the screen and so cannot let `Bars` draw on it."""
+    from rich.text import Text
+
+    filled = _BAR_WIDTH * done // total
+    bar = ("━" * filled, "cyan"), ("─" * (_BAR_WIDTH - filled), "dim")
+    return Text.assemble(*bar, f" {amount(done, total)} ", (inert(label), "dim"))
 
 
 class Bars:
@@ -101,7 +112,7 @@ def _start_display() -> "rich.progress.Progress":
 
     display = Progress(
         TextColumn("{task.description}", markup=False, table_column=Column(overflow="fold")),
-        BarColumn(20, complete_style="cyan"),
+        BarColumn(_BAR_WIDTH, complete_style="cyan"),
         TextColumn("{task.fields[amount]}", style="dim"),
         TimeRemainingColumn(compact=True),
         console=Console(stderr=True),

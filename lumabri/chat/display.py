@@ -17,7 +17,7 @@ class Display:
     is_live = False
 
     def __init__(self, bars: Bars) -> None:
-        self.is_stopping = False  # the reply was cancelled, and is finishing its pass
+        self.is_stopping = False  # The reply was cancelled, and has yet to end.
         self._bars = bars
         self._open_line: TextIO | None = None
 

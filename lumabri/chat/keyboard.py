@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 HOW_TO_LEAVE = "Ctrl-D or /quit leaves the chat."
-INTERRUPTED = 128 + signal.SIGINT  # the exit status by which a shell knows Ctrl-C
+INTERRUPTED = 128 + signal.SIGINT  # A shell knows Ctrl-C by this exit status.
 
 _LOCAL_MODES = 3
 
@@ -24,7 +24,7 @@ def unechoed() -> Iterator[None]:
     try:
         yield
     finally:
-        if sys.stdin.isatty():  # no longer, once the terminal has hung up
+        if sys.stdin.isatty():  # It stops being one when the terminal hangs up.
             termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
 
 

@@ -15,15 +15,15 @@ from lumabri.chat.display import Display
 from lumabri.chat.keyboard import unechoed
 from lumabri.chat.markdown import THEME, MarkdownStream
 from lumabri.engine.text.events import Answer, Reasoning
-from lumabri.terminal import Bars, amount, inert
+from lumabri.terminal import Bars, bar_line, inert
 
 _WIDEST = 120
 _FRAME_S = 1 / 25
-_REST_PER_FRAME = 10  # times as long as the frame took, which leaves the processor to the model
-_BAR_WIDTH = 20
+# Drawing rests this many times as long as a frame took, to leave the processor to the model.
+_REST_PER_FRAME = 10
 
 
-class _Notices(io.StringIO):
+class _HeldStderr(io.StringIO):
     """Stands in for standard error, where a line from another thread would move the cursor."""
 
     def __init__(self) -> None:
@@ -46,7 +46,7 @@ class LiveDisplay(Display):
         self._console = Console(theme=THEME)
         self._canvas = Canvas(self._console)
         self._spinner = Spinner("dots", style="cyan")
-        self._notices = _Notices()
+        self._stderr = _HeldStderr()
         self._jobs: dict[str, tuple[int, int]] = {}
         self._passage: MarkdownStream | None = None
         self._kind: type[Answer | Reasoning] | None = None
@@ -59,9 +59,9 @@ class LiveDisplay(Display):
     @contextmanager
     def replying(self) -> Iterator[None]:
         self._kind = None
-        self._jobs.clear()  # a job that was interrupted never reports its end
+        self._jobs.clear()  # A job that was interrupted never reports its end.
         self._console.line()
-        with unechoed(), redirect_stderr(self._notices):
+        with unechoed(), redirect_stderr(self._stderr):
             self._console.show_cursor(False)
             try:
                 yield
@@ -108,18 +108,16 @@ class LiveDisplay(Display):
         self._passage = None
 
     def _notice_lines(self) -> list[str]:
-        text = self._notices.take()
+        text = self._stderr.take()
         return render(self._console, Text(text, "yellow"), self._console.width) if text else []
 
     def _status(self, is_checking: bool) -> list[str]:
         jobs = self._jobs.copy().items()
+        unfinished = [(label, done, total) for label, (done, total) in jobs if done < total]
         if self.is_stopping:
             self._spinner.text = Text("Stopping · another Ctrl-C leaves the chat", "dim")
-        elif unfinished := [(label, done, total) for label, (done, total) in jobs if done < total]:
-            label, done, total = unfinished[-1]
-            filled = _BAR_WIDTH * done // total
-            bar = Text.assemble(("━" * filled, "cyan"), ("─" * (_BAR_WIDTH - filled), "dim"))
-            self._spinner.text = Text.assemble(bar, f" {amount(done, total)} ", (label, "dim"))
+        elif unfinished:
+            self._spinner.text = bar_line(*unfinished[-1])
         else:
             thinking = "Thinking · " if self._kind is Reasoning else ""
             checking = "Checking the last words · " if is_checking else ""

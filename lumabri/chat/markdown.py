@@ -79,7 +79,7 @@ class Block(markdown.Markdown):
     }
 
     def __init__(self, source: str) -> None:
-        super().__init__("", hyperlinks=False)  # a link shows where it leads
+        super().__init__("", hyperlinks=False)  # A link shows where it leads.
         self.parsed = _PARSER.parse(source)
         self._source = source
 
@@ -108,8 +108,8 @@ class MarkdownStream:
 
     def __init__(self, console: Console, width: int, style: str = "") -> None:
         self._console, self._width, self._style = console, width, style
-        self._source = ""  # from the first block that is not final
-        self._settled_count = 0  # lines of that block which went ahead of it
+        self._source = ""  # It begins at the first block that is not final.
+        self._settled_count = 0  # This many lines of that block were settled ahead of it.
         self._needs_gap = False
 
     def add(self, text: str) -> None:

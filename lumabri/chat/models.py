@@ -24,7 +24,7 @@ class FinishedReply:
     finish_reason: str
     tokens: int
     tok_s: float
-    record: Mapping[str, object]  # what `--json` prints
+    record: Mapping[str, object]  # `--json` prints this.
     summary: "Summary | None" = None  # An external engine has neither of these.
     receipt: "Receipt | None" = None
 

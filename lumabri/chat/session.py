@@ -96,7 +96,7 @@ class Session:
 
     def _take(self, line: str) -> None:
         if line.lstrip().startswith("//"):
-            self._ask(re.sub(r"^\s*/(?=/[^/\s])", "", line))  # a pasted `// comment` stays whole
+            self._ask(re.sub(r"^\s*/(?=/[^/\s])", "", line))  # A pasted `// comment` stays whole.
         elif line.lstrip().startswith("/"):
             self._obey(*line.strip().split(maxsplit=1))
         elif line.strip():
@@ -135,7 +135,8 @@ class Session:
         self._show(Text.assemble((model.name, "bold"), (f" · {model.description}\n", "dim")))
 
     def _swarm(self, _: str) -> None:
-        if (joined := self._current.model.swarm) is None:
+        joined = self._current.model.swarm
+        if joined is None:
             self._display.note("No peer computes for this chat: it all runs on this machine.")
         elif self._is_live and sys.stdin.isatty():
             swarm.watch(self._console, joined.view)
@@ -166,11 +167,12 @@ class Session:
     def _retry(self, _: str) -> None:
         before = copy.deepcopy(self._transcript)
         try:
-            if (question := self._transcript.take_back()) is None:
+            question = self._transcript.take_back()
+            if question is None:
                 raise BadInput("there is nothing to retry; send a message first")
             self._ask(question)
         finally:
-            if self._transcript.unanswered is not None:  # the old answer is better than none
+            if self._transcript.unanswered is not None:  # The old answer is better than none.
                 self._transcript = before
 
     def _reset(self, _: str) -> None:

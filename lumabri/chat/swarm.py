@@ -60,7 +60,7 @@ def _table(peers: Sequence[PeerView], width: int) -> Table:
         "Experts": lambda peer: f"{peer.experts:,}",
         "Calls": lambda peer: f"{peer.calls:,}",
     }
-    headers = list(columns)[: max(2, width // 9)]  # a narrow screen loses the last ones
+    headers = list(columns)[: max(2, width // 9)]  # A narrow screen loses the last ones.
     words = ("Roles", "Path", "Status")
     table = Table(
         *(Column(name, justify="left" if name in words else "right") for name in headers),

@@ -13,7 +13,7 @@ class Transcript:
     system: str | None = None
     turns: list[Message] = field(default_factory=list)
     unanswered: str | None = None
-    dropped: int = 0  # how many of `turns` the model no longer sees; `/save` still writes them
+    dropped: int = 0  # The model no longer sees this many `turns`, but `/save` writes them.
     saved: list[Message] | None = None  # The messages as they were last saved or loaded.
 
     @classmethod
@@ -42,6 +42,7 @@ class Transcript:
     def take_back(self) -> str | None:
         """The last question, with its answer forgotten."""
         while self.unanswered is None and any(turn["role"] == "user" for turn in self.turns):
-            if (message := self.turns.pop())["role"] == "user":
+            message = self.turns.pop()
+            if message["role"] == "user":
                 self.unanswered = message["content"]
         return self.unanswered

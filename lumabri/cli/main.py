@@ -39,7 +39,8 @@ class _Verbs(click.Group):
 
 def _keep_two_heaps() -> None:
     """glibc gives threads up to eight heaps a core, each of which stays as large as it has been."""
-    if "MALLOC_ARENA_MAX" not in os.environ and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+    libc = ctypes.CDLL(None)
+    if "MALLOC_ARENA_MAX" not in os.environ and hasattr(libc, "mallopt"):
         libc.mallopt(_M_ARENA_MAX, 2)
 
 
@@ -49,11 +50,11 @@ def _run(verb: str | None) -> None:
     _keep_two_heaps()
     try:
         (_verb(verb) if verb else _lumabri)(help_option_names=["-h", "--help"])
-    except KeyboardInterrupt:  # during the imports; after them, click says the same
+    except KeyboardInterrupt:  # This is for the imports. After them, click says the same.
         sys.exit("\nAborted!")
     except LumabriError as error:
-        sys.exit(inert(f"error: {error}"))  # it may quote a peer
-    except OSError as error:  # even asking whether a path exists can fail
+        sys.exit(inert(f"error: {error}"))  # It may quote a peer.
+    except OSError as error:  # Even asking whether a path exists can fail.
         if error.filename is None:
             raise
         sys.exit(inert(f"error: {with_remedy(error, Path(error.filename))}"))

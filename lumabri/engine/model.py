@@ -37,7 +37,8 @@ if TYPE_CHECKING:
 
 __all__ = ["ContextFull", "Model", "Options", "Reply"]
 
-MAX_CHARS_PER_TOKEN = 32  # on average; a longer prompt is refused before it is tokenized
+# A prompt with more characters for each token of the context is refused before it is tokenized.
+MAX_CHARS_PER_TOKEN = 32
 
 Objects = Sequence[Mapping[str, Any]]
 
@@ -232,6 +233,7 @@ class Model:
             seed=sampling.seed,
             options=record_options(sampling, check_stop(options.get("stop")), longest),
             logprobs=logprobs,
-            counts_before=self.tally.read() if replied else Counts(),  # the first pays for opening
+            # The first reply also counts what opening the model cost.
+            counts_before=self.tally.read() if replied else Counts(),
             model=self,
         )

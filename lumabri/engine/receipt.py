@@ -205,7 +205,8 @@ def _check_complete(record: Json) -> None:
         )
     if is_saved and record.get("version") != _VERSION:
         raise BadInput(
-            f"the receipt has version {record.get('version')!r:.40}; upgrade Lumabri to read it"
+            f"the receipt has version {record.get('version')!r:.40}, and not {_VERSION}; "
+            "upgrade Lumabri, or give the receipt as saved"
         )
     required = (*_ALWAYS, "text", "reasoning", "tool_calls") if is_saved else _ALWAYS
     missing = [name for name in required if name not in record]

@@ -168,7 +168,8 @@ class Reply:
             prefill_s=generation.prefill_s,
             decode_s=generation.decode_s,
             prefill_tok_s=_rate(len(self.prompt_ids) - self.reused, generation.prefill_s),
-            decode_tok_s=_rate(len(token_ids) - 1, generation.decode_s),  # prefill gave the first
+            # The first token belongs to the prefill.
+            decode_tok_s=_rate(len(token_ids) - 1, generation.decode_s),
         )
 
     def receipt(self) -> Receipt:
@@ -188,7 +189,7 @@ class Reply:
                     yield self._score(token, self._logprobs)
                 yield from map(self._note, self._reader.step(token.id))
                 if self._reader.stopped:
-                    self._generation.cancel()  # unlike `close`, it still waits for the audits
+                    self._generation.cancel()  # Unlike `close`, this waits for open checks.
             yield from map(self._note, self._reader.finish())
             reason = "stop" if self._reader.stopped else self._generation.finish_reason
             self.finish_reason = "tool_calls" if self.tool_calls and reason == "stop" else reason

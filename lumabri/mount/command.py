@@ -23,7 +23,8 @@ def run_command(arguments: Sequence[str], environment: Mapping[str, str]) -> int
     def pass_on(number: int, frame: object) -> None:
         if child is None:
             early.append(number)
-        elif not (number in _FROM_KEYBOARD and _is_in_foreground()):  # it has had its own
+        elif not (number in _FROM_KEYBOARD and _is_in_foreground()):
+            # A command in the foreground gets the keyboard's signals from the terminal itself.
             child.send_signal(number)
 
     # What `nohup` made us ignore, the command inherits as ignored.

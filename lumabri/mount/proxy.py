@@ -14,20 +14,21 @@ from lumabri.rpc.status import code_of
 from lumabri.store.blocks import by_block, check_extent
 from lumabri.store.mirror import Mirror
 from lumabri.store.source import Extent
+from lumabri.telemetry import Notice
 from lumabri.v1.maintainer_pb2 import Chunk, ReadRangeRequest
 from lumabri.v1.maintainer_pb2_grpc import MaintainerServicer, add_MaintainerServicer_to_server
 
 log = logging.getLogger(__name__)
 
-_HEARTBEAT_S = 1.0  # preload/proxy.c gives up after 15 s without one
-_THREADS = 1024  # a call that waited for a thread would have no heartbeat
+_HEARTBEAT_S = 1.0  # preload/proxy.c gives up after 15 s without one.
+_THREADS = 1024  # A call that waited for a thread would have no heartbeat.
 
 
 class _Proxy(MaintainerServicer):
     def __init__(self, mirror: Mirror, fetchers: ThreadPoolExecutor) -> None:
         self._mirror = mirror
         self._fetchers = fetchers
-        self._last_error = ""
+        self._failure = Notice(log)
 
     def ReadRange(
         self, request: ReadRangeRequest, context: grpc.ServicerContext
@@ -40,9 +41,8 @@ class _Proxy(MaintainerServicer):
             yield from self._fill(extent) if request.fill_only else self._read(extent)
         except LumabriError as error:
             # All that the program can tell its user is "Input/output error".
-            if context.is_active() and str(error) != self._last_error:
-                self._last_error = str(error)
-                log.warning("cannot read %s: %s", request.file, error)
+            if context.is_active():
+                self._failure.say(f"cannot read {request.file}: {error}")
             context.abort(code_of(error), str(error))
 
     def _fill(self, extent: Extent) -> Iterator[Chunk]:
@@ -64,7 +64,7 @@ def serving(mirror: Mirror, folder: Path) -> Iterator[None]:
         descriptor = os.open(folder, os.O_PATH)
         stack.callback(os.close, descriptor)
         fetchers = ThreadPoolExecutor(_THREADS, thread_name_prefix="fetch")
-        stack.callback(fetchers.shutdown, wait=False)  # closing the mirror ends them
+        stack.callback(fetchers.shutdown, wait=False)  # Closing the mirror ends them.
         server = grpc.server(
             ThreadPoolExecutor(_THREADS, thread_name_prefix="proxy"),
             options=[("grpc.http2.bdp_probe", 0)],

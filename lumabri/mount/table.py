@@ -29,7 +29,8 @@ def private_folder(mirror: Mirror) -> Iterator[Path]:
     that outlived its proxy has no path by which to read the new holes under the old marks.
     """
     with ExitStack() as stack:
-        with locked(parent := mirror.folder / "mounts"):
+        parent = mirror.folder / "mounts"
+        with locked(parent):
             for stale in parent.iterdir():
                 if not is_in_use(stale):
                     _remove(stale)

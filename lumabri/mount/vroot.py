@@ -11,7 +11,8 @@ from pathlib import Path
 from lumabri.errors import BadInput
 from lumabri.settings import Settings
 
-_ENTRY_MODE = stat.S_IFSOCK | 0o444  # nobody could connect to it, so it is nobody else's socket
+# Nobody could connect to a socket with this mode, so one that has it is ours.
+_ENTRY_MODE = stat.S_IFSOCK | 0o444
 
 
 @contextmanager
@@ -50,19 +51,19 @@ def entries(vroot: Path, targets: Mapping[str, Path | None]) -> Iterator[None]:
         for folder in new_folders:
             folder.mkdir()
         for file, target in targets.items():
-            (vroot / file).unlink(missing_ok=True)  # left by a run that was killed
+            (vroot / file).unlink(missing_ok=True)  # A run that was killed may have left it.
             if target:
                 (vroot / file).symlink_to(target)
             else:
                 os.mknod(vroot / file, _ENTRY_MODE)
-                (vroot / file).chmod(_ENTRY_MODE)  # whatever the umask
+                (vroot / file).chmod(_ENTRY_MODE)  # The umask may have changed it.
         yield
     finally:
         for file in targets:
             if _is_entry(vroot / file):
                 (vroot / file).unlink()
         for folder in reversed(new_folders):
-            with suppress(OSError):  # it holds side files
+            with suppress(OSError):  # A folder that holds side files stays.
                 folder.rmdir()
 
 

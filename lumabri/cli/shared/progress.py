@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from lumabri.terminal import Bars, inert
 
 
-class _Notices(logging.Handler):
+class _WarningPrinter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time: whatever holds the screen swaps `sys.stderr` to print above itself.
         print(inert(record.getMessage()), file=sys.stderr)
@@ -17,11 +17,11 @@ class _Notices(logging.Handler):
 @contextmanager
 def show_progress(*, plain: bool = False) -> Iterator[Bars]:
     """Yield a `Progress`, and meanwhile print warnings, unless a log already does."""
-    logger, notices = logging.getLogger("lumabri"), _Notices(logging.WARNING)
+    logger, printer = logging.getLogger("lumabri"), _WarningPrinter(logging.WARNING)
     if not logger.hasHandlers():
-        logger.addHandler(notices)
+        logger.addHandler(printer)
     try:
         with Bars(plain=plain) as bars:
             yield bars
     finally:
-        logger.removeHandler(notices)
+        logger.removeHandler(printer)

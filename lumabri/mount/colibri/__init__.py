@@ -25,7 +25,7 @@ from lumabri.store.folder import Folder
 from lumabri.store.source import ByteSource
 from lumabri.telemetry import Progress, Tally, no_progress
 
-_CAP = 16  # experts that the engine keeps in RAM, per layer
+_CAP = 16  # The engine keeps this many experts of each layer in RAM.
 _CONTEXT = 4096
 _TEMPERATURE, _TOP_P = 0.7, 0.95
 
@@ -81,7 +81,8 @@ def open_engine(
     progress: Progress = no_progress,
 ) -> Iterator[Engine]:
     """Start the engine on the swarm's model, or on the folder `local`, and wait for READY."""
-    if not (place := binary or engines_dir or settings.engines):
+    place = binary or engines_dir or settings.engines
+    if not place:
         raise BadInput("no engine was named; give --engine BIN or --engines-dir DIR")
     tally, context = Tally(), context or _CONTEXT
     with ExitStack() as stack:
@@ -109,14 +110,15 @@ def open_engine(
             while process.receive().kind != "READY":
                 pass
         except BaseException:
-            process.close(grace_s=0)  # it is not reading its input yet
+            process.close(grace_s=0)  # It is not reading its input yet.
             raise
         with closing(process):
             yield Engine(name, config["model_type"], binary, context, tally, process, write_prompt)
 
 
 def _read_config(files: ByteSource) -> dict[str, Any]:
-    if isinstance((config := read_json(files, "config.json")).get("model_type"), str):
+    config = read_json(files, "config.json")
+    if isinstance(config.get("model_type"), str):
         return config
     raise BadInput(
         "the model has no config.json with a model_type; "

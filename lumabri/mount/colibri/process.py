@@ -95,7 +95,8 @@ class EngineProcess:
             return frame
         self._frames.put(frame)
         self.close()
-        if (status := self._process.returncode) < 0:
+        status = self._process.returncode
+        if status < 0:
             raise self.failure(f"was killed ({signal.strsignal(-status)})")
         raise self.failure(f"exited with status {status}" if status else "stopped answering")
 
