@@ -207,7 +207,8 @@ static void check_fused(exam *e) {
         e->x + 512, e->x + 1024, 1e-6f, 0.22f, &qkv, &output, &router, {2, 0.3f, 0, NULL, NULL, 0},
         HEAD / 2, 0, &routing, &shape, weights,
     };
-    lk_cache cache = {at, at + 4096, 1, HEAD, HEAD, 16, 1};
+    void *page = at;
+    lk_cache cache = {&page, 1, HEAD, HEAD, 16, 1};
     lk_segment segment = {&cache, 0, ROWS};
     uint8_t encoded[ROWS * 3 * sizeof(wire_block)];
     int32_t experts[ROWS * TOP_K];
