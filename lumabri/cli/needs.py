@@ -6,6 +6,7 @@ import json
 import click
 
 from lumabri.cli.shared.options import quant_option
+from lumabri.cli.shared.progress import show_progress
 from lumabri.engine.packing import open_shards
 from lumabri.engine.packing.needs import needs_of
 
@@ -20,7 +21,8 @@ def _size(size_bytes: int) -> str:
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, in bytes.")
 def command(model: str, quant: str | None, as_json: bool) -> None:
     """Show the disk and RAM that MODEL, a folder or a hub id, takes. No weights are downloaded."""
-    needs = needs_of(open_shards(model), quant or "q8")
+    with show_progress():
+        needs = needs_of(open_shards(model), quant or "q8")
     if as_json:
         click.echo(json.dumps(dataclasses.asdict(needs)))
         return

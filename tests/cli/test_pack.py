@@ -169,6 +169,35 @@ def test_an_unknown_model(lumabri, model, message):
     assert message in result.stderr
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "pack",
+        "needs",
+        "chat --prompt Hi --local",
+        "api --local",
+        "demo --model",
+        "serve --listen 127.0.0.1 --port 0 --model",
+    ],
+)
+def test_a_path_that_may_be_mistyped_is_not_downloaded(lumabri, hub, tmp_path, monkeypatch, words):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "maker").mkdir()
+    result = lumabri(*words.split(), "maker/tiny")
+    assert result.returncode == 1
+    assert "or write hf://maker/tiny" in result.stderr
+    assert hub.downloads == []
+
+
+def test_a_download_says_so_and_can_be_asked_for(lumabri, hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "taken for a Hugging Face model" in lumabri("needs", "maker/tiny").stderr
+    (tmp_path / "maker").mkdir()
+    result = lumabri("pack", "hf://maker/tiny")
+    assert result.stdout.strip().endswith("/maker--tiny-q8")
+    assert "taken for" not in result.stderr
+
+
 def test_a_fixture_follows_its_seed_and_overwrites_nothing(lumabri, checkpoint, tmp_path):
     lumabri("fixture", tmp_path / "same")
     lumabri("fixture", tmp_path / "other", "--seed", 1)

@@ -1,6 +1,8 @@
 """From a Hugging Face checkpoint to a pack. Packing is deterministic, streams, and resumes."""
 
 import json
+import logging
+import os
 import re
 from pathlib import Path
 
@@ -11,6 +13,9 @@ from lumabri.settings import typed_path
 from lumabri.telemetry import Progress, no_progress
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_HUB_SCHEME = "hf://"
+
+log = logging.getLogger(__name__)
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -62,10 +67,12 @@ def ensure_pack(
 
 
 def open_shards(source: str, progress: Progress = no_progress, discard: bool = False) -> Shards:
-    if _is_hub_id(source):
+    if repo := _hub_id(source):
         from lumabri.engine.packing.hub import HubShards
 
-        return HubShards(source, progress, discard)
+        if repo == source:
+            log.warning("%s is no folder here, so it is taken for a Hugging Face model", source)
+        return HubShards(repo, progress, discard)
     return _open_folder(source)
 
 
@@ -79,14 +86,26 @@ def _open_folder(source: str) -> FolderShards:
 
 def _label(source: str) -> str:
     """What the stored pack of a checkpoint is called, less its quant."""
-    if _is_hub_id(source):
-        return source.replace("/", "--")
+    if repo := _hub_id(source):
+        return repo.replace("/", "--")
     shards, name = _open_folder(source), typed_path(source).resolve().name[:80]
     return f"{name}-{shards.version[:12]}"
 
 
-def _is_hub_id(source: str) -> bool:
-    return bool(_HUB_ID.fullmatch(source)) and not Path(source).exists()
+def _hub_id(source: str) -> str | None:
+    """The hub's model that `source` names, or `None` for a path. If it may be either, refuse."""
+    if source.lower().startswith(_HUB_SCHEME):
+        if not _HUB_ID.fullmatch(repo := source[len(_HUB_SCHEME) :]):
+            raise BadInput(f"{source} is not a model on the hub; write {_HUB_SCHEME}ORG/NAME")
+        return repo
+    if not _HUB_ID.fullmatch(source) or os.path.lexists(source):
+        return None
+    if os.path.lexists(parent := Path(source).parent):
+        raise BadInput(
+            f"there is no {source}, though there is a folder {parent}; correct the path, "
+            f"or write {_HUB_SCHEME}{source} to download the hub's model of that name"
+        )
+    return source
 
 
 def _check_quant(folder: Path, quant: str | None) -> None:
