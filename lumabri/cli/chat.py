@@ -56,6 +56,7 @@ def run(
         sys.stdout.reconfigure(errors="replace")  # a model does not keep to the locale's alphabet
     with ExitStack() as stack:
         display = _display(talk, stack.enter_context(show_progress(plain=talk.plain)))
+        choice = _with_consent(choice, extras)
         current = stack.enter_context(
             CurrentModel(functools.partial(_open, choice, talk, extras, display))
         )
@@ -106,6 +107,15 @@ def _check(choice: ModelChoice, talk: Talk, extras: Extras) -> None:
         from lumabri.engine.receipt import check_replaceable
 
         check_replaceable(talk.receipt)
+
+
+def _with_consent(choice: ModelChoice, extras: Extras) -> ModelChoice:
+    is_all_here = choice.local is not None or extras.engine or extras.engines_dir
+    if is_all_here or not peers_compute(choice.experts, choice.spans):
+        return choice
+    from lumabri.cli.shared.consent import ask_about_strangers
+
+    return replace(choice, settings=ask_about_strangers(choice.settings))
 
 
 def _question(prompt: str | None) -> str | None:
