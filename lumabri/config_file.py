@@ -1,5 +1,6 @@
 """The config file: `name=value` lines, which people edit and the guided start adds to."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,9 +8,13 @@ from pathlib import Path
 from lumabri.disk import disk_errors, read_file, write_whole
 from lumabri.errors import BadInput
 from lumabri.limits import MAX_SETTINGS_FILE_BYTES
+from lumabri.telemetry import Notice
 
 # A comment begins with a `#` that follows a space, outside quotes.
 _LINE = re.compile(r"""([^=#]*)=(?:\s*(["'])(.*?)\2|(.*?))(?:\s+#.*)?\s*""")
+# A stored file may still have a setting that is gone. Each is listed with what does its job now.
+_RETIRED = {"role_listen": "listen"}
+_retired_notice = Notice(logging.getLogger(__name__))
 
 
 def read_text(path: Path) -> str:
@@ -29,6 +34,9 @@ def read_config(path: Path, known: Sequence[str]) -> dict[str, str]:
         if not line.partition("#")[0].strip():
             continue
         name, value = _parse(line)
+        if name in _RETIRED:
+            _retired_notice.say(f"{path}, line {number}: {name} is ignored; use {_RETIRED[name]}")
+            continue
         if name not in known:
             raise BadInput(
                 f"{path}, line {number}: write name=value, with one of: {', '.join(known)}"

@@ -2,15 +2,21 @@
 
 import errno
 import fcntl
+import logging
 import os
 import secrets
+import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
 from lumabri.errors import BadInput, LumabriError
+from lumabri.telemetry import Notice
+
+_OTHERS = stat.S_IRWXG | stat.S_IRWXO
+_left_open = Notice(logging.getLogger(__name__))
 
 
 def disk_full(path: Path) -> LumabriError:
@@ -83,6 +89,24 @@ def write_whole(
         (os.replace if overwrite else os.link)(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def make_private(path: Path) -> None:
+    """Shut other users out of a file, or of a folder and so of all in it. A missing folder is made.
+
+    What belongs to someone else or to everyone, as /tmp does, is not ours to close.
+    """
+    with disk_errors(path):
+        if not path.exists():
+            path.mkdir(0o700, parents=True, exist_ok=True)
+        status = path.stat()
+    if not status.st_mode & _OTHERS:
+        return
+    if status.st_uid == os.geteuid() and not status.st_mode & stat.S_ISVTX:
+        with suppress(OSError):  # The disk may be read-only, or have no modes.
+            path.chmod(stat.S_IMODE(status.st_mode) & ~_OTHERS)
+    if path.stat().st_mode & _OTHERS:
+        _left_open.say(f"other users can read {path}; keep it in a place that is yours alone")
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lumabri.config_file import read_config, read_text
+from lumabri.disk import make_private
 from lumabri.errors import BadInput
 
 
@@ -68,7 +69,6 @@ class Settings:
     tracker: str | None = _setting(str, show=False)  # an invitation may hold a token
     model: str | None = _setting(str)
     role: str | None = _setting(str.lower)
-    role_listen: str | None = _setting(str)  # as `listen`, for a chat's donor alone
     engines: Path | None = _setting(_path)
     date: str | None = _setting(iso_date)
     api_key: str | None = _setting(str, show=False)
@@ -81,6 +81,7 @@ class Settings:
     known_hosts: Path | None = _setting(_path)
     require_pin: bool = _setting(_switch, False)
     trusted_peers: str | None = _setting(str)
+    publishers: str | None = _setting(str)
 
     verify: float = _setting(_number(float, 0, 100), 2.0)
     hedge_ms: float | None = _setting(_number(float, 0, 600_000))
@@ -109,6 +110,9 @@ class Settings:
         if unknown := flags.keys() - parsers.keys():
             raise BadInput(f"there is no setting {min(unknown)}; use one of: {', '.join(parsers)}")
         config = read_config(home / "config", list(parsers))
+        if config.keys() & {"token", "api_key"} or "://" in config.get("tracker", ""):
+            make_private(home)
+            make_private(home / "config")
         values: dict[str, Any] = {}
         for name, parse in parsers.items():
             variable = f"LUMABRI_{name.upper()}"
@@ -139,3 +143,13 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
     text = read_text(path)
     lines = (f" {line.expandtabs(1)}".partition(" #")[0].strip() for line in text.splitlines())
     return [(number, line) for number, line in enumerate(lines, start=1) if line]
+
+
+def read_versioned_lines(path: Path, version: int) -> list[tuple[int, str]]:
+    """The same for a list that Lumabri writes, whose first line says `format N`."""
+    lines = read_lines(path)
+    if lines and lines[0][1].lower().split() != ["format", str(version)]:
+        raise BadInput(
+            f"{path} does not begin with `format {version}`; upgrade lumabri, or delete the file"
+        )
+    return lines[1:]

@@ -85,3 +85,9 @@ def test_overrides_are_read_as_variables_are(tmp_path):
 def test_a_bad_override_is_named(tmp_path, overrides, message):
     with pytest.raises(BadInput, match=message):
         load(tmp_path, "", **overrides)
+
+
+def test_a_config_with_a_setting_that_is_gone_still_opens(tmp_path, caplog):
+    (tmp_path / "config").write_text("role_listen=127.0.0.1\nthreads=3\n")
+    assert Settings.load({}, home=tmp_path).threads == 3
+    assert "role_listen is ignored; use listen" in caplog.text

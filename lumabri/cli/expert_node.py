@@ -8,10 +8,10 @@ from lumabri.cli import serve
 from lumabri.cli.shared.holding import holding_options, upload_option
 from lumabri.cli.shared.options import (
     device_option,
-    lenient_quant_option,
     listen_option,
     metrics_option,
     pubkey_option,
+    quant_option,
 )
 from lumabri.errors import BadInput
 from lumabri.peer.compute.budget import HoldOptions
@@ -27,7 +27,7 @@ _PORT = click.IntRange(_LOWEST_PORT, 65535)
 @click.option("--tracker", metavar="TRACKERS", help="Addresses or invitations, or @FILE of them.")
 @click.option("--model-name", metavar="NAME", help="The model's name in the swarm.")
 @click.option("--model", metavar="DIR", help="A copy of the model, to read instead of fetching.")
-@lenient_quant_option
+@quant_option
 @pubkey_option
 @holding_options
 @upload_option

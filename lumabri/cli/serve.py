@@ -29,8 +29,8 @@ from lumabri.engine.run.device import check_device
 from lumabri.errors import BadInput
 from lumabri.machine import allow_many_connections
 from lumabri.peer.compute.budget import HoldOptions
-from lumabri.peer.duties import Donating, Publishing
 from lumabri.peer.node import Node
+from lumabri.peer.tasks import Donating, Publishing
 from lumabri.peer.vouching import RosterSigner
 from lumabri.rpc.address import DEFAULT_PORT, Address, Scope, own_host, resolve, scope
 from lumabri.rpc.credentials import accept_invitations
@@ -99,16 +99,16 @@ def command(
     settings = Settings.load(
         tracker=join or None, pubkey=pubkey, device=device, listen=listen, upload_mbit=upload_mbit
     )
-    duty = _duty(settings, joins=join is not None, **flags)
-    if duty and duty.holding is not None:
-        check_device(settings, duty.quant)
+    task = _task(settings, joins=join is not None, **flags)
+    if task and task.holding is not None:
+        check_device(settings, task.quant)
     elif device == "cuda":
         raise BadInput("this server runs no expert; leave out --device, or give a donor --hold")
-    if hosts_tracker := join is None and not isinstance(duty, Donating):
+    if hosts_tracker := join is None and not isinstance(task, Donating):
         settings = _as_host(settings, is_open)
     elif is_open:
         raise BadInput("a swarm is opened by the server that runs its tracker; leave out --open")
-    elif isinstance(duty, Donating):
+    elif isinstance(task, Donating):
         settings = accept_invitations(settings)
     else:  # a publisher signs with its own key, whoever's the invitation names
         settings = replace(accept_invitations(settings), pubkey=settings.pubkey)
@@ -122,7 +122,7 @@ def command(
         weights = stack.enter_context(ExitStack())  # closed last, once nothing reads them
         node = Node(
             settings,
-            duty.services if duty else (),
+            task.services if task else (),
             listen=listen,
             port=port,
             advertise=outside and _numeric(outside, port),
@@ -131,11 +131,11 @@ def command(
         stack.enter_context(node)
         facts = {"metrics": str(export_metrics(metrics))} if metrics else {}
         signer = None
-        if isinstance(duty, Publishing):
-            signer = RosterSigner(settings, duty.operator_keys(settings))
+        if isinstance(task, Publishing):
+            signer = RosterSigner(settings, task.operator_keys(settings))
             node.offer_roster(signer.current())
         with show_progress() as progress:
-            roles = duty.roles(settings, progress, weights) if duty else []
+            roles = task.roles(settings, progress, weights) if task else []
             node.serve(roles)
         announcer = Announcer(settings, node, roles, own_host(listen), outside)
         announcer.invite()
@@ -158,7 +158,7 @@ def _as_host(settings: Settings, is_open: bool) -> Settings:
     return replace(settings, tracker=None, token=None if is_open else keep_token(settings))
 
 
-def _duty(
+def _task(
     settings: Settings,
     *,
     joins: bool,

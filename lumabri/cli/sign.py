@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from lumabri.cli.shared.options import lenient_quant_option
+from lumabri.cli.shared.options import quant_option
 from lumabri.cli.shared.progress import show_progress
 from lumabri.errors import BadInput
 from lumabri.peer.files.model_flag import default_name, model_folder
@@ -18,7 +18,7 @@ from lumabri.trust.version import MAX_SERIAL, add_version, check_name, read_vers
 @click.command()
 @click.option("--key", type=Path, metavar="FILE", required=True, help="The operator's secret key.")
 @click.option("--model", metavar="DIR|HUB_ID", help="The model, as `serve` will be given it.")
-@lenient_quant_option
+@quant_option
 @click.option("--as-files", is_flag=True, help="As for `serve`.")
 @click.option("--root", metavar="HEX", help="The model's root, on a machine without the model.")
 @click.option("--model-name", metavar="NAME", help="The name to sign.  [default: the folder's]")

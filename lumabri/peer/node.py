@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 from typing import Self
 
 from lumabri import limits
+from lumabri.disk import make_private
 from lumabri.errors import BadInput, LumabriError
 from lumabri.peer.heartbeat import Heartbeat
 from lumabri.peer.relay import RelayListener
@@ -22,6 +23,7 @@ from lumabri.rpc.status import most_telling
 from lumabri.settings import Settings
 from lumabri.tracker.client import TrackerClient
 from lumabri.tracker.holdings import ExpertHolding, FileHolding, Offer, Service
+from lumabri.tracker.publishers import Publishers
 from lumabri.tracker.service import Tracker
 from lumabri.tracker.wire import set_from_wire
 from lumabri.trust.identity import load_identity, sole_use_of_identity
@@ -59,6 +61,8 @@ class Node:
     ) -> None:
         self._settings = settings = accept_invitations(settings) if settings.tracker else settings
         self._trackers = list(parse_trackers(settings.tracker)) if settings.tracker else []
+        if settings.token:
+            make_private(settings.home)
         self._identity = load_identity(settings)
         self.key = self._identity.public
         self._dialer = Dialer(settings)
@@ -77,7 +81,9 @@ class Node:
                 streams = limits.MAX_TRACKER_STREAMS, limits.MAX_TRACKER_STREAMS_PER_SOURCE
                 server = Server(settings, listen, port, Capacity(*streams), pacing)
                 stack.callback(server.stop)
-                Tracker(self._identity, audience(settings, self.key)).attach(server.grpc)
+                publishers = Publishers(settings, self.key, runs_alone=not services)
+                tracker = Tracker(self._identity, audience(settings, self.key), publishers)
+                tracker.attach(server.grpc)
                 server.start(TRACKER_SERVICE, "lumabri.v1.Relay")
                 self.tracker = Address(self._inside, server.port)
             for service in services:

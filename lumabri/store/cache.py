@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from lumabri.disk import disk_errors, locked, write_whole
+from lumabri.disk import disk_errors, locked, make_private, write_whole
 from lumabri.errors import LumabriError
 from lumabri.limits import MIB
 from lumabri.settings import Settings
@@ -71,6 +71,7 @@ class Cache:
 
     def open(self, version: Version, manifest: Manifest) -> SparseFiles:
         folder = self.folder / manifest.root.hex()
+        make_private(self.folder)  # The weights may be a private swarm's.
         with disk_errors(folder), locked(self.folder):
             users = _users(folder) | {self._user}
             _update(folder / _USERS_FILE, "".join(f"{user}\n" for user in sorted(users)).encode())

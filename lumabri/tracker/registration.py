@@ -21,7 +21,7 @@ def sign(identity: SecretKey, nonce: bytes, tracker_key: bytes, offer: bytes) ->
     return RegisterRequest(peer_key=identity.public, nonce=nonce, offer=offer, signature=signature)
 
 
-class Notary:
+class Registrar:
     """Issues and checks nonces and relay tickets, and stores nothing for a stranger.
 
     A nonce is the time of its issue, sealed to one peer. A lease records the stamp that it was

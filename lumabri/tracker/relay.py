@@ -20,7 +20,7 @@ from lumabri.errors import BadInput, Unavailable
 from lumabri.rpc.sources import Quota, RateLimit, caller, source_of
 from lumabri.rpc.status import Denied
 from lumabri.tracker.leases import Leases
-from lumabri.tracker.registration import Notary
+from lumabri.tracker.registration import Registrar
 from lumabri.trust.identity import short
 from lumabri.v1.relay_pb2 import Frame, Knock, ListenRequest
 from lumabri.v1.relay_pb2_grpc import RelayServicer
@@ -49,8 +49,8 @@ class _WaitingCaller:
 
 
 class Relay(RelayServicer):
-    def __init__(self, leases: Leases, notary: Notary) -> None:
-        self._leases, self._notary = leases, notary
+    def __init__(self, leases: Leases, registrar: Registrar) -> None:
+        self._leases, self._registrar = leases, registrar
         self._lock = threading.Lock()
         self._listeners: dict[bytes, queue.SimpleQueue[Knock | None]] = {}
         self._waiting: dict[bytes, _WaitingCaller] = {}  # by the secret in the knock
@@ -71,7 +71,7 @@ class Relay(RelayServicer):
 
     def Listen(self, request: ListenRequest, context: grpc.ServicerContext) -> Iterator[Knock]:
         key = request.peer_key
-        if not hmac.compare_digest(request.ticket, self._notary.ticket(key)):
+        if not hmac.compare_digest(request.ticket, self._registrar.ticket(key)):
             raise Denied("the relay ticket is not this peer's; register first")
         if self._leases.get(key) is None:
             raise Unavailable("this peer's lease has expired; register again")
@@ -102,7 +102,7 @@ class Relay(RelayServicer):
                 raise Unavailable(f"peer {short(key)} is not connected to this tracker")
             tunnel = secrets.token_bytes(16)
             waiting = self._waiting[tunnel] = _WaitingCaller(_TunnelEnd(frames, context), source)
-            alias = self._notary.alias(source)
+            alias = self._registrar.alias(source)
             knocks.put(Knock(tunnel=tunnel, service=first.target.service, caller=alias))
             try:
                 peer = waiting.answer.get(timeout=_ANSWER_TIMEOUT_S)

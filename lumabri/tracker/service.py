@@ -23,7 +23,8 @@ from lumabri.tracker.holdings import ExpertHolding, FileHolding, Offer
 from lumabri.tracker.leases import Lease, Leases
 from lumabri.tracker.pieces import assign_pieces
 from lumabri.tracker.placement import Placement
-from lumabri.tracker.registration import Notary
+from lumabri.tracker.publishers import Publishers
+from lumabri.tracker.registration import Registrar
 from lumabri.tracker.relay import Relay
 from lumabri.tracker.shares import Shares, afresh
 from lumabri.tracker.sites import Sites
@@ -42,12 +43,12 @@ _VERSIONS = Gauge("lumabri_tracker_versions", "Model versions that some peer hol
 
 
 class Tracker:
-    def __init__(self, identity: SecretKey, audience: bytes) -> None:
+    def __init__(self, identity: SecretKey, audience: bytes, publishers: Publishers) -> None:
         """Registrations must be signed for `audience`, which under TLS is the tracker's key."""
-        self._key, self._notary = identity.public, Notary(audience)
-        self._sites = Sites(identity)
+        self._key, self._registrar = identity.public, Registrar(audience)
+        self._sites, self._publishers = Sites(identity), publishers
         self._leases = leases = Leases()
-        self._relay = Relay(leases, self._notary)
+        self._relay = Relay(leases, self._registrar)
         self._pieces: Shares[FileHolding] = Shares(
             leases, lambda offer: offer.files, lambda _: afresh(assign_pieces)
         )
@@ -86,17 +87,17 @@ class Tracker:
         now_s, heartbeat_s = time.monotonic(), self._heartbeat_s()
         lease_s = BEATS_PER_LEASE * heartbeat_s
         reply = pb.RegisterReply(heartbeat_ms=int(heartbeat_s * 1e3), lease_ms=int(lease_s * 1e3))
-        stamp_s = self._notary.check(request)
+        stamp_s = self._registrar.check(request)
         if stamp_s is not None and now_s - stamp_s < lease_s / 2:
             origin, offer = caller(context), _parse(request.offer)
             host = listed_host(offer.host, origin.host, is_tracker=key == self._key)
-            offer = replace(offer, host=host)
+            offer = replace(self._publishers.admit(key, offer), host=host)
             site = self._sites.of(key, origin)
             lease = Lease(key, source_of(origin), offer, stamp_s, now_s + lease_s, size_bytes, site)
             if self._leases.take(lease):
-                reply.accepted, reply.relay_ticket = True, self._notary.ticket(key)
+                reply.accepted, reply.relay_ticket = True, self._registrar.ticket(key)
                 self._assign(key, offer, reply)
-        reply.nonce = self._notary.nonce(key)
+        reply.nonce = self._registrar.nonce(key)
         return reply
 
     def Locate(self, request: pb.LocateRequest, context: grpc.ServicerContext) -> bytes:
@@ -141,6 +142,7 @@ class Tracker:
             refresh_ms=self._refresh_ms(),
             versions=map(wire.version_to_wire, versions),
             refilling=refilling,
+            guest_models=self._publishers.guest_names(versions),
         )
 
     def _parts(self, head: pb.LocateReply, name: str, leases: Iterable[Lease]) -> list[bytes]:

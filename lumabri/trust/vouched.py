@@ -6,11 +6,11 @@ from pathlib import Path
 from lumabri.disk import disk_errors, write_whole
 from lumabri.errors import BadInput
 from lumabri.limits import MAX_VOUCHED_PEERS
-from lumabri.settings import read_lines
+from lumabri.settings import read_versioned_lines
 from lumabri.trust.keys import parse_public
 
 _HEADER = "# Written by `lumabri vouch`. Each line is a peer's key, or `all` for every member."
-_FORMAT_LINE = "format 1"
+_FORMAT = 1
 _ALL = "all"
 
 
@@ -30,18 +30,13 @@ class Vouched:
     def load(cls, home: Path) -> "Vouched":
         if not (path := _path(home)).exists():
             return cls()
-        lines = [(number, line.lower()) for number, line in read_lines(path)]
-        if lines and lines[0][1].split() != _FORMAT_LINE.split():
-            raise BadInput(
-                f"{path} does not begin with `{_FORMAT_LINE}`; upgrade lumabri, "
-                "or delete the file and run `lumabri vouch` again"
-            )
-        keys = [(number, line) for number, line in lines[1:] if line != _ALL]
+        lines = [(number, line.lower()) for number, line in read_versioned_lines(path, _FORMAT)]
+        keys = [(number, line) for number, line in lines if line != _ALL]
         peers = frozenset(parse_public(line, f"{path}, line {number}") for number, line in keys)
         return cls(peers, any(line == _ALL for _, line in lines))
 
     def save(self, home: Path) -> None:
-        lines = [_HEADER, _FORMAT_LINE, *self.lines()]
+        lines = [_HEADER, f"format {_FORMAT}", *self.lines()]
         with disk_errors(path := _path(home)):
             write_whole(path, "".join(f"{line}\n" for line in lines).encode(), mode=0o600)
 

@@ -1,6 +1,8 @@
 """An origin that is started with no flags, as its operator, a friend and a stranger meet it."""
 
+import importlib
 import re
+import stat
 from contextlib import closing
 
 import grpc
@@ -13,16 +15,20 @@ from lumabri.rpc import tls
 from lumabri.rpc.credentials import accept_invitations
 from lumabri.rpc.invitation import Invitation
 from lumabri.settings import Settings
-from lumabri.v1 import expert_pb2, maintainer_pb2, relay_pb2, span_pb2, tracker_pb2
-from tests.support.manual import run_commands
+from tests.support.manual import REPOSITORY, run_commands
 from tests.support.swarm import Swarm, free_port
 from tests.support.terminal import Terminal
 
-PROTOS = {
-    "tracker": (tracker_pb2, relay_pb2),
-    "maintainer": (maintainer_pb2,),
-    "executor": (expert_pb2, span_pb2),
-}
+PROTOS = [
+    importlib.import_module(f"lumabri.v1.{path.stem}_pb2")
+    for path in (REPOSITORY / "protos/lumabri/v1").glob("*.proto")
+]
+METHODS = [
+    f"/{service.full_name}/{method.name}"
+    for module in (*PROTOS, health_pb2, reflection_pb2)
+    for service in module.DESCRIPTOR.services_by_name.values()
+    for method in service.methods
+]
 
 
 @pytest.fixture
@@ -41,22 +47,58 @@ def token_of(server):
     return Invitation.parse(server.invitation).token
 
 
-@pytest.mark.parametrize("port", PROTOS)
-def test_a_stranger_gets_nothing_from_any_method(origin, port):
-    methods = [
-        f"/{service.full_name}/{method.name}"
-        for module in (*PROTOS[port], health_pb2, reflection_pb2)
-        for service in module.DESCRIPTOR.services_by_name.values()
-        for method in service.methods
-    ]
-    assert len(methods) > 5
-    credentials = grpc.ssl_channel_credentials(tls.authority_pem(origin.key))
+def refused_methods(server, port, metadata=()):
+    """Call every method of every service. Each must be refused, or not be served on this port."""
+    credentials = grpc.ssl_channel_credentials(tls.authority_pem(server.key))
     options = [("grpc.ssl_target_name_override", tls.SERVER_NAME), ("grpc.enable_http_proxy", 0)]
-    with closing(grpc.secure_channel(origin.facts[port], credentials, options)) as channel:
-        for method in methods:
-            with pytest.raises(grpc.RpcError) as refusal:
-                next(channel.stream_stream(method)(iter([b""]), timeout=60))
-            assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED, method
+    refused = set()
+    with closing(grpc.secure_channel(server.facts[port], credentials, options)) as channel:
+        for method in METHODS:
+            with pytest.raises(grpc.RpcError) as failure:
+                next(channel.stream_stream(method)(iter([b""]), timeout=60, metadata=metadata))
+            if failure.value.code() != grpc.StatusCode.UNIMPLEMENTED:
+                assert failure.value.code() == grpc.StatusCode.UNAUTHENTICATED, method
+                refused.add(method)
+    return refused
+
+
+def test_a_stranger_gets_nothing_from_any_method_of_origin_or_donor(swarm, origin):
+    donor = swarm.serve("--join", origin.invitation, "--hold", "auto", "--donate", 1)
+    for metadata in ((), [("lumabri-proof", "0" * 64)]):
+        on_tracker = refused_methods(origin, "tracker", metadata)
+        for server in (origin, donor):
+            on_peer = [refused_methods(server, p, metadata) for p in ("maintainer", "executor")]
+            assert on_tracker.union(*on_peer) == set(METHODS)
+
+
+def test_a_home_with_a_token_is_its_owners_alone(swarm, origin):
+    def mode(path):
+        return stat.S_IMODE(path.stat().st_mode)
+
+    assert mode(origin.home) == 0o700
+    assert {mode(origin.home / name) for name in ("token", "invitation", "peer.key")} == {0o600}
+
+    old, cache, lent = (swarm.folder / name for name in ("old", "cache", "lent"))
+    for folder in (old, cache / "v1"):
+        folder.mkdir(parents=True)
+        folder.chmod(0o755)
+    swarm.chat("--tracker", origin.invitation, home=old, env={"LUMABRI_CACHE": cache})
+    donor = swarm.serve("--join", origin.invitation, "--donate", 1, "--model", lent)
+    assert {mode(folder) for folder in (old, cache / "v1", donor.home, lent / "v1")} == {0o700}
+
+    old.chmod(0o755)
+    (old / "config").write_text(f"tracker={origin.invitation}\n")
+    (old / "config").chmod(0o644)
+    swarm.run("cache", home=old)
+    assert (mode(old), mode(old / "config")) == (0o700, 0o600)
+
+
+def test_a_folder_that_is_everyones_is_left_so_with_a_warning(swarm, origin):
+    (shared := swarm.folder / "shared").mkdir()
+    shared.chmod(0o1777)
+    result = swarm.run("status", "--tracker", origin.invitation, home=shared)
+    assert f"other users can read {shared}" in result.stderr
+    assert stat.S_IMODE(shared.stat().st_mode) == 0o1777
 
 
 @pytest.mark.parametrize("words", ["chat --prompt Hi --tracker", "serve --hold 2 --join"])

@@ -20,7 +20,7 @@ def origin(tmp_path_factory, pack_dir):
 
 @pytest.fixture(autouse=True)
 def _on_loopback(monkeypatch):
-    monkeypatch.setenv("LUMABRI_ROLE_LISTEN", "127.0.0.1")
+    monkeypatch.setenv("LUMABRI_LISTEN", "127.0.0.1")
 
 
 @pytest.fixture
@@ -104,7 +104,7 @@ def test_the_chat_outlasts_its_donor(origin):
 
 def test_a_donor_listens_where_any_server_would(origin, config):
     flags = ("--tracker", f"@{origin.home}/invitation", "--role", "compute")
-    with Terminal("chat", *flags, LUMABRI_ROLE_LISTEN="", LUMABRI_LISTEN="127.0.0.2") as chat:
+    with Terminal("chat", *flags, LUMABRI_LISTEN="127.0.0.2") as chat:
         chat.wait_for_prompt()
         wait_until(lambda: "ready " in (config.parent / "donor.log").read_text())
         assert "executor=127.0.0.2:" in (config.parent / "donor.log").read_text()

@@ -60,7 +60,12 @@ class Market(ExitStack):
         super().__init__()
         self._folder, self._numbers = folder, itertools.count()
         self.tracker = self.enter_context(
-            Node(Settings(folder / "tracker"), [], listen="127.0.0.1", host_tracker=True)
+            Node(
+                Settings(folder / "tracker", publishers="anyone"),
+                [],
+                listen="127.0.0.1",
+                host_tracker=True,
+            )
         )
 
     def settings(self, home=None, **settings):

@@ -31,7 +31,7 @@ def holding(name="tiny", held=range(4), **fields):
     )
 
 
-class Shelf(maintainer_pb2_grpc.MaintainerServicer):
+class FakeMaintainer(maintainer_pb2_grpc.MaintainerServicer):
     """A maintainer whose every range is the letter x. Reading the file "wait" never ends."""
 
     service = Service.MAINTAINER
@@ -97,11 +97,12 @@ class Nodes(ExitStack):
         return Settings(home or next(self._homes), tracker=",".join(named) or None, **fields)
 
     def tracker(self, port=0, listen="127.0.0.1", **fields):
+        fields = {"publishers": "anyone"} | fields
         node = Node(self.settings(**fields), (), listen=listen, port=port, host_tracker=True)
         return self.enter_context(node)
 
     def peer(self, *trackers, role=None, port=0, advertise=None, listen="127.0.0.1", **fields):
-        settings, role = self.settings(*trackers, **fields), role or Shelf()
+        settings, role = self.settings(*trackers, **fields), role or FakeMaintainer()
         node = Node(settings, [role.service], listen=listen, port=port, advertise=advertise)
         self.enter_context(node).serve([role])
         return node

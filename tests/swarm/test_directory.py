@@ -15,7 +15,7 @@ from lumabri.tracker import wire
 from lumabri.tracker.holdings import Offer, Service
 from lumabri.tracker.leases import Leases
 from lumabri.v1 import tracker_pb2 as pb
-from tests.support.nodes import Nodes, Shelf, holding, read, version
+from tests.support.nodes import FakeMaintainer, Nodes, holding, read, version
 from tests.support.swarm import free_port, wait_until
 
 
@@ -35,7 +35,7 @@ def test_it_follows_peers_as_they_join_change_and_leave(nodes):
     tracker = nodes.tracker()
     directory = nodes.directory(tracker)
     assert directory.peers("tiny") == ()
-    peer = nodes.peer(tracker, role=(shelf := Shelf()))
+    peer = nodes.peer(tracker, role=(maintainer := FakeMaintainer()))
     listed = wait_until(
         lambda: (peers := directory.peers("tiny")) and peers[0].routes[1:] and peers
     )
@@ -43,8 +43,8 @@ def test_it_follows_peers_as_they_join_change_and_leave(nodes):
     directory.refresh("tiny")
     assert directory.peers("tiny") is listed
 
-    shelf.held = [holding(held=[0])]
-    shelf.changed()
+    maintainer.held = [holding(held=[0])]
+    maintainer.changed()
     wait_until(lambda: directory.peers("tiny")[0].files[0].held == Bitset([0]))
     peer.close()
     wait_until(lambda: not keys(directory))
@@ -58,7 +58,7 @@ def test_losing_one_of_two_trackers_is_harmless(nodes):
     assert keys(directory) == {early.key}
 
     first.close()
-    donor = Shelf(holding(held=(), quota_bytes=4 << 20))
+    donor = FakeMaintainer(holding(held=(), quota_bytes=4 << 20))
     late = nodes.peer(first, second, role=donor)
     wait_until(lambda: keys(directory) == {early.key, late.key})
     wait_until(lambda: any(donor.shares))
@@ -123,7 +123,7 @@ def test_a_donor_that_is_loading_waits_out_a_restart_of_its_tracker(nodes, tmp_p
     same = {"port": free_port(), "home": tmp_path / "tracker"}
     tracker, polls = nodes.tracker(**same), itertools.count()
 
-    class Slow(Shelf):
+    class Slow(FakeMaintainer):
         def ready(self):
             if (poll := next(polls)) == 0:
                 tracker.close()
@@ -148,7 +148,7 @@ def test_the_list_of_all_models_is_asked_for_only_on_demand(nodes, monkeypatch):
 
 def test_a_tracker_that_claims_to_restart_at_every_reply_cannot_pile_up_peers(nodes, monkeypatch):
     monkeypatch.setattr("lumabri.swarm.peers.listing.MAX_PEERS", 2)
-    monkeypatch.setattr(Listing, "_follow", lambda self: None)
+    monkeypatch.setattr("lumabri.routine.Routine.start", lambda *_: None)
     listing = Listing(SimpleNamespace(address=Address("origin", 1)), "tiny", threading.Condition())
     for n in range(1, 10):
         listing._read(pb.LocateReply(refilling=n, peers=[pb.Peer(key=n.to_bytes(32))]), "127.0.0.1")

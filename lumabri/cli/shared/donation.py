@@ -24,7 +24,6 @@ def donating(
     variables = {"LUMABRI_TRACKER": settings.tracker, "LUMABRI_PUBKEY": settings.pubkey}
     environment = os.environ | {name: value for name, value in variables.items() if value}
     flags, gifts = [f"--model-name={model}"], []
-    flags += [f"--listen={settings.role_listen}"] if settings.role_listen else []
     if extras.role in ("disk", "all"):
         size_gb = extras.donate or settings.donate_gb or DEFAULT_DONATE_GB
         flags += ["--donate", str(size_gb)]

@@ -30,12 +30,11 @@ listen_option = click.option(
     "--listen", metavar="ADDR", help="Accept connections here only.  [default: all]"
 )
 metrics_option = click.option("--metrics", metavar="[HOST:]PORT", help="Serve Prometheus metrics.")
-_quant = functools.partial(
-    click.option, "--quant", help="The format to pack weights in.  [default: q8]"
+quant_option = click.option(
+    "--quant",
+    type=click.Choice(list(QUANTS), case_sensitive=False),
+    help="The format to pack weights in.  [default: q8]",
 )
-quant_option = _quant(type=click.Choice(list(QUANTS), case_sensitive=False))
-# `sign` and `expert_node` take any word, which matters only if they come to pack.
-lenient_quant_option = _quant(metavar="Q")
 
 _FLAGS = (
     click.option("--local", metavar="DIR|HUB_ID", help="Run this model on this machine alone."),

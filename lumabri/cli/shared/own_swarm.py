@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import quote, unquote
 
-from lumabri.disk import disk_errors, locked, write_whole
+from lumabri.disk import disk_errors, locked, make_private, write_whole
 from lumabri.errors import BadInput
 from lumabri.rpc.credentials import invitation_path
 from lumabri.settings import Settings, read_lines
@@ -21,6 +21,7 @@ def keep_token(settings: Settings) -> str:
     does not let in those whom the change had shut out.
     """
     path = settings.home / "token"
+    make_private(settings.home)
     with disk_errors(path), locked(settings.home):
         if path.exists() and not settings.token:
             lines = read_lines(path)

@@ -4,6 +4,7 @@ import threading
 from dataclasses import replace
 from typing import Self
 
+from lumabri.disk import make_private
 from lumabri.errors import LumabriError, Unavailable
 from lumabri.rpc.address import Address
 from lumabri.rpc.credentials import accept_invitations
@@ -29,6 +30,8 @@ class Directory:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings = accept_invitations(settings)
+        if settings.token:
+            make_private(settings.home)
         self._dialer = Dialer(self.settings)
         clients = (TrackerClient(self._dialer, each) for each in parse_trackers(settings.tracker))
         self._trackers = {client.address: client for client in clients}
@@ -42,6 +45,10 @@ class Directory:
         self.refresh(name)
         answered = (listing for listing in self._listings[name] if not listing.error)
         return tuple(dict.fromkeys(v for listing in answered for v in listing.versions))
+
+    def guest_names(self) -> set[str]:
+        """Of the models that `versions` last listed, those that the operator's guests publish."""
+        return {name for listing in self._listings.get("", ()) for name in listing.guest_names}
 
     def peers(self, name: str) -> tuple[Peer, ...]:
         """The peers last heard of. Only the first call waits, and none fails for want of a tracker.

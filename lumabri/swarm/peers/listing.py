@@ -2,12 +2,15 @@
 
 import itertools
 import logging
+import math
 import threading
 from dataclasses import dataclass
 
 from lumabri.errors import BadInput, LumabriError
 from lumabri.limits import MAX_MODELS, MAX_PEERS
+from lumabri.routine import Routine
 from lumabri.rpc.address import Address, may_steer
+from lumabri.telemetry import Notice
 from lumabri.tracker import wire
 from lumabri.tracker.client import CALL_TIMEOUT_S, TrackerClient
 from lumabri.tracker.holdings import ExpertHolding, FileHolding, Holding, Service
@@ -85,43 +88,40 @@ class Listing:
     def __init__(self, tracker: TrackerClient, name: str, news: threading.Condition) -> None:
         self.versions: tuple[Version, ...] = ()
         self.peers: tuple[Peer, ...] = ()
+        self.guest_names: tuple[str, ...] = ()
         self.error: LumabriError | None = None
         self._rounds_begun = self._rounds_ended = 0
         self._tracker, self._name, self._news = tracker, name, news
         self._revision = self._refilling = 0
         self._awaited: tuple[Peer, ...] = ()  # not yet back at a tracker that restarted
         self._listed: dict[bytes, tuple[bytes, Peer]] = {}  # by key: as it was sent, and as read
-        self._wake = threading.Event()
-        self._closed = self._warned = False
-        threading.Thread(target=self._follow, name="listing", daemon=True).start()
+        self._pause_s = _RETRY_S
+        self._forgery = Notice(log)
+        self._routine = Routine("listing")
+        self._routine.start(self._take_round)
 
     def hurry(self) -> int:
         """Ask again now, and return the number of the round that will bring the answer."""
         wanted = self._rounds_begun + 1
-        self._wake.set()
+        self._routine.wake()
         return wanted
 
     def has_ended(self, round_number: int) -> bool:
-        return self._rounds_ended >= round_number or self._closed
+        return self._rounds_ended >= round_number or self._routine.stopped
 
     def close(self) -> None:
-        self._closed = True
-        self._wake.set()
+        self._routine.stop()
 
-    def _follow(self) -> None:
-        pause_s = _RETRY_S
-        while not self._closed:
-            self._wake.clear()
-            self._rounds_begun += 1
-            try:
-                pause_s, self.error = self._locate(), None
-            except LumabriError as error:
-                pause_s, self.error = max(pause_s, _RETRY_S), error
-            with self._news:
-                self._rounds_ended += 1
-                self._news.notify_all()
-            if not self._closed:
-                self._wake.wait(pause_s if self._name else None)
+    def _take_round(self) -> float:
+        self._rounds_begun += 1
+        try:
+            self._pause_s, self.error = self._locate(), None
+        except LumabriError as error:
+            self._pause_s, self.error = max(self._pause_s, _RETRY_S), error
+        with self._news:
+            self._rounds_ended += 1
+            self._news.notify_all()
+        return self._pause_s if self._name else math.inf
 
     def _locate(self) -> float:
         request = pb.LocateRequest(
@@ -141,9 +141,8 @@ class Listing:
             try:
                 versions.append(wire.version_from_wire(message))
             except BadInput:
-                if not self._warned:
-                    log.warning("ignoring a model with a wrong signature, listed by %s", tracker)
-                self._warned = True
+                self._forgery.say(f"ignoring a model with a wrong signature, listed by {tracker}")
+        self.guest_names = tuple(reply.guest_models[:MAX_MODELS])
         peers = self._read_peers(reply, tracker_ip)
         if reply.refilling != self._refilling:
             self._refilling = reply.refilling

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from lumabri.errors import BadInput, Misnamed, Unavailable
 from lumabri.settings import Settings
 from lumabri.swarm.peers.directory import Directory
+from lumabri.telemetry import Notice
 from lumabri.trust.ledger import Ledger
 from lumabri.trust.operators import KnownOperators
 from lumabri.trust.ring import Ring, read_ring
@@ -25,7 +26,7 @@ class Trust:
         self._ring = read_ring(directory.settings.pubkey)
         self._operators = KnownOperators(settings.home / "known_operators")
         self._accepted = Ledger(settings.home / "accepted_versions")
-        self._complaint = ""
+        self._cannot_follow = Notice(log)
 
     def choose(self, name: str | None) -> Version:
         """The newest trusted version, on offer or accepted before. No name means the only model."""
@@ -41,6 +42,11 @@ class Trust:
             return version
 
         if not (name := name or self._only_name(offered)):
+            if guests := sorted({v.name for v in offered} & self._directory.guest_names()):
+                raise Unavailable(
+                    "the operator's own model is not on offer; wait for its origin, "
+                    f"or name one of its guests' models: {_listed(guests)}"
+                )
             if offered:
                 raise self._refusal("any model here", offered)
             raise Unavailable("the swarm offers no model yet; start a lumabri-server with --model")
@@ -73,11 +79,9 @@ class Trust:
             if not (best := self._best(version.name, [version, *offered])):
                 raise self._refusal(version.name, [version])
         except BadInput as error:
-            if self._complaint != str(error):
-                log.warning("keeping to the version in use: %s", error)
-            self._complaint = str(error)
+            self._cannot_follow.say(f"keeping to the version in use: {error}")
             return version
-        self._complaint = ""
+        self._cannot_follow.clear()
         if best != version and best.root == version.root:
             self.accept(best)
             log.info("%s is now signed by operator key %s", best.name, best.operator_key.hex())
@@ -119,10 +123,13 @@ class Trust:
         return newest([*accepted, *offered], ring)
 
     def _only_name(self, offered: Sequence[Version]) -> str | None:
-        """A stranger's model is the default only for a client that knows nobody here."""
+        """The default model. A guest's is that only for a client that knows no other here."""
         known = self._operators.rings(self._trackers)
         familiar = set(self._ring or (key for ring in known.values() for key in ring))
         names = {v.name for v in offered if not familiar or v.operator_key in familiar}
+        guests = self._directory.guest_names()
+        if names - guests or not familiar:
+            names -= guests
         names = names or {name for name, ring in known.items() if familiar.intersection(ring)}
         if len(names) > 1:
             raise BadInput(f"the swarm has several models: {_listed(sorted(names))}; name one")

@@ -19,7 +19,7 @@ from lumabri.routine import LOOK_S
 from lumabri.settings import Settings
 from lumabri.swarm.peers.directory import Directory
 from lumabri.swarm.weights.versions import Trust
-from lumabri.telemetry import Progress
+from lumabri.telemetry import Notice, Progress
 from lumabri.tracker.holdings import Service
 from lumabri.trust.keys import SecretKey
 from lumabri.trust.version import Version, check_name
@@ -109,7 +109,7 @@ class Donating:
 
     def _await_version(self, directory: Directory, trust: Trust) -> Version:
         """A donor may start before its tracker, and an origin's tracker before its model."""
-        complaint = ""
+        waiting = Notice(log)
         while True:
             try:
                 directory.refresh(self.name or "")  # a donor has no use for working offline
@@ -117,6 +117,5 @@ class Donating:
             except Misnamed:
                 raise
             except Unavailable as outage:
-                if complaint != (complaint := str(outage)):
-                    log.warning("%s (still trying)", outage)
+                waiting.say(f"{outage} (still trying)")
             time.sleep(LOOK_S)

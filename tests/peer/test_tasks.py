@@ -10,8 +10,8 @@ from lumabri.engine.fixture import write_fixture
 from lumabri.engine.packing import ensure_pack
 from lumabri.errors import LumabriError, Unavailable
 from lumabri.peer.compute.budget import HoldOptions
-from lumabri.peer.duties import Donating
 from lumabri.peer.files.publisher import Publisher
+from lumabri.peer.tasks import Donating
 from lumabri.swarm.peers.directory import Directory
 from lumabri.telemetry import no_progress
 from lumabri.tracker.holdings import Service
@@ -29,21 +29,21 @@ def market(tmp_path):
         yield market
 
 
-def started(market, duty, **settings):
-    [role] = duty.roles(market.settings(threads=1, **settings), no_progress, market)
+def started(market, task, **settings):
+    [role] = task.roles(market.settings(threads=1, **settings), no_progress, market)
     market.enter_context(closing(role)).start(lambda: None)
     return role
 
 
-@pytest.mark.parametrize("duty", [DISK, COMPUTE], ids=["disk", "compute"])
+@pytest.mark.parametrize("task", [DISK, COMPUTE], ids=["disk", "compute"])
 def test_a_donor_moves_to_the_version_last_listed_while_its_tracker_is_down(
-    market, pack_dir, tmp_path, monkeypatch, duty
+    market, pack_dir, tmp_path, monkeypatch, task
 ):
     def down(*_):
         raise Unavailable("lost the tracker")
 
     first = market.publish(pack_dir, home="origin")
-    donor = started(market, duty)
+    donor = started(market, task)
     first.close()
     monkeypatch.setattr(Directory, "versions", down)
     checkpoint = write_fixture(tmp_path / "next", seed=1)
