@@ -35,6 +35,7 @@ lint: build
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(PY) -c '$(patsubst benchmarks/%.py,import benchmarks.%;,$(wildcard benchmarks/[a-z]*.py))'
 
 bench: build
 	$(PY) -m benchmarks.engine

@@ -50,7 +50,7 @@ def device_s(card, pack, calls, rounds):
             weights = pack.store.map(layout.extent(calls[0].layer, expert))
             card.upload(np.frombuffer(weights, np.uint8), address)
         runners = [stack.enter_context(closing(Runner(card, layout.shape))) for _ in calls]
-        jobs = [
+        staged = [
             runner.stage(call.rows, addresses[call.experts], call.gates)
             for runner, call in zip(runners, calls, strict=True)
         ]
@@ -59,8 +59,8 @@ def device_s(card, pack, calls, rounds):
         for _ in range(1 + rounds):
             card.download(base, ballast)  # keeps the card busy until Python has queued the rest
             first.record(card.stream)
-            for runner, job in zip(runners, jobs, strict=True):
-                runner.launch(job)
+            for runner, call in zip(runners, staged, strict=True):
+                runner.launch(call)
             last.record(card.stream)
             card.wait()
             times.append(cuda.get_elapsed_time(first, last) / 1e3 / len(calls))

@@ -121,7 +121,7 @@ def _of(bits: int) -> Bitset:
     return made
 
 
-class Counts:
+class MemberCounts:
     """How many of a collection of sets have each member.
 
     Digit `d` holds the members whose count has bit `d`. So a whole set is counted by one binary

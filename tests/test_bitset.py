@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lumabri.bitset import Bitset, Counts
+from lumabri.bitset import Bitset, MemberCounts
 
 plain_sets = st.sets(st.integers(0, 40)) | st.sets(st.integers(0, 3000))
 sets = st.integers(0, 2**40).map(Bitset.from_bits)
@@ -32,7 +32,7 @@ def test_it_agrees_with_pythons_own_sets(one, other, number):
 
 @given(st.lists(sets), st.lists(sets), sets.filter(bool), st.data())
 def test_counts_agree_with_counting_one_by_one(kept, removed, among, data):
-    counts, plain = Counts(), Counter(member for members in kept for member in members)
+    counts, plain = MemberCounts(), Counter(member for members in kept for member in members)
     for members in removed + kept:
         counts.add(members)
     for members in removed:

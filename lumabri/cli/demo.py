@@ -12,7 +12,7 @@ from rich.console import Console
 from lumabri import kernels
 from lumabri.cli import chat
 from lumabri.cli.shared.chat_options import Extras, Talk, talk_options
-from lumabri.cli.shared.children import Server
+from lumabri.cli.shared.children import ServerProcess
 from lumabri.cli.shared.options import ModelChoice
 from lumabri.cli.shared.progress import show_progress
 from lumabri.engine.pack import Pack
@@ -57,7 +57,7 @@ def command(model: str, talk: Talk) -> None:
         def start(peer: str, share: list[str], *flags: str, **variables: str) -> None:
             flags += ("--layers", ",".join(share), "--listen", "127.0.0.1", "--port", "0")
             environment = _environment(homes / peer) | variables
-            server = Server(f"the {peer}", flags, environment, homes / peer / "log")
+            server = ServerProcess(f"the {peer}", flags, environment, homes / peer / "log")
             with console.status(f"Starting the {peer}", spinner_style="cyan"):
                 stack.enter_context(server).wait_until_ready()
             console.print(f"The {peer} runs the experts of layers {share[0]} to {share[-1]}.")

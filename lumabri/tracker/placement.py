@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from lumabri.bitset import Bitset, Counts
+from lumabri.bitset import Bitset, MemberCounts
 from lumabri.tracker.holdings import ExpertHolding
 
 _Shape = tuple[int, int]
@@ -29,7 +29,7 @@ class Placement:
     def __init__(self, model: ExpertHolding) -> None:
         self._every = model.every_expert
         self._shape = (model.layers.end, model.per_layer)
-        self._replicas = Counts()
+        self._replicas = MemberCounts()
         self._donors: dict[bytes, ExpertHolding] = {}
         self._shares: dict[bytes, Bitset] = {}
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from lumabri import limits
-from lumabri.bitset import Bitset, Counts
+from lumabri.bitset import Bitset, MemberCounts
 from lumabri.tracker import shares
 from lumabri.tracker.holdings import ExpertHolding, Offer
 from lumabri.tracker.leases import Lease, Leases
@@ -93,8 +93,8 @@ def test_a_slow_policy_holds_up_only_the_donor_that_runs_it():
 def test_a_donor_that_joins_a_large_swarm_costs_no_more_than_in_a_small_one(monkeypatch):
     monkeypatch.setattr(shares, "_CORE_SHARE", 1e9)
     leases, donor, looked_at, counted = Leases(), replace(MODEL, capacity=3), [], []
-    add = Counts.add
-    monkeypatch.setattr(Counts, "add", lambda *arguments: counted.append(add(*arguments)))
+    add = MemberCounts.add
+    monkeypatch.setattr(MemberCounts, "add", lambda *arguments: counted.append(add(*arguments)))
 
     def experts_of(offer):
         looked_at.append(offer)

@@ -22,7 +22,7 @@ _POLL_S = 0.05
 _LOWEST_PRIORITY = 19
 
 
-class Server:
+class ServerProcess:
     """`lumabri serve` in a process of its own, writing to `log`."""
 
     def __init__(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from lumabri.cli.shared.chat_options import Extras
-from lumabri.cli.shared.children import Server
+from lumabri.cli.shared.children import ServerProcess
 from lumabri.settings import Settings
 
 DEFAULT_DONATE_GB = 10.0
@@ -34,12 +34,12 @@ def donating(
         gifts.append("spare RAM and cores")
 
     log = settings.home / "donor.log"
-    with Server("the donor", flags, environment, log, low_priority=True) as donor:
+    with ServerProcess("the donor", flags, environment, log, low_priority=True) as donor:
         note(f"Lending {' and '.join(gifts)} until the chat ends. Log: {log}")
         threading.Thread(target=_report_failure, args=(donor,), daemon=True).start()
         yield
 
 
-def _report_failure(donor: Server) -> None:
+def _report_failure(donor: ServerProcess) -> None:
     if failure := donor.wait_for_exit():
         _log.warning("%s", failure)

@@ -129,12 +129,12 @@ class DeviceExperts:
             with self._lock:
                 weights = self._addresses[call.layer][call.experts]
                 if weights.any():
-                    job = self._runner.start(call.rows, weights, call.gates)
+                    staged = self._runner.start(call.rows, weights, call.gates)
                     rest = np.where(weights, np.int32(NO_EXPERT), call.experts)
                     if (rest == NO_EXPERT).all():
-                        return self._runner.finish(job)
+                        return self._runner.finish(staged)
                     meanwhile = self._processor.start(replace(call, experts=rest))()
-                    return meanwhile + self._runner.finish(job)
+                    return meanwhile + self._runner.finish(staged)
         except DeviceError as error:
             self._failing.say(f"calls that fail on the GPU run on the processor: {error}")
         return self._processor.start(call)()

@@ -19,7 +19,7 @@ _ALIGNMENT = 256
 _STEP_BYTES = 1 << 20  # in which the workspace grows
 
 
-class Job(NamedTuple):
+class StagedCall(NamedTuple):
     """A call in the workspace. Its groups are at 0, and the rest at these offsets."""
 
     rows: int
@@ -53,7 +53,7 @@ def check_format(format: Format) -> None:
 
 
 class Runner:
-    """The kernels for one shape, and their workspace. It holds one job at a time.
+    """The kernels for one shape, and their workspace. It holds one call at a time.
 
     The workspace is on the card, and all but its hidden rows has a twin in pinned RAM.
     """
@@ -65,53 +65,55 @@ class Runner:
         self._address, self._size_bytes = 0, 0
         self._pinned: Bytes = np.empty(0, np.uint8)
 
-    def start(self, rows: Bytes, weights: NDArray[np.uint64], gates: Floats) -> Job:
+    def start(self, rows: Bytes, weights: NDArray[np.uint64], gates: Floats) -> StagedCall:
         """Set a checked call going. `weights` has each route's expert's address, or 0 to skip it.
 
         At least one route must have weights.
         """
-        job = self.stage(rows, weights, gates)
-        self.launch(job)
-        self.card.download(self._address + job.sums, self._pinned_sums(job))
-        return job
+        staged = self.stage(rows, weights, gates)
+        self.launch(staged)
+        self.card.download(self._address + staged.sums, self._pinned_sums(staged))
+        return staged
 
-    def stage(self, rows: Bytes, weights: NDArray[np.uint64], gates: Floats) -> Job:
+    def stage(self, rows: Bytes, weights: NDArray[np.uint64], gates: Floats) -> StagedCall:
         groups = group_routes(weights, gates).view(np.uint8)
         count, words = len(groups) // _GROUP.itemsize, len(rows) * self.shape.width + 1
         inputs = _round_up(groups.nbytes, _ALIGNMENT)
         sums = _round_up(inputs + rows.nbytes, _ALIGNMENT)
-        job = Job(len(rows), count, inputs, sums, words, _round_up(sums + 8 * words, _ALIGNMENT))
+        staged = StagedCall(
+            len(rows), count, inputs, sums, words, _round_up(sums + 8 * words, _ALIGNMENT)
+        )
         hidden_bytes = count * BATCH * blocks_of(self.shape.inner) * (4 + BLOCK)
 
-        self.card.wait()  # an abandoned job may still be using the workspace
-        self._reserve(job.hidden, job.hidden + hidden_bytes)
+        self.card.wait()  # an abandoned call may still be using the workspace
+        self._reserve(staged.hidden, staged.hidden + hidden_bytes)
         self._pinned[: groups.nbytes] = groups
         self._pinned[inputs : inputs + rows.nbytes] = rows.reshape(-1)
         self.card.upload(self._pinned[:sums], self._address)
-        return job
+        return staged
 
-    def launch(self, job: Job) -> None:
+    def launch(self, staged: StagedCall) -> None:
         groups, shape = self._address, self.shape
-        inputs, sums, hidden = groups + job.inputs, groups + job.sums, groups + job.hidden
-        grid = job.groups, blocks_of(shape.inner)
-        self.card.launch(self._expand, grid, groups, inputs, hidden, sums, job.words)
-        grid = job.groups, -(-shape.width // OUTPUTS)
-        self.card.launch(self._contract, grid, groups, hidden, sums, job.words)
+        inputs, sums, hidden = groups + staged.inputs, groups + staged.sums, groups + staged.hidden
+        grid = staged.groups, blocks_of(shape.inner)
+        self.card.launch(self._expand, grid, groups, inputs, hidden, sums, staged.words)
+        grid = staged.groups, -(-shape.width // OUTPUTS)
+        self.card.launch(self._contract, grid, groups, hidden, sums, staged.words)
 
-    def finish(self, job: Job) -> NDArray[np.int64]:
+    def finish(self, staged: StagedCall) -> NDArray[np.int64]:
         self.card.wait()
-        words = self._pinned_sums(job).view(np.int64)
+        words = self._pinned_sums(staged).view(np.int64)
         if words[-1]:
             check(native.lib.LK_OVERFLOW)
-        return words[:-1].reshape(job.rows, -1).copy()
+        return words[:-1].reshape(staged.rows, -1).copy()
 
     def close(self) -> None:
         self.card.wait()
         self._free()
         self._unpin()
 
-    def _pinned_sums(self, job: Job) -> Bytes:
-        return self._pinned[job.sums : job.sums + 8 * job.words]
+    def _pinned_sums(self, staged: StagedCall) -> Bytes:
+        return self._pinned[staged.sums : staged.sums + 8 * staged.words]
 
     def _reserve(self, pinned_bytes: int, size_bytes: int) -> None:
         if pinned_bytes > self._pinned.nbytes:
