@@ -8,7 +8,7 @@ import numpy as np
 
 from lumabri.engine.pack import Pack
 from lumabri.engine.pack.layout import QUANTS
-from lumabri.engine.packing.plan import Recorder
+from lumabri.engine.packing.plan import DenseFilePlan
 from lumabri.engine.weights import Weights
 from lumabri.kernels import CacheSize
 
@@ -22,7 +22,7 @@ class StateSize:
         self._family = pack.family
         self._caches: list[list[CacheSize]] = []
         for index in self.layers:
-            blanks = Weights(Recorder(), QUANTS[pack.quant][0])
+            blanks = Weights(DenseFilePlan(), QUANTS[pack.quant][0])
             pack.family.layer(blanks, index)
             self._caches.append(blanks.caches)
 
