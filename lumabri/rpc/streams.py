@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, InvalidStateError
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -120,7 +120,7 @@ class CallStream(Generic[Request, Reply]):
             self._reader.start()
 
     def _read_replies(self) -> None:
-        with self._failing_on_error():
+        with closing(self), self._failing_on_error():
             for call in iter(self._unread.get, None):
                 self._read_reply(call)
                 del call
