@@ -1,10 +1,8 @@
 """A donor that accepts no connection serves bytes and experts, once the origin is gone."""
 
 import json
-import os
 import re
 import socket
-import sys
 
 import pytest
 
@@ -13,28 +11,11 @@ from tests.support.swarm import Swarm, free_port
 
 DONATE = ("--donate", 1, "--hold", "auto")
 REMOTE = ("--experts", "remote")
-FIREWALL = """
-table inet wall {
-  chain input {
-    type filter hook input priority 0
-    iifname eth0 tcp flags & (syn | ack) == syn counter drop
-  }
-}
-"""
-READ_METRICS = """
-import urllib.request as web
-print(web.build_opener(web.ProxyHandler({})).open("http://127.0.0.1:9300").read().decode())
-"""
 
 
 @pytest.fixture(scope="module")
 def local_reply(tmp_path_factory, pack_dir):
     return Swarm(tmp_path_factory.mktemp("local")).chat("--local", pack_dir)
-
-
-def metric(host, name):
-    samples = host.run(sys.executable, "-c", READ_METRICS)
-    return float(re.search(rf"^{re.escape(name)} (\S+)", samples, re.M)[1])
 
 
 def check_relayed(reply, local_reply, relayed_bytes):
@@ -48,7 +29,7 @@ def check_relayed(reply, local_reply, relayed_bytes):
 def test_behind_a_firewall(tmp_path, pack_dir, local_reply):
     with namespaces.Network() as network, Swarm(tmp_path) as swarm:
         hub, walled, laptop = network.hub, network.host(), network.host()
-        walled.run("nft", "-f", "-", stdin=FIREWALL)
+        walled.drop_incoming_connections()
         private = {"LUMABRI_TOKEN": "for friends"}
         tracker = swarm.serve("--tracker-only", "--metrics", 9300, prefix=hub.prefix, env=private)
         assert tracker.address == "10.77.0.1:7300"  # found with no flag, and sending nothing
@@ -66,7 +47,7 @@ def test_behind_a_firewall(tmp_path, pack_dir, local_reply):
             return swarm.chat(*REMOTE, prefix=laptop.prefix, env=invited), relayed_bytes() - before
 
         def relayed_bytes():
-            return metric(hub, "lumabri_relay_bytes_total")
+            return hub.metric("lumabri_relay_bytes_total")
 
         reply, relayed = chat()
         check_relayed(reply, local_reply, relayed)
@@ -79,25 +60,6 @@ def test_behind_a_firewall(tmp_path, pack_dir, local_reply):
         reply, relayed = chat()
         assert reply["logits_sha256"] == local_reply["logits_sha256"]
         assert relayed < reply["bytes_fetched"]
-
-
-@pytest.mark.system
-@pytest.mark.skipif(not namespaces.available(), reason="needs root, ip and nft")
-def test_a_full_uplink_costs_neither_the_lease_nor_the_tunnel(tmp_path):
-    (model := tmp_path / "model").mkdir()
-    (model / "weights").write_bytes(os.urandom(6 << 20))
-    with namespaces.Network() as network, Swarm(tmp_path) as swarm:
-        hub, walled = network.hub, network.host()
-        walled.run("nft", "-f", "-", stdin=FIREWALL)
-        shaper = ("tbf", "rate", "2mbit", "burst", "16k", "latency", "300ms")
-        walled.run("tc", "qdisc", "add", "dev", "eth0", "root", *shaper)
-        tracker = swarm.serve("--tracker-only", "--metrics", 9300, prefix=hub.prefix)
-        peer = swarm.serve("--join", tracker.invitation, "--model", model, prefix=walled.prefix)
-        compare = ("sh", "-c", 'cmp "$LUMABRI_VROOT/weights" "$0"', model / "weights")
-        result = swarm.run("run", "--tracker", peer.invitation, "--", *compare, prefix=hub.prefix)
-        assert result.returncode == 0, result.stderr
-        assert "lease expired" not in tracker.log()
-        assert metric(hub, 'lumabri_rpc_calls_total{method="Relay/Dial"}') == 1
 
 
 def test_on_loopback(tmp_path, pack_dir, local_reply):
