@@ -83,6 +83,7 @@ class Node:
                 stack.callback(server.stop)
                 publishers = Publishers(settings, self.key, runs_alone=not services)
                 tracker = Tracker(self._identity, audience(settings, self.key), publishers)
+                stack.callback(tracker.close)
                 tracker.attach(server.grpc)
                 server.start(TRACKER_SERVICE, "lumabri.v1.Relay")
                 self.tracker = Address(self._inside, server.port)

@@ -18,9 +18,9 @@ from lumabri.rpc.sockets import Counters
 
 IDLE_PING_S = 20.0
 
-_SWEEP_S = 0.5
+SWEEP_S = 0.5
 # A longer gap between sweeps means that this process was not running, which is no peer's fault.
-_MAX_GAP_S = 3 * _SWEEP_S
+MAX_GAP_S = 3 * SWEEP_S
 # Pings, their answers and pulses stay below this rate.
 _PAYLOAD_BYTES_PER_S = 400
 # TCP doubles its pause each time that a full queue drops the same packet again.
@@ -74,7 +74,7 @@ class Meter:
         ]
         if not pairs:
             return None
-        payload_bytes = _PAYLOAD_BYTES_PER_S * max(self._read_at - earlier, _SWEEP_S)
+        payload_bytes = _PAYLOAD_BYTES_PER_S * max(self._read_at - earlier, SWEEP_S)
         return Traffic(
             heard=any(0 < new.received_packets != old.received_packets for old, new in pairs),
             receiving=any(
@@ -108,7 +108,7 @@ class Watch:
     @property
     def moved_at(self) -> float:
         now = time.monotonic()
-        was_paused = self._watching and now - self._checked_at > _MAX_GAP_S
+        was_paused = self._watching and now - self._checked_at > MAX_GAP_S
         return now if was_paused else self._moved_at
 
     def note_payload(self) -> None:
@@ -132,13 +132,13 @@ class Watch:
         traffic = self._meter.read()
         now = time.monotonic()
         gap_s = now - self._checked_at
-        if gap_s > _MAX_GAP_S or (traffic and (traffic.receiving or traffic.sending)):
+        if gap_s > MAX_GAP_S or (traffic and (traffic.receiving or traffic.sending)):
             self._moved_at = now
         self._checked_at = now
         if traffic is None or traffic.heard or traffic.sending:
             self._silent_s = 0.0
             return
-        self._silent_s += gap_s if gap_s <= _MAX_GAP_S else _SWEEP_S
+        self._silent_s += gap_s if gap_s <= MAX_GAP_S else SWEEP_S
         allowance_s = min(_ROUND_TRIPS_ALLOWED * traffic.round_trip_s, _MAX_ALLOWANCE_S)
         if self._silent_s >= self._patience_s + allowance_s:
             self._silent_s = 0.0
@@ -172,7 +172,7 @@ class _Sweeper:
             watches = list(self._watches)
         for watch in watches:
             watch.check()
-        return _SWEEP_S
+        return SWEEP_S
 
 
 _sweeper = _Sweeper()

@@ -136,6 +136,11 @@ class Leases:
             if lease := self._leases.get(key):
                 self._revise(key, lease.names)
 
+    def extend(self, extra_s: float) -> None:
+        with self._lock:
+            for lease in self._leases.values():
+                lease.expires_s += extra_s
+
     def expire(self, now_s: float) -> set[bytes]:
         """End the leases that have run out, and return their keys."""
         with self._lock:

@@ -16,7 +16,9 @@ from prometheus_client import Gauge
 
 from lumabri import limits
 from lumabri.errors import BadInput
+from lumabri.routine import Routine
 from lumabri.rpc.address import Scope, may_steer, scope
+from lumabri.rpc.liveness import MAX_GAP_S, SWEEP_S
 from lumabri.rpc.sources import caller, source_of
 from lumabri.tracker import wire
 from lumabri.tracker.holdings import ExpertHolding, FileHolding, Offer
@@ -56,7 +58,8 @@ class Tracker:
             leases, lambda offer: offer.experts, lambda model: Placement(model).update
         )
         self._started_s, self._start = time.monotonic(), 1 + secrets.randbits(63)
-        self._swept_s = 0.0
+        self._swept_s = self._started_s
+        self._sweeping = Routine("leases")
         self._listing_lock = threading.Lock()
         self._listing = functools.lru_cache(maxsize=16)(self._list_all)
         _PEERS.set_function(leases.__len__)
@@ -74,6 +77,10 @@ class Tracker:
         service = pb.DESCRIPTOR.services_by_name["Tracker"].full_name
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, methods)])
         add_RelayServicer_to_server(self._relay, server)
+        self._sweeping.start(self._sweep)
+
+    def close(self) -> None:
+        self._sweeping.stop()
 
     def Register(
         self, request: pb.RegisterRequest, context: grpc.ServicerContext
@@ -83,7 +90,6 @@ class Tracker:
             raise BadInput(f"peer_key must have {KEY_BYTES} bytes; see tracker.proto")
         if (size_bytes := len(request.offer)) > limits.MAX_OFFER_BYTES:
             raise BadInput(f"an offer is over {limits.MAX_OFFER_BYTES} bytes; offer less")
-        self._sweep()
         now_s, heartbeat_s = time.monotonic(), self._heartbeat_s()
         lease_s = BEATS_PER_LEASE * heartbeat_s
         reply = pb.RegisterReply(heartbeat_ms=int(heartbeat_s * 1e3), lease_ms=int(lease_s * 1e3))
@@ -103,7 +109,6 @@ class Tracker:
     def Locate(self, request: pb.LocateRequest, context: grpc.ServicerContext) -> bytes:
         if name := request.model:
             check_name(name)
-        self._sweep()
         revision = self._leases.revision(name)
         refilling = 0 if self._settled() else self._start
         if revision == request.known_revision:
@@ -150,12 +155,15 @@ class Tracker:
         peers = (lease.listed(name, self._relay.is_listening(lease.key)) for lease in leases)
         return [head.SerializeToString(), *peers]
 
-    def _sweep(self) -> None:
-        if (now_s := time.monotonic()) - self._swept_s > HEARTBEAT_S / 4:
-            self._swept_s = now_s
-            self._relay.cut_off(self._leases.expire(now_s))
-            self._pieces.prune()
-            self._experts.prune()
+    def _sweep(self) -> float:
+        now_s = time.monotonic()
+        if (gap_s := now_s - self._swept_s) > MAX_GAP_S:
+            self._leases.extend(gap_s)  # No peer could renew while this process was not running.
+        self._swept_s = now_s
+        self._relay.cut_off(self._leases.expire(now_s))
+        self._pieces.prune()
+        self._experts.prune()
+        return SWEEP_S
 
     def _heartbeat_s(self) -> float:
         return max(HEARTBEAT_S, len(self._leases) / _CALLS_PER_S)

@@ -5,7 +5,6 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
-
 _FIREWALL = """
 table inet wall {
   chain input {

@@ -1,4 +1,5 @@
 import errno
+import math
 import queue
 import socket
 import threading
@@ -137,8 +138,8 @@ def test_a_lease_that_expires_ends_the_knocks_but_not_the_tunnels(nodes, monkeyp
     (outbox, _), (_, far) = ends.dial(ends.caller()), ends.accept()
     outbox.put(Frame(data=b"hello"))
     assert next(far).data == b"hello"
+    monkeypatch.setattr(service, "MAX_GAP_S", math.inf)
     monkeypatch.setattr(service, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 1e6))
-    nodes.directory(ends.tracker).versions()
     assert list(ends.knocks) == []
     outbox.put(Frame(data=b"still here"))
     assert next(far).data == b"still here"
