@@ -11,7 +11,7 @@ import pytest
 from lumabri import limits
 from tests.support import namespaces
 from tests.support.manual import REPOSITORY, run_page
-from tests.support.swarm import Swarm
+from tests.support.swarm import LAX, Swarm
 
 needs_namespaces = pytest.mark.skipif(not namespaces.available(), reason="needs root, ip and nft")
 
@@ -21,9 +21,9 @@ needs_namespaces = pytest.mark.skipif(not namespaces.available(), reason="needs 
 @pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl")
 def test_the_commands_in_order(tmp_path, checkpoint):
     with namespaces.Network() as network:
-        env = {"MODEL": checkpoint, "HOST": network.hub.address}
+        env = {"MODEL": checkpoint, "HOST": network.hub.address} | dict.fromkeys(LAX)
         printed = run_page("DEPLOY.md", tmp_path, env, network.hub.prefix)
-    assert printed.count('"name": "granite"') == 2
+    assert printed.count('"name": "granite"') == 1
     table = re.findall(r"^\| (`.*`) \| .* \|$", (REPOSITORY / "DEPLOY.md").read_text(), re.M)
     metrics = re.findall(r"`(\w+_\w+)`", " ".join(table))
     assert metrics

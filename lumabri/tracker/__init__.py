@@ -1,1 +1,1 @@
-"""Who has what. A tracker is rebuilt from heartbeats, and trusted for nothing."""
+"""Who has what. A tracker is rebuilt from heartbeats. It can hide things, but not forge them."""

@@ -36,9 +36,10 @@ class Vouched:
         return cls(peers, any(line == _ALL for _, line in lines))
 
     def save(self, home: Path) -> None:
+        """The list is no secret, and root may write it for a service that runs as another user."""
         lines = [_HEADER, f"format {_FORMAT}", *self.lines()]
         with disk_errors(path := _path(home)):
-            write_whole(path, "".join(f"{line}\n" for line in lines).encode(), mode=0o600)
+            write_whole(path, "".join(f"{line}\n" for line in lines).encode())
 
     def lines(self) -> list[str]:
         return [_ALL] * self.all_members + sorted(key.hex() for key in self.peers)

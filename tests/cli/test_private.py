@@ -16,7 +16,7 @@ from lumabri.rpc.credentials import accept_invitations
 from lumabri.rpc.invitation import Invitation
 from lumabri.settings import Settings
 from tests.support.manual import REPOSITORY, run_commands
-from tests.support.swarm import Swarm, free_port
+from tests.support.swarm import LAX, Swarm, free_port
 from tests.support.terminal import Terminal
 
 PROTOS = [
@@ -171,5 +171,5 @@ def test_the_commands_on_a_terminal_work_as_pasted(pack_dir, tmp_path):
         server.wait_for("ready ")
         chat, lend = re.findall(r"^  (LUMABRI_TRACKER=.*?)\r$", server.raw, re.M)
         commands = f"{lend} &\n{chat} --prompt Hi --max-new 2 --experts remote --json"
-        variables = {"LUMABRI_LISTEN": "127.0.0.1", "LUMABRI_TRUSTED_PEERS": None}
+        variables = {"LUMABRI_LISTEN": "127.0.0.1"} | dict.fromkeys(LAX)
         assert "logits_sha256" in run_commands(commands, tmp_path, variables)
