@@ -10,11 +10,6 @@ from lumabri.disk import disk_errors, write_whole
 _log = logging.getLogger(__name__)
 
 
-def peers_compute(experts: str | None, spans: str | None) -> bool:
-    """Whether these values of `--experts` and `--spans` let a swarm see the conversation."""
-    return experts != "local" or spans not in (None, "never")
-
-
 def warn_once(home: Path, trackers: Iterable[str]) -> None:
     """An empty file in `home/warned` stands for each tracker that has had its warning."""
     marks = [home / "warned" / quote(tracker, safe="")[-255:] for tracker in trackers]

@@ -5,7 +5,6 @@ import signal
 
 import click
 
-from lumabri.chat.privacy import peers_compute
 from lumabri.cli.shared.options import ModelChoice, model_options
 from lumabri.cli.shared.progress import show_progress
 from lumabri.rpc.address import Address
@@ -36,6 +35,6 @@ def command(choice: ModelChoice, port: int, listen: str) -> None:
         http = server.Server(model, api_key)
         url = f"http://{Address(host, socket.getsockname()[1])}"
         click.echo(f"{model.name} is ready: the page is {url} and the API is {url}/v1")
-        if model.swarm and peers_compute(choice.experts, choice.spans):
+        if choice.uses_peers:
             click.echo("Peers that compute for you can read your conversations.", err=True)
         http.run([socket])

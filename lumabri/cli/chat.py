@@ -16,11 +16,11 @@ from lumabri.chat.current_model import CurrentModel
 from lumabri.chat.display import Display, JsonDisplay
 from lumabri.chat.keyboard import INTERRUPTED
 from lumabri.chat.models import ChatModel, ColibriModel, LumabriModel
-from lumabri.chat.privacy import peers_compute, warn_once
+from lumabri.chat.privacy import warn_once
 from lumabri.chat.receipts import save_receipt
 from lumabri.chat.transcript import Transcript
 from lumabri.chat.turn import take_turn
-from lumabri.cli.shared.chat_options import Extras, Talk, extra_options, talk_options
+from lumabri.cli.shared.chat_options import ChatOptions, Extras, chat_options, extra_options
 from lumabri.cli.shared.options import ModelChoice, model_options
 from lumabri.cli.shared.progress import show_progress
 from lumabri.disk import read_stream
@@ -33,32 +33,33 @@ _ENGINE_SAMPLING = ("max_new", "temperature", "top_p")
 
 @click.command()
 @model_options
-@talk_options
+@chat_options
 @extra_options
-def command(choice: ModelChoice, talk: Talk, extras: Extras) -> None:
+def command(choice: ModelChoice, options: ChatOptions, extras: Extras) -> None:
     """Chat with a model on a swarm, or on this machine."""
-    run(choice, talk, extras)
+    run(choice, options, extras)
 
 
 def run(
     choice: ModelChoice,
-    talk: Talk,
+    options: ChatOptions,
     extras: Extras,
     *,
     home: Path | None = None,
     on_open: Callable[[], None] = lambda: None,
 ) -> None:
     """`home` keeps the history and the saved chats, if not the home of `choice`."""
-    _check(choice, talk, extras)
-    question = _question(talk.prompt)
+    _check(choice, options, extras)
+    question = _question(options.prompt)
     exit_on_signals()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model does not keep to the locale's alphabet
     with ExitStack() as stack:
-        display = _display(talk, stack.enter_context(show_progress(plain=talk.plain)))
-        choice = _with_consent(choice, extras)
+        display = _display(options, stack.enter_context(show_progress(plain=options.plain)))
+        if not extras.uses_engine:
+            choice = choice.with_consent()
         current = stack.enter_context(
-            CurrentModel(functools.partial(_open, choice, talk, extras, display))
+            CurrentModel(functools.partial(_open, choice, options, extras, display))
         )
         on_open()
         if extras.role not in (None, "chat"):
@@ -68,11 +69,11 @@ def run(
         if question is None:
             from lumabri.chat.session import Session
 
-            Session(current, display, talk.system, home or choice.settings.home).run()
+            Session(current, display, options.system, home or choice.settings.home).run()
         else:
-            reply = take_turn(current.model, Transcript(talk.system).ask(question), display)
-            if talk.receipt:
-                display.note(save_receipt(reply, talk.receipt))
+            reply = take_turn(current.model, Transcript(options.system).ask(question), display)
+            if options.receipt:
+                display.note(save_receipt(reply, options.receipt))
             if reply.finish_reason == "cancelled":
                 sys.exit(INTERRUPTED)
 
@@ -83,39 +84,30 @@ def exit_on_signals() -> None:
         signal.signal(number, lambda caught, _: sys.exit(128 + caught))
 
 
-def _check(choice: ModelChoice, talk: Talk, extras: Extras) -> None:
+def _check(choice: ModelChoice, options: ChatOptions, extras: Extras) -> None:
     if choice.local is not None and extras.role not in (None, "chat"):
         raise BadInput("--role lends to a swarm; leave out either it or --local")
     if (extras.donate or extras.model_dir) and extras.role not in ("disk", "all"):
         raise BadInput("--donate and --model-dir are for lending disk; add --role disk or all")
-    if extras.engine or extras.engines_dir:
+    if extras.uses_engine:
         ours = {
             "quant": choice.quant,
             "experts": choice.experts,
             "spans": choice.spans,
-            "receipt": talk.receipt,
+            "receipt": options.receipt,
         }
-        for name, value in (ours | talk.sampling).items():
+        for name, value in (ours | options.sampling).items():
             if value is not None and name not in _ENGINE_SAMPLING:
                 flag = name.replace("_", "-")
                 raise BadInput(f"an external engine cannot honour --{flag}; leave it out")
     elif extras.cap:
         raise BadInput("--cap is for an external engine; add --engine, or set LUMABRI_RAM_GB")
-    if talk.receipt:
-        if talk.prompt is None:
+    if options.receipt:
+        if options.prompt is None:
             raise BadInput("--receipt is for the reply to --prompt; in a chat, type /receipt")
         from lumabri.engine.receipt import check_replaceable
 
-        check_replaceable(talk.receipt)
-
-
-def _with_consent(choice: ModelChoice, extras: Extras) -> ModelChoice:
-    is_all_here = choice.local is not None or extras.engine or extras.engines_dir
-    if is_all_here or not peers_compute(choice.experts, choice.spans):
-        return choice
-    from lumabri.cli.shared.consent import ask_about_strangers
-
-    return replace(choice, settings=ask_about_strangers(choice.settings))
+        check_replaceable(options.receipt)
 
 
 def _question(prompt: str | None) -> str | None:
@@ -127,10 +119,10 @@ def _question(prompt: str | None) -> str | None:
     return prompt
 
 
-def _display(talk: Talk, bars: Bars) -> Display:
-    if talk.json:
+def _display(options: ChatOptions, bars: Bars) -> Display:
+    if options.json:
         return JsonDisplay(bars)
-    if talk.plain or not sys.stdout.isatty() or os.environ.get("TERM") in ("dumb", "unknown"):
+    if options.plain or not sys.stdout.isatty() or os.environ.get("TERM") in ("dumb", "unknown"):
         return Display(bars)
     from lumabri.chat.live import LiveDisplay
 
@@ -139,7 +131,7 @@ def _display(talk: Talk, bars: Bars) -> Display:
 
 @contextmanager
 def _open(
-    choice: ModelChoice, talk: Talk, extras: Extras, display: Display, name: str | None
+    choice: ModelChoice, options: ChatOptions, extras: Extras, display: Display, name: str | None
 ) -> Iterator[ChatModel]:
     """The model of the flags, or the one called `name` in the same place."""
     if name and choice.local is not None:
@@ -149,19 +141,19 @@ def _open(
     with ExitStack() as stack:
         model: ChatModel
         with display.loading():
-            if extras.engine or extras.engines_dir:
-                model = stack.enter_context(_engine(choice, talk, extras, display))
+            if extras.uses_engine:
+                model = stack.enter_context(_engine(choice, options, extras, display))
             else:
                 opened = stack.enter_context(choice.open(display.progress))
-                model = LumabriModel(opened, talk.sampling, display.progress)
-        if model.swarm and peers_compute(choice.experts, choice.spans):
+                model = LumabriModel(opened, options.sampling, display.progress)
+        if model.swarm and choice.uses_peers:
             warn_once(choice.settings.home, map(str, model.swarm.directory.addresses))
         yield model
 
 
 @contextmanager
 def _engine(
-    choice: ModelChoice, talk: Talk, extras: Extras, display: Display
+    choice: ModelChoice, options: ChatOptions, extras: Extras, display: Display
 ) -> Iterator[ChatModel]:
     from lumabri.mount.colibri import open_engine
 
@@ -175,4 +167,4 @@ def _engine(
         progress=display.progress,
     ) as engine:
         display.note("This engine streams weights and computes here; no expert runs on peers.")
-        yield ColibriModel(engine, talk.sampling)
+        yield ColibriModel(engine, options.sampling)

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from lumabri import kernels
 from lumabri.cli import chat
-from lumabri.cli.shared.chat_options import Extras, Talk, talk_options
+from lumabri.cli.shared.chat_options import ChatOptions, Extras, chat_options
 from lumabri.cli.shared.children import ServerProcess
 from lumabri.cli.shared.options import ModelChoice
 from lumabri.cli.shared.progress import show_progress
@@ -32,8 +32,8 @@ _INHERITED = ("LUMABRI_THREADS", "LUMABRI_ISA", "LUMABRI_DATE", "LUMABRI_VERIFY"
 @click.option(
     "--model", default=_MODEL, show_default=True, metavar="DIR|HUB_ID", help="Serve this."
 )
-@talk_options
-def command(model: str, talk: Talk) -> None:
+@chat_options
+def command(model: str, options: ChatOptions) -> None:
     """Start two peers with half of the experts each, and chat through them.
 
     Without a terminal, ask one question and exit.
@@ -42,7 +42,7 @@ def command(model: str, talk: Talk) -> None:
     own = Settings.load()
     kernels.configure(own.isa, own.threads)
     home = own.home
-    with show_progress(plain=talk.plain) as progress:
+    with show_progress(plain=options.plain) as progress:
         pack = ensure_pack(model, None, home, progress)
     homes, name = home / "demo", default_name(model)
     with closing(Folder(pack, home)) as files:
@@ -50,7 +50,7 @@ def command(model: str, talk: Talk) -> None:
     if len(layers) < 2:
         raise BadInput(f"{name} has too few layers of experts to share; choose another --model")
     middle = len(layers) // 2
-    console = Console(stderr=True, force_terminal=False if talk.plain else None, highlight=False)
+    console = Console(stderr=True, force_terminal=False if options.plain else None, highlight=False)
 
     with ExitStack() as stack:
 
@@ -66,11 +66,11 @@ def command(model: str, talk: Talk) -> None:
         invitation = (homes / "origin" / "invitation").read_text().strip()
         start("executor", layers[middle:], LUMABRI_TRACKER=invitation)
 
-        if talk.prompt is None and not (sys.stdin.isatty() and sys.stdout.isatty()):
+        if options.prompt is None and not (sys.stdin.isatty() and sys.stdout.isatty()):
             click.echo(f">>> {_QUESTION}", err=True)
-            talk = replace(talk, prompt=_QUESTION)
+            options = replace(options, prompt=_QUESTION)
         settings = Settings.load(_environment(homes / "chatter"), tracker=invitation)
-        chat.run(ModelChoice(settings, experts="remote"), talk, Extras(), home=home)
+        chat.run(ModelChoice(settings, experts="remote"), options, Extras(), home=home)
 
 
 def _environment(home: Path) -> dict[str, str]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 import click
 
 from lumabri.cli import chat
-from lumabri.cli.shared.chat_options import ROLES, Extras, Talk, extra_options, talk_options
+from lumabri.cli.shared.chat_options import ROLES, ChatOptions, Extras, chat_options, extra_options
 from lumabri.cli.shared.donation import DEFAULT_DONATE_GB
 from lumabri.cli.shared.options import ModelChoice, model_options
 from lumabri.config_file import remember
@@ -31,13 +31,13 @@ _ROLE_TEXTS = (
 
 @click.command()
 @model_options
-@talk_options
+@chat_options
 @extra_options
-def command(choice: ModelChoice, talk: Talk, extras: Extras) -> None:
+def command(choice: ModelChoice, options: ChatOptions, extras: Extras) -> None:
     """Ask for a swarm and a role, and chat. A flag or a variable answers its question."""
     is_attended = sys.stdin.isatty() and sys.stdout.isatty()
-    if choice.local is not None or talk.prompt is not None or talk.json or not is_attended:
-        chat.run(choice, talk, extras)
+    if choice.local is not None or options.prompt is not None or options.json or not is_attended:
+        chat.run(choice, options, extras)
         return
 
     settings = choice.settings
@@ -55,7 +55,7 @@ def command(choice: ModelChoice, talk: Talk, extras: Extras) -> None:
     extras = replace(extras, role=extras.role or _role(settings.role or "chat"), donate=size_gb)
     # Only answers that led to a chat are kept, so a mistyped key is asked for again.
     keep = functools.partial(remember, settings.home / "config", answers)
-    chat.run(replace(choice, settings=settings), talk, extras, on_open=keep)
+    chat.run(replace(choice, settings=settings), options, extras, on_open=keep)
 
 
 def _is_given(name: str) -> bool:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from lumabri.chat.privacy import peers_compute, warn_once
+from lumabri.chat.privacy import warn_once
 from lumabri.chat.report import checks, count
 from lumabri.cli.shared.chat_options import sampling_flags
 from lumabri.cli.shared.options import ModelChoice, model_options
@@ -107,8 +107,8 @@ def _verify_all(
     with show_progress() as progress:
         for _, group in groupby(receipts, lambda receipt: receipt.model_root):
             run = list(group)
-            with _choice_for(run, choice).open(progress) as model:
-                if model.swarm and peers_compute(choice.experts, choice.spans):
+            with _choice_for(run, choice).with_consent().open(progress) as model:
+                if model.swarm and choice.uses_peers:
                     warn_once(choice.settings.home, map(str, model.swarm.directory.addresses))
                 for receipt in run:
                     before = model.tally.read()

@@ -35,6 +35,14 @@ def test_yes_lets_a_stranger_compute(swarm):
     assert swarm.donor.metric(ROWS) > before
 
 
+def test_verify_asks_too(swarm, pack_dir, tmp_path):
+    swarm.chat("--local", pack_dir, "--receipt", tmp_path / "receipt")
+    flags = ("--tracker", swarm.origin.address, "--experts", "remote")
+    with Terminal("verify", tmp_path / "receipt", *flags) as verify:
+        verify.answer(QUESTION, "y")
+        assert verify.exit_status() == 0, verify.text
+
+
 def test_the_guided_start_asks_too(swarm):
     with Terminal("--role", "chat", *REMOTE) as chat:
         chat.answer("Swarm", swarm.origin.invitation)

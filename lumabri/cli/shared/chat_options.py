@@ -14,7 +14,7 @@ from lumabri.settings import typed_path
 ROLES = ("chat", "disk", "compute", "all")
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 
-_TALK_FLAGS = (
+_CHAT_FLAGS = (
     click.option("--prompt", metavar="TEXT", help="Answer this and exit; - reads standard input."),
     click.option("--system", metavar="TEXT", help="The system message."),
     click.option("--json", is_flag=True, help="Print each reply as one JSON object."),
@@ -57,14 +57,14 @@ _EXTRA_FLAGS = (
 
 
 @dataclass(frozen=True)
-class Talk:
+class ChatOptions:
     """How to ask, and how to show the answer."""
 
     prompt: str | None
     system: str | None
     json: bool
     plain: bool
-    sampling: dict[str, Any]  # the options of `Model.chat` that were given
+    sampling: dict[str, Any]  # These are the options of `Model.chat` that were given.
     receipt: Path | None = None
 
 
@@ -79,9 +79,13 @@ class Extras:
     engines_dir: Path | None = None
     cap: int | None = None
 
+    @property
+    def uses_engine(self) -> bool:
+        return bool(self.engine or self.engines_dir)
 
-def talk_options(function: Callback) -> Callback:
-    """The command receives these flags as one argument, `talk`."""
+
+def chat_options(function: Callback) -> Callback:
+    """The command receives these flags as one argument, `options`."""
 
     @functools.wraps(function)
     def command(
@@ -98,9 +102,9 @@ def talk_options(function: Callback) -> Callback:
         if thinking := sampling.get("thinking", "").lower():
             sampling["thinking"] = {"on": True, "off": False}.get(thinking, thinking)
         path = None if receipt is None else typed_path(receipt)
-        function(talk=Talk(prompt, system, json, plain, sampling, path), **flags)
+        function(options=ChatOptions(prompt, system, json, plain, sampling, path), **flags)
 
-    return with_flags(command, [*_TALK_FLAGS, sampling_flags(_SAMPLING_FLAGS)])
+    return with_flags(command, [*_CHAT_FLAGS, sampling_flags(_SAMPLING_FLAGS)])
 
 
 def sampling_flags(names: Collection[str]) -> Callable[[Callback], Callback]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -76,6 +76,20 @@ class ModelChoice:
     experts: str | None = None
     spans: str | None = None
     ctx: int | None = None
+
+    @property
+    def uses_peers(self) -> bool:
+        """Whether peers may compute, and so see the conversation."""
+        is_all_here = self.experts == "local" and self.spans in (None, "never")
+        return self.local is None and not is_all_here
+
+    def with_consent(self) -> "ModelChoice":
+        """The same, after asking a person at a terminal whether strangers may compute."""
+        if not self.uses_peers:
+            return self
+        from lumabri.cli.shared.consent import ask_about_strangers
+
+        return replace(self, settings=ask_about_strangers(self.settings))
 
     def open(self, progress: Progress) -> "Model":
         shared: dict[str, Any] = {
