@@ -15,6 +15,7 @@ from lumabri.cli.shared.donation import DEFAULT_DONATE_GB
 from lumabri.cli.shared.options import ModelChoice, model_options
 from lumabri.config_file import remember
 from lumabri.errors import BadInput
+from lumabri.rpc.credentials import accept_invitations
 from lumabri.rpc.invitation import parse_trackers
 from lumabri.settings import Settings, typed_path
 from lumabri.terminal import inert
@@ -87,7 +88,7 @@ def _ask_swarm(settings: Settings) -> dict[str, str]:
         return {}
     if _is_given("pubkey"):
         return {"tracker": tracker}
-    if any(invitation.operator_key for invitation in parse_trackers(tracker)):
+    if accept_invitations(replace(settings, tracker=tracker, pubkey=None)).pubkey:
         return {"tracker": tracker, "pubkey": ""}
     click.echo()
     _say(

@@ -115,6 +115,13 @@ def test_the_origins_home_needs_only_the_address(swarm, origin):
     assert not re.search("first (use|visit)", reply["stderr"])
 
 
+def test_the_guided_start_in_the_origins_home_asks_for_no_key(origin):
+    with Terminal(LUMABRI_HOME=str(origin.home)) as start:
+        start.answer("Swarm", origin.address)
+        start.wait_for("Role")
+        assert "public key" not in start.text
+
+
 def test_the_origins_home_proves_its_token_to_no_other_swarm(swarm, origin):
     other = swarm.serve("--tracker-only", "--open")
 
