@@ -9,7 +9,7 @@ import numpy as np
 from lumabri.engine.pack import Pack
 from lumabri.engine.pack.layout import QUANTS
 from lumabri.engine.packing.plan import DenseFilePlan
-from lumabri.engine.weights import Weights
+from lumabri.engine.weights import Weights, stacked_shape
 from lumabri.kernels import CacheSize
 
 
@@ -21,10 +21,14 @@ class StateSize:
         self.logit_row_bytes = 4 * pack.vocab_size
         self._family = pack.family
         self._caches: list[list[CacheSize]] = []
+        self._product_row_bytes = 0  # of all the matrices of the layer that has most
         for index in self.layers:
-            blanks = Weights(DenseFilePlan(), QUANTS[pack.quant][0])
+            plan = DenseFilePlan()
+            blanks = Weights(plan, QUANTS[pack.quant][0])
             pack.family.layer(blanks, index)
             self._caches.append(blanks.caches)
+            products = sum(stacked_shape(matrix.parts)[0] for matrix in plan.matrices.values())
+            self._product_row_bytes = max(self._product_row_bytes, 4 * products)
 
     def caches(self, layers: Iterable[int]) -> list[CacheSize]:
         """The caches of these layers, with those that grow alike added together."""
@@ -38,3 +42,8 @@ class StateSize:
         """One position of what enters `layer`, or leaves the last."""
         shapes = self._family.carry(layer).values()
         return sum(np.dtype(kind).itemsize * math.prod(shape) for kind, shape in shapes)
+
+    def work_row_bytes(self) -> int:
+        """What one position takes while it is inside a layer, with room for the copies made."""
+        carry_bytes = max(map(self.carry_row_bytes, range(len(self.layers) + 1)))
+        return 3 * self._product_row_bytes + 8 * carry_bytes

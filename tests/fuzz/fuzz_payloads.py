@@ -19,11 +19,12 @@ from lumabri.engine.seams import ExpertCall, Feed
 from lumabri.errors import LumabriError
 from lumabri.kernels.library import native
 from lumabri.peer.compute.batcher import Batcher
+from lumabri.peer.compute.conversations import ConversationStore
 from lumabri.peer.compute.expert_service import ExpertService
+from lumabri.peer.compute.ram_pool import CallRam
 from lumabri.peer.compute.span_service import SpanService
 from lumabri.rpc.expert_wire import Codec
 from lumabri.rpc.span_wire import Boundary
-from lumabri.settings import Settings
 from lumabri.swarm.spans.tape import end_to_end, part
 from lumabri.v1.span_pb2 import SpanFeed, SpanFork, SpanReply, SpanRequest
 from tests.fuzz.mutation import damage, overwritten, rounds, spliced
@@ -99,7 +100,7 @@ def every_expert(pack):
 def test_exec(zoo, family, quant, unanimous, outcomes):
     pack = zoo.pack(family, quant)
     layout, shape = pack.experts, pack.experts.shape
-    service = ExpertService(layout, {}, Batcher(LocalExperts(pack)))
+    service = ExpertService(layout, {}, Batcher(LocalExperts(pack)), CallRam(10**9))
     service.held, codec = every_expert(pack), Codec(shape.width, shape.row_bytes)
     for dice in rounds(300, family, quant):
         random = np.random.default_rng(dice.getrandbits(32))
@@ -123,7 +124,7 @@ def test_exec(zoo, family, quant, unanimous, outcomes):
 
 
 @every_family
-def test_span(zoo, family, unanimous, outcomes, tmp_path):
+def test_span(zoo, family, unanimous, outcomes):
     pack = zoo.pack(family)
     experts, ends, count = LocalExperts(pack), pack.ends(), pack.layer_count
     carries = [ends.embed(np.int32(IDS[:20]))]
@@ -164,8 +165,9 @@ def test_span(zoo, family, unanimous, outcomes, tmp_path):
             result = ends.logits(boundaries[count].decode(reply.carry, 2))
             return result.tobytes() if np.isfinite(result).all() else None
 
-    with closing(SpanService(pack, {}, Batcher(experts), Settings(tmp_path))) as service:
-        service.offer(every_expert(pack))
+    budgets = CallRam(0), ConversationStore(10**9, 600)
+    with closing(SpanService(pack, {}, Batcher(experts), *budgets)) as service:
+        service.offer(Bitset.below(count), Bitset.below(count // 2))
         for dice in rounds(30, family):
             requests, victim = list(conversation(dice)), dice.randrange(3)
             if dice.random() < 0.5:  # only the carry reaches C, so it gets more than its share

@@ -3,8 +3,8 @@
 import secrets
 import threading
 from contextlib import closing
-from queue import SimpleQueue
 from types import SimpleNamespace
+from unittest import mock
 
 import grpc
 import numpy as np
@@ -12,14 +12,23 @@ import pytest
 
 from lumabri import limits
 from lumabri.bitset import Bitset
-from lumabri.engine.pack.layout import ExpertLayout
+from lumabri.engine.pack import Pack
+from lumabri.engine.run.experts import LocalExperts
+from lumabri.engine.run.layers import LocalLayers
+from lumabri.engine.seams import Feed
 from lumabri.peer.compute import span_service
-from lumabri.peer.compute.span_service import whole_layers
+from lumabri.peer.compute.batcher import LEAST_PASS_ROWS, Batcher
+from lumabri.peer.compute.conversations import ConversationStore
+from lumabri.peer.compute.ram_pool import CallRam
+from lumabri.peer.compute.span_service import SpanService
+from lumabri.rpc.span_wire import Boundary
 from lumabri.swarm.peers.directory import Directory
 from lumabri.tracker.holdings import Service
 from lumabri.v1.span_pb2 import SpanFeed, SpanFork, SpanRequest
 from lumabri.v1.span_pb2_grpc import SpanStub
+from tests.support.families import IDS, every_family
 from tests.support.holders import Holders
+from tests.support.span_stream import Stream
 from tests.support.swarm import wait_until
 
 WIDTH = 128
@@ -31,22 +40,6 @@ def request(position=0, rows=3, value=0.5, **fields):
     feeds = [SpanFeed(conversation=1, position=position, rows=rows)]
     usual = {"first_layer": 1, "end_layer": 3, "feeds": feeds, "carry": {"hidden": hidden}}
     return SpanRequest(**usual | fields)
-
-
-class Stream:
-    def __init__(self, stub, metadata=()):
-        self._requests = SimpleQueue()
-        self.replies = stub.Run(iter(self._requests.get, None), metadata=metadata, timeout=120)
-
-    def send(self, message):
-        self._requests.put(message)
-
-    def call(self, message):
-        self.send(message)
-        return next(self.replies)
-
-    def close(self):
-        self._requests.put(None)
 
 
 @pytest.fixture(scope="module")
@@ -66,12 +59,6 @@ def served(pack_dir, tmp_path_factory):
 
 def test_the_tracker_lists_its_whole_layers(served):
     assert served.offer.whole_layers == Bitset([1, 2])
-
-
-def test_layers_without_experts_go_with_their_neighbours():
-    pack = SimpleNamespace(layer_count=6, experts=ExpertLayout((2, 4), 2, top_k=1, shape=None))
-    assert whole_layers(pack, {2: Bitset([0, 1]), 4: Bitset([0])}) == Bitset([0, 1, 2])
-    assert whole_layers(pack, {4: Bitset([0, 1])}) == Bitset([3, 4, 5])
 
 
 def test_no_other_stream_can_continue_fork_or_close_a_conversation(served):
@@ -168,3 +155,55 @@ def test_calls_beyond_a_limit_are_refused_at_once(served, monkeypatch, one_sourc
         release.set()
     assert refused.replies.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
     assert all(next(stream.replies).carry for stream in streams if stream is not refused)
+
+
+def test_feeds_that_are_sent_ahead_are_answered_in_order(served):
+    """The third rewinds, and the fifth skips positions, so it is sent back and the sixth runs."""
+    steps = [(0, 40), (40, 1), (30, 3), (33, 32), (70, 1), (65, 2)]
+    requests = [request(*step, value=0.1 * number) for number, step in enumerate(steps, 1)]
+    patient, eager = served.stream(), served.stream()
+    expected = [patient.call(each) for each in requests]
+    assert [list(reply.resume_at) for reply in expected] == [[], [], [], [], [65], []]
+    for each in requests:
+        eager.send(each)
+    for wanted in expected:
+        reply = next(eager.replies)
+        assert (reply.carry, reply.resume_at) == (wanted.carry, wanted.resume_at)
+
+
+def test_streams_over_parts_of_a_span_share_its_layers_and_give_its_result(served, monkeypatch):
+    whole = served.stream().call(request(rows=32))
+    monkeypatch.setattr(Pack, "layer", lambda *_: pytest.fail("a layer was built again"))
+    middle = served.stream().call(request(rows=32, end_layer=2))
+    last = served.stream().call(request(rows=32, first_layer=2, carry=middle.carry))
+    assert last.carry == whole.carry != middle.carry
+
+
+def test_idle_streams_hold_up_no_call(served):
+    idle = [served.stream() for _ in range(limits.MAX_SPAN_CALLS + 1)]
+    assert len({stream.call(request()).carry["hidden"] for stream in idle}) == 1
+    for stream in idle:
+        stream.replies.cancel()
+
+
+@every_family
+def test_passes_that_are_cut_for_lack_of_ram_give_the_same_bits(zoo, family):
+    """Half of the layers are read from disk, and the cuts fall inside and between feeds."""
+    pack, counts = zoo.pack(family), (45, 19, 1, 70)
+    experts, count = LocalExperts(pack), pack.layer_count
+    carry = pack.ends().embed(np.int32(IDS[: sum(counts)]))
+    local = LocalLayers(pack, experts)
+    expected = local.run(carry, [Feed(local.open(), rows) for rows in counts])
+    message = SpanRequest(
+        end_layer=count,
+        feeds=[SpanFeed(conversation=number, rows=rows) for number, rows in enumerate(counts)],
+        carry=Boundary(pack.family, 0).encode(carry),
+    )
+    context = mock.Mock(**{"peer.return_value": "ipv4:127.0.0.1:1", "invocation_metadata": list})
+    passes = mock.Mock(wraps=experts)
+    budgets = CallRam(0), ConversationStore(10**9, 600)
+    with closing(SpanService(pack, {}, Batcher(passes), *budgets)) as service:
+        service.offer(Bitset.below(count), Bitset.below(count // 2))
+        [reply] = service.Run(iter([message]), context)
+    assert dict(reply.carry) == Boundary(pack.family, count).encode(expected)
+    assert max(len(call.args[0].rows) for call in passes.start.call_args_list) == LEAST_PASS_ROWS

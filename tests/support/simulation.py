@@ -8,6 +8,7 @@ on the chatter's link. Tokens choose their experts uniformly.
 
 import random
 import statistics
+import sys
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -16,8 +17,7 @@ from typing import NamedTuple
 from lumabri.bitset import Bitset
 from lumabri.engine.pack import Pack
 from lumabri.engine.pack.layout import ENDS_FILE
-from lumabri.peer.compute.budget import HoldOptions, Room, affordable, budget, dense_costs
-from lumabri.peer.compute.span_service import whole_layers
+from lumabri.peer.compute.budget import HoldOptions, Room, budget, dense_costs, whole_layers
 from lumabri.rpc.expert_wire import Codec
 from lumabri.rpc.span_wire import Boundary
 from lumabri.swarm.experts.choice import PEER_COST_S, Holder, choose
@@ -107,7 +107,7 @@ class Simulation:
         return len(held) / len(self._nothing.every_expert)
 
     def join(self, machine, holding=_AUTO):
-        room = Room(int(machine.ram_bytes), None)
+        room = Room(int(machine.ram_bytes), sys.maxsize)
         limits = budget(holding, self.layout, room, dense_costs(self.pack))
         if limits.capacity < len(limits.allowed):
             offer = replace(self._nothing, capacity=limits.capacity, allowed=limits.allowed)
@@ -168,8 +168,7 @@ class Simulation:
         table = SimpleNamespace(replicas={}, holders=by_layers.__getitem__)
         for key, donor in self.donors.items():
             held = donor.offer.by_layer(self.layout.layers)
-            held = affordable(held, self.layout, donor.room, dense_costs(self.pack), donor.limits)
-            whole = whole_layers(self.pack, held)
+            whole = whole_layers(self.pack, held, donor.room, donor.limits).resident
             holding = replace(donor.offer, whole_layers=whole)
             listing = Peer(key, (), (), (holding,))
             replica = table.replicas[key.hex()] = Replica(len(table.replicas), listing, terms)

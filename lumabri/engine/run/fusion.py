@@ -14,8 +14,11 @@ from lumabri.kernels import Format, Matrix
 from lumabri.kernels.fused import PlainLayer, Workspace
 
 
-def fuse(layer: Layer, experts: Experts) -> Layer:
-    """A quicker equal of a layer whose blocks use none of their options. Any other is returned."""
+def fuse(layer: Layer, experts: Experts | None) -> Layer:
+    """A quicker equal of a layer whose blocks use none of their options. Any other is returned.
+
+    If `experts` are on this processor, the kernel runs them itself. Otherwise the batch's do.
+    """
     if type(layer) is not DecoderLayer:
         return layer
     attention, moe, first, second = layer.mixer, layer.mlp, layer.mixer_norm, layer.mlp_norm
@@ -54,7 +57,8 @@ def fuse(layer: Layer, experts: Experts) -> Layer:
         work = batch.shared(kernel.form, new_workspace)
         work.take(carry["hidden"])
         if not kernel.run(work, rope.at(batch), batch.conversations(attention.new_cache)):
-            kernel.after_experts(work, experts.start(ExpertCall(moe.layer, *work.call()))())
+            call = ExpertCall(moe.layer, *work.call())
+            kernel.after_experts(work, batch.experts.start(call)())
         return {"hidden": work.hidden}
 
     return fused

@@ -7,19 +7,24 @@ chatter pays for no hand-off. Otherwise it waits, and each pass ends by waking t
 import threading
 import time
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from lumabri.engine.seams import ExpertCall, Experts, Sums
-from lumabri.limits import MAX_WAITING_CALLS_PER_CHATTER, MAX_WAITING_ROWS
+from lumabri.errors import Unavailable
+from lumabri.kernels import ExpertShape
+from lumabri.limits import MAX_ROWS_PER_CALL, MAX_WAITING_CALLS_PER_CHATTER, MAX_WAITING_ROWS
 from lumabri.rpc.expert_wire import cut
 from lumabri.rpc.status import Overloaded
 
 TURN_ROWS = 128
 """The most rows in a turn while others are about, so that a long prompt cannot stall a reply."""
+
+LEAST_PASS_ROWS = 32
+"""However short RAM is, a pass takes this many rows, since each reads its weights again."""
 
 _COMPANY_S = 2.0  # how long after its call another chatter counts as being about
 
@@ -39,11 +44,24 @@ class _QueuedCall:
     compute_s: float = 0
 
 
+def rows_that_fit(shape: ExpertShape, size_bytes: int, call: ExpertCall) -> int:
+    """How many rows like this call's a pass over the experts can take in so much RAM."""
+    # A row is there as it came, as the kernel lays it out, and as two sets of 8-byte sums.
+    row_bytes = 24 * shape.width + 4 * shape.inner * call.experts.shape[1]
+    return max(size_bytes // row_bytes, LEAST_PASS_ROWS)
+
+
 class Batcher:
     """Chatters take turns, however many calls or rows each has waiting. Any thread may call."""
 
-    def __init__(self, experts: Experts) -> None:
-        self._experts = experts
+    def __init__(
+        self,
+        experts: Experts,
+        pass_rows: Callable[[ExpertCall], int] = lambda _: MAX_ROWS_PER_CALL,
+    ) -> None:
+        """`pass_rows` gives the most rows like a call's that one pass may take."""
+        self._experts: Experts | None = experts
+        self._pass_rows = pass_rows
         self._lock = threading.Lock()
         self._busy = False
         self._queues: dict[Hashable, deque[_QueuedCall]] = {}  # in the order of their turns
@@ -58,16 +76,22 @@ class Batcher:
         with self._lock:
             self._admit(chatter, len(call.rows), began)
         try:
-            whole = len(call.rows) <= TURN_ROWS or began > self._company_until
-            turns = [self._turn(chatter, c) for c in ([call] if whole else cut(call, TURN_ROWS))]
+            rows = self._pass_rows(call)
+            rows = rows if began > self._company_until else min(rows, TURN_ROWS)
+            if len(call.rows) <= rows:
+                sums, compute_s = self._turn(chatter, call)
+            else:
+                sums, compute_s = self._several_turns(chatter, call, rows)
         finally:
             with self._lock:
                 self._rows -= len(call.rows)
                 if calls := self._calls.pop(chatter) - 1:
                     self._calls[chatter] = calls
-        sums = turns[0][0] if whole else np.concatenate([sums for sums, _ in turns])
-        compute_s = sum(compute_s for _, compute_s in turns)
         return TimedSums(sums, max(time.monotonic() - began - compute_s, 0), compute_s)
+
+    def close(self) -> None:
+        """Let go of the experts, whose files an idle stream would otherwise keep mapped."""
+        self._experts = None
 
     def _admit(self, chatter: Hashable, rows: int, now: float) -> None:
         calls = self._calls.get(chatter, 0)
@@ -80,6 +104,17 @@ class Batcher:
         if self._last_chatter not in (None, chatter):
             self._company_until = now + _COMPANY_S
         self._last_chatter = chatter
+
+    def _several_turns(self, chatter: Hashable, call: ExpertCall, rows: int) -> tuple[Sums, float]:
+        sums, total_s = None, 0.0
+        for number, part in enumerate(cut(call, rows)):
+            part_sums, compute_s = self._turn(chatter, part)
+            if sums is None:
+                sums = np.empty((len(call.rows), part_sums.shape[1]), np.int64)
+            sums[number * rows : (number + 1) * rows] = part_sums
+            total_s += compute_s
+        assert sums is not None
+        return sums, total_s
 
     def _turn(self, chatter: Hashable, call: ExpertCall) -> tuple[Sums, float]:
         queued = _QueuedCall(call)
@@ -113,9 +148,11 @@ class Batcher:
     def _next_batch(self) -> list[_QueuedCall]:
         """The call whose turn it is, and each other chatter's next, if it is for the same layer."""
         batch: list[_QueuedCall] = []
-        room = 2 * TURN_ROWS
+        room = 0
         for chatter, queue in list(self._queues.items()):
             call = queue[0].call
+            if not batch:
+                room = min(2 * TURN_ROWS, self._pass_rows(call))
             if not batch or (_kind(call) == _kind(batch[0].call) and len(call.rows) <= room):
                 batch.append(queue.popleft())
                 room -= len(call.rows)
@@ -125,9 +162,11 @@ class Batcher:
         return batch
 
     def _compute(self, batch: Sequence[_QueuedCall]) -> None:
-        began = time.monotonic()
+        began, experts = time.monotonic(), self._experts
         try:
-            sums = self._experts.start(_merged([queued.call for queued in batch]))()
+            if experts is None:
+                raise Unavailable("these experts are no longer held here; ask the tracker again")
+            sums = experts.start(_merged([queued.call for queued in batch]))()
         except Exception as error:
             batch[0].result = error
             # One chatter's overflow must not fail the others.

@@ -6,7 +6,8 @@ Forgetting one is always safe: its chatter has the inputs, and feeds them again.
 import threading
 import time
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,10 +15,17 @@ from prometheus_client import Gauge
 
 from lumabri.engine.run.state import LocalState
 from lumabri.limits import MAX_SPAN_CONVERSATIONS
+from lumabri.peer.compute.ram_pool import RamPool
 from lumabri.rpc.status import Overloaded
 
 _KEPT = Gauge("lumabri_span_conversations", "Conversations whose state is kept.")
 _BYTES = Gauge("lumabri_span_state_bytes", "The size of that state.")
+
+# A conversation that was fed so lately is in mid-reply. If those pushed each other out, every
+# chatter would spend its time feeding again what was forgotten, and none would finish.
+_ACTIVE_S = 10.0
+
+_REMEDY = "use another executor, or raise this one's LUMABRI_RAM_GB or LUMABRI_SPAN_GB"
 
 
 class _Kept(NamedTuple):
@@ -33,68 +41,117 @@ class StreamStates:
     source: str  # who pays for them
     kept: dict[int, _Kept] = field(default_factory=dict)
 
+    @property
+    def stalest_at(self) -> float:
+        return next(iter(self.kept.values())).used_at
+
 
 class ConversationStore:
-    """Any thread may call it. A state that is forgotten while in use lasts until its call ends."""
+    """Any thread may call it. Room is made before a state grows, so the budget always holds."""
 
     def __init__(self, budget_bytes: int, idle_s: float) -> None:
         self._budget_bytes, self._idle_s = budget_bytes, idle_s
         self._lock = threading.Lock()
         self._owners: set[StreamStates] = set()  # those that are not empty
-        self._held_bytes: Counter[str] = Counter()  # by source
+        self._held_bytes: Counter[str] = Counter()  # by source, kept or in use
+        self._in_use = RamPool(budget_bytes)
 
-    def find(self, owner: StreamStates, number: int) -> LocalState:
-        """A new state, if the conversation is unknown."""
-        kept = owner.kept.get(number)
-        return kept.state if kept else LocalState()
+    @contextmanager
+    def use(
+        self, owner: StreamStates, most_bytes: Mapping[int, int]
+    ) -> Iterator[dict[int, LocalState]]:
+        """These conversations' states, with room for each to grow to its size in `most_bytes`.
 
-    def keep(self, owner: StreamStates, states: Mapping[int, LocalState]) -> None:
-        """Remember states that have just been used, and forget others to make room."""
-        sizes = {number: state.size_bytes for number, state in states.items()}
-        if sum(sizes.values()) > self._budget_bytes:
+        An unknown one is new. What the dict holds at the end is kept, unless there was an error.
+        """
+        with self._lock:
+            kept_bytes = {n: owner.kept[n].size_bytes for n in owner.kept.keys() & most_bytes}
+        room_bytes = sum(max(size, kept_bytes.get(n, 0)) for n, size in most_bytes.items())
+        if room_bytes > self._budget_bytes:
             raise Overloaded(
                 f"the conversation outgrew this executor's {self._budget_bytes / 1e9:.3g} GB for "
-                "state; use another executor, or raise its LUMABRI_SPAN_GB"
+                f"state; {_REMEDY}"
             )
-        with self._lock:
-            for number in states.keys() & owner.kept.keys():
-                self._drop(owner, number)
-            while owner.kept and len(owner.kept) + len(states) > MAX_SPAN_CONVERSATIONS:
-                self._drop(owner, next(iter(owner.kept)))
-            while self._held_bytes.total() + sum(sizes.values()) > self._budget_bytes:
-                self._evict(Counter({owner.source: sum(sizes.values())}))
-            for number, state in states.items():
-                owner.kept[number] = _Kept(state, sizes[number], time.monotonic())
-                self._owners.add(owner)
-                self._count(owner, 1, sizes[number])
+        with self._in_use.take(owner.source, room_bytes):
+            with self._lock:
+                states = {number: self._take_out(owner, number) for number in most_bytes}
+                while self._held_bytes.total() + room_bytes > self._budget_bytes:
+                    self._evict(owner.source, room_bytes)
+                self._count(owner, len(states), room_bytes)
+            try:
+                yield states
+            except BaseException:
+                states.clear()
+                raise
+            finally:
+                with self._lock:
+                    self._count(owner, -len(most_bytes), -room_bytes)
+                    self._keep(owner, states)
+
+    def fork(self, owner: StreamStates, number: int, parent: int, length: int) -> None:
+        """Begin conversation `number` as a copy of so many positions of `parent`."""
+        kept = owner.kept.get(parent)
+        with self.use(owner, {number: kept.size_bytes if kept else 0}) as states:
+            states[number] = kept.state.fork(length) if kept else LocalState()
 
     def forget(self, owner: StreamStates, numbers: Collection[int] | None = None) -> None:
         """By default, all of the owner's."""
         with self._lock:
-            for number in list(owner.kept) if numbers is None else owner.kept.keys() & numbers:
-                self._drop(owner, number)
+            for number in list(owner.kept if numbers is None else numbers):
+                self._take_out(owner, number)
 
     def expire(self) -> None:
         stale_at = time.monotonic() - self._idle_s
         with self._lock:
             for owner in list(self._owners):
                 for number in [n for n, kept in owner.kept.items() if kept.used_at < stale_at]:
-                    self._drop(owner, number)
+                    self._take_out(owner, number)
 
-    def _evict(self, arriving: Counter[str]) -> None:
-        """The source that takes the most room loses its stalest, so none can push the rest out."""
+    def clear(self) -> None:
+        for owner in self._owners.copy():
+            self.forget(owner)
 
-        def rank(owner: StreamStates) -> tuple[int, float]:
-            taken_bytes = self._held_bytes[owner.source] + arriving[owner.source]
-            return -taken_bytes, next(iter(owner.kept.values())).used_at
+    def _keep(self, owner: StreamStates, states: Mapping[int, LocalState]) -> None:
+        for number, state in states.items():
+            if state.length:
+                owner.kept[number] = kept = _Kept(state, state.size_bytes, time.monotonic())
+                self._owners.add(owner)
+                self._count(owner, 1, kept.size_bytes)
+        while len(owner.kept) > MAX_SPAN_CONVERSATIONS:
+            self._take_out(owner, next(iter(owner.kept)))
 
-        loser = min(self._owners, key=rank)
-        self._drop(loser, next(iter(loser.kept)))
+    def _evict(self, source: str, arriving_bytes: int) -> None:
+        """The source that takes the most room loses its stalest, so none can push the rest out.
 
-    def _drop(self, owner: StreamStates, number: int) -> None:
-        self._count(owner, -1, -owner.kept.pop(number).size_bytes)
+        An active one makes way only for its own source, or if that source has several that
+        together take over half of the budget.
+        """
+        taken_bytes = self._held_bytes + Counter({source: arriving_bytes})
+        counts: Counter[str] = Counter()
+        for owner in self._owners:
+            counts[owner.source] += len(owner.kept)
+        active_since = time.monotonic() - _ACTIVE_S
+
+        def makes_way(owner: StreamStates) -> bool:
+            is_greedy = taken_bytes[owner.source] > max(self._budget_bytes / 2, taken_bytes[source])
+            return (
+                owner.source == source
+                or owner.stalest_at < active_since
+                or (is_greedy and counts[owner.source] > 1)
+            )
+
+        if not (candidates := list(filter(makes_way, self._owners))):
+            raise Overloaded(f"this executor's RAM is full of others' conversations; {_REMEDY}")
+        loser = min(candidates, key=lambda owner: (-taken_bytes[owner.source], owner.stalest_at))
+        self._take_out(loser, next(iter(loser.kept)))
+
+    def _take_out(self, owner: StreamStates, number: int) -> LocalState:
+        if (kept := owner.kept.pop(number, None)) is None:
+            return LocalState()
+        self._count(owner, -1, -kept.size_bytes)
         if not owner.kept:
             self._owners.remove(owner)
+        return kept.state
 
     def _count(self, owner: StreamStates, conversations: int, size_bytes: int) -> None:
         self._held_bytes[owner.source] += size_bytes

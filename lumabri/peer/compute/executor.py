@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import grpc
@@ -12,10 +13,19 @@ from lumabri.bitset import Bitset
 from lumabri.engine.fingerprint import fingerprint_of
 from lumabri.engine.pack import Pack
 from lumabri.engine.run.device import open_experts
-from lumabri.peer.compute.batcher import Batcher
-from lumabri.peer.compute.budget import HoldOptions, affordable, budget, dense_costs, spare_room
+from lumabri.peer.compute.batcher import Batcher, rows_that_fit
+from lumabri.peer.compute.budget import (
+    HoldOptions,
+    WholeLayers,
+    budget,
+    dense_costs,
+    spare_room,
+    whole_layers,
+)
+from lumabri.peer.compute.conversations import ConversationStore
 from lumabri.peer.compute.expert_service import ExpertService
-from lumabri.peer.compute.span_service import SpanService, whole_layers
+from lumabri.peer.compute.ram_pool import CallRam
+from lumabri.peer.compute.span_service import SpanService
 from lumabri.peer.donor_disk import DonorDisk
 from lumabri.routine import Routine
 from lumabri.settings import Settings
@@ -46,19 +56,21 @@ class Executor:
         layout = pack.experts
         self._disk = DonorDisk(store, settings) if isinstance(store, Mirror) else None
         self._room = room = spare_room(settings, self._disk)
-        self._dense = {} if settings.span_gb == 0 else dense_costs(pack)
-        self._budget = budget(holding, layout, room, self._dense)
-        allowed, capacity, resident = self._budget
+        self._budget = limits = budget(holding, layout, room, dense_costs(pack))
+        allowed, capacity, resident, *_ = limits
         if self._disk:
-            self._disk.reserve(capacity * layout.shape.size_bytes, _HOLD_FEWER)
+            self._disk.reserve(capacity * layout.shape.size_bytes + limits.dense_bytes, _HOLD_FEWER)
         self._in_vram = room.vram_bytes // layout.shape.size_bytes
-        streamed = capacity > resident + self._in_vram
+        self._streams_experts = streamed = capacity > resident + self._in_vram
         ram_bytes = resident * layout.shape.size_bytes if streamed else None
         self.experts = open_experts(pack, settings, ram_bytes)
-        self.batcher = Batcher(self.experts)
+        ram = CallRam(limits.call_bytes)
+        pass_rows = partial(rows_that_fit, layout.shape, ram.expert_pass_bytes)
+        self.batcher = Batcher(self.experts, pass_rows)
         self.fingerprint = fingerprint_of(pack)
-        self._service = ExpertService(layout, self.fingerprint, self.batcher)
-        self._spans = SpanService(pack, self.fingerprint, self.batcher, settings)
+        self._service = ExpertService(layout, self.fingerprint, self.batcher, ram)
+        conversations = ConversationStore(limits.conversation_bytes, settings.span_idle_s)
+        self._spans = SpanService(pack, self.fingerprint, self.batcher, ram, conversations)
         self.servicers: dict[Callable[[Any, grpc.Server], None], object] = {
             add_ExpertServicer_to_server: self._service,
             add_SpanServicer_to_server: self._spans,
@@ -113,6 +125,7 @@ class Executor:
         self._routine.stop()
         self._service.held = {}
         self._spans.close()
+        self.batcher.close()
         self.experts.close()
         if self._disk:
             self._disk.close()
@@ -133,30 +146,35 @@ class Executor:
         layout, wanted = self.pack.experts, self._by_layer(share - self._offer.held)
         if self._disk:
             extents = [layout.extent(layer, e) for layer in wanted for e in wanted[layer]]
-            extents += map(self.pack.dense_extent, whole_layers(self.pack, self._affordable(share)))
+            extents += map(self.pack.dense_extent, self._whole_layers(share).offered)
             self._disk.fetch(extents, _HOLD_FEWER)
             self._disk.drop_old_versions()
         for layer, experts in wanted.items() if self._preloads else ():
             self.experts.load(layer, list(experts))
         self._publish(share)
         log.info(
-            "running %d of %d experts, in %d layers, with up to %d (%.2f GB) in RAM",
+            "running %d of %d experts, in %d layers, with up to %d (%.2f GB) in RAM; "
+            "dense weights get %.2f GB, conversations %.2f GB and calls %.2f GB",
             len(share),
             len(layout.layers) * layout.count,
             len(self._service.held),
             resident := min(max(len(share) - self._in_vram, 0), self._budget.resident),
             resident * layout.shape.size_bytes / 1e9,
+            self._budget.dense_bytes / 1e9,
+            self._budget.conversation_bytes / 1e9,
+            self._budget.call_bytes / 1e9,
         )
 
     def _publish(self, held: Bitset) -> None:
-        whole = self._spans.offer(self._affordable(held))
+        whole = self._whole_layers(held)
+        self._spans.offer(*whole)
         self._service.held = self._by_layer(held)
-        self._offer = replace(self._offer, held=held, whole_layers=whole)
+        streamed = self._streams_experts or whole.offered != whole.resident
+        self._offer = replace(self._offer, held=held, whole_layers=whole.offered, streamed=streamed)
         self._changed()
 
-    def _affordable(self, held: Bitset) -> dict[int, Bitset]:
-        experts = self._by_layer(held)
-        return affordable(experts, self.pack.experts, self._room, self._dense, self._budget)
+    def _whole_layers(self, held: Bitset) -> WholeLayers:
+        return whole_layers(self.pack, self._by_layer(held), self._room, self._budget)
 
     def _by_layer(self, experts: Bitset) -> dict[int, Bitset]:
         return replace(self._offer, held=experts).by_layer(self.pack.experts.layers)

@@ -1,6 +1,8 @@
 """The Expert service. expert.proto is its contract."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
 
 import grpc
 from prometheus_client import Counter
@@ -11,7 +13,9 @@ from lumabri.engine.pack.layout import ExpertLayout
 from lumabri.engine.seams import NO_EXPERT
 from lumabri.errors import Unavailable
 from lumabri.peer.compute.batcher import Batcher
+from lumabri.peer.compute.ram_pool import CallRam, answer_each
 from lumabri.rpc.expert_wire import Codec, decode_fingerprint, encode_fingerprint
+from lumabri.rpc.sources import caller, source_of
 from lumabri.v1.expert_pb2 import ExecReply, ExecRequest
 from lumabri.v1.expert_pb2_grpc import ExpertServicer
 
@@ -23,24 +27,33 @@ _QUEUE = Counter("lumabri_expert_queue_seconds", "Time that calls waited for the
 class ExpertService(ExpertServicer):
     """It never logs a request: a row's routes alone give most of the text away."""
 
-    def __init__(self, layout: ExpertLayout, fingerprint: Fingerprint, batcher: Batcher) -> None:
+    def __init__(
+        self, layout: ExpertLayout, fingerprint: Fingerprint, batcher: Batcher, ram: CallRam
+    ) -> None:
         self.held: Mapping[int, Bitset] = {}  # by layer, the set of experts that it will run
         self._layout = layout
         self._fingerprint = fingerprint
-        self._batcher = batcher
+        self._batcher, self._ram = batcher, ram
         self._codec = Codec(layout.shape.width, layout.shape.row_bytes)
 
     def Exec(self, request: ExecRequest, context: grpc.ServicerContext) -> ExecReply:
         greet(self._fingerprint, context)
-        return self._run(context.peer(), request)
+        with self._room_for(source_of(caller(context)), request):
+            return self._run(context.peer(), request)
 
     def ExecStream(
         self, request_iterator: Iterator[ExecRequest], context: grpc.ServicerContext
     ) -> Iterator[ExecReply]:
         greet(self._fingerprint, context)
-        chatter = context.peer()
-        for request in request_iterator:
-            yield self._run(chatter, request)
+        source = source_of(caller(context))
+        room_for, run = partial(self._room_for, source), partial(self._run, context.peer())
+        yield from answer_each(request_iterator, room_for, run)
+
+    def _room_for(self, source: str, request: ExecRequest) -> AbstractContextManager[None]:
+        """Beside the request are its decoded copy, and then its sums or their encodings."""
+        size_bytes = request.ByteSize()
+        sum_count = size_bytes // self._codec.row_bytes * self._codec.width
+        return self._ram.for_messages(source, size_bytes, size_bytes + 16 * sum_count)
 
     def _run(self, chatter: str, request: ExecRequest) -> ExecReply:
         call = self._codec.decode_call(request)

@@ -2,10 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 import grpc
 from prometheus_client import Counter
@@ -14,45 +12,56 @@ from lumabri import limits
 from lumabri.bitset import Bitset
 from lumabri.engine.fingerprint import Fingerprint
 from lumabri.engine.pack import Pack
-from lumabri.engine.run.layers import LocalLayers
+from lumabri.engine.run.batch import join
 from lumabri.engine.run.state import LocalState
-from lumabri.engine.seams import ExpertCall, Feed, Sums, between_layers
+from lumabri.engine.seams import Carry, ExpertCall, Sums
+from lumabri.engine.state_size import StateSize
 from lumabri.errors import BadInput, Unavailable
-from lumabri.machine import spare_ram_bytes
-from lumabri.peer.compute.batcher import Batcher
+from lumabri.kernels import CacheSize
+from lumabri.peer.compute.batcher import LEAST_PASS_ROWS, Batcher
 from lumabri.peer.compute.conversations import ConversationStore, StreamStates
 from lumabri.peer.compute.expert_service import greet
+from lumabri.peer.compute.held_layers import HeldLayers
+from lumabri.peer.compute.ram_pool import CallRam, answer_each
+from lumabri.routine import Routine
 from lumabri.rpc.expert_wire import microseconds
 from lumabri.rpc.sources import Quota, caller, source_of
 from lumabri.rpc.span_wire import Boundary, encode_reach
 from lumabri.rpc.status import Overloaded
-from lumabri.settings import Settings
 from lumabri.v1.span_pb2 import SpanReply, SpanRequest
 from lumabri.v1.span_pb2_grpc import SpanServicer
 
 _ROWS = Counter("lumabri_span_rows", "Rows that this executor has run through whole layers.")
 
-_RUNNING_CALLS = 8  # their experts take turns; the rest of their work shares the cores freely
+_RUNNING_PASSES = 8  # Their experts take turns, and the rest of their work shares the cores freely.
 
 
-def whole_layers(pack: Pack, held: Mapping[int, Bitset]) -> Bitset:
-    """The set of layers that an executor can run, given its set of experts in each."""
-    layout, layers = pack.experts, range(pack.layer_count)
-    return Bitset(i for i in layers if len(held.get(layout.sponsor(i), ())) == layout.count)
+class _Stream:
+    """One chatter's use of one range of layers. It is the `Experts` of its own passes."""
 
+    def __init__(
+        self,
+        pack: Pack,
+        span: range,
+        caches: list[CacheSize],
+        batcher: Batcher,
+        context: grpc.ServicerContext,
+    ) -> None:
+        self.span, self.caches = span, caches
+        self.owner = StreamStates(source_of(caller(context)))
+        self.entry, self.exit = Boundary(pack.family, span.start), Boundary(pack.family, span.stop)
+        self.compute_s = 0.0  # of the call in progress
+        self._batcher, self._context, self._chatter = batcher, context, context.peer()
 
-@dataclass
-class _Turns:
-    """The Experts seam for one stream, which takes turns with every other caller."""
-
-    batcher: Batcher
-    chatter: str
-    queue_s: float = 0
+    def check_in(self) -> None:
+        """Run no further layer for a stream that has ended, as all do when the server stops."""
+        if not self._context.is_active():
+            raise Unavailable("the stream has ended")
 
     def start(self, call: ExpertCall) -> Callable[[], Sums]:
         def wait() -> Sums:
-            timed = self.batcher.run(self.chatter, call)
-            self.queue_s += timed.queue_s
+            timed = self._batcher.run(self._chatter, call)
+            self.compute_s -= timed.queue_s
             return timed.sums
 
         return wait
@@ -64,88 +73,64 @@ class _Turns:
         """The batcher is the executor's."""
 
 
-class _Stream:
-    """One chatter's use of one range of layers."""
-
-    def __init__(self, pack: Pack, span: range, turns: _Turns, owner: StreamStates) -> None:
-        self.span, self.turns, self.owner = span, turns, owner
-        self.entry, self.exit = Boundary(pack.family, span.start), Boundary(pack.family, span.stop)
-        self._pack = pack
-
-    @cached_property
-    def layers(self) -> LocalLayers:
-        return LocalLayers(self._pack, self.turns, self.span)
-
-
-@contextmanager
-def _while_wanted(context: grpc.ServicerContext) -> Iterator[None]:
-    """Run no further layer for a stream that has ended, as all do when the server stops."""
-
-    def check_in() -> None:
-        if not context.is_active():
-            raise Unavailable("the stream has ended")
-
-    before = between_layers.set(check_in)
-    try:
-        yield
-    finally:
-        between_layers.reset(before)
-
-
 class SpanService(SpanServicer):
     """It never logs a request: a carry gives the text away."""
 
     def __init__(
-        self, pack: Pack, fingerprint: Fingerprint, batcher: Batcher, settings: Settings
+        self,
+        pack: Pack,
+        fingerprint: Fingerprint,
+        batcher: Batcher,
+        ram: CallRam,
+        conversations: ConversationStore,
     ) -> None:
         self._pack, self._fingerprint, self._batcher = pack, fingerprint, batcher
-        if settings.span_gb is None:
-            self._budget_bytes = spare_ram_bytes(replace(settings, ram_gb=None)) // 4
-        else:
-            self._budget_bytes = int(settings.span_gb * 1e9)
-        self._conversations = ConversationStore(self._budget_bytes, settings.span_idle_s)
-        self._whole = Bitset()
+        self._ram, self._conversations = ram, conversations
+        self._layers, self._state_size = HeldLayers(pack), StateSize(pack)
+        self._work_row_bytes = self._state_size.work_row_bytes()
+        self._pass_rows = max(ram.layer_passes.size_bytes // self._work_row_bytes, LEAST_PASS_ROWS)
         self._quota = Quota("calls to spans", limits.MAX_SPAN_CALLS_PER_SOURCE)
         self._admitted = threading.Semaphore(limits.MAX_SPAN_CALLS)
-        self._running = threading.Semaphore(_RUNNING_CALLS)
-        self._closed = threading.Event()
-        sweep_s = min(settings.span_idle_s / 4, 10)
-        threading.Thread(target=self._sweep, args=[sweep_s], name="expiry", daemon=True).start()
+        self._expiry = Routine("expiry")
+        self._expiry.start(conversations.expire)
 
-    def offer(self, held: Mapping[int, Bitset]) -> Bitset:
-        """Fetch the dense weights of the layers whose experts are all `held`, and serve those."""
-        whole = whole_layers(self._pack, held) if self._budget_bytes else Bitset()
-        for layer in self._whole - whole:
-            self._pack.store.release(self._pack.dense_extent(layer))
-        self._whole &= whole
-        self._pack.store.fetch(*map(self._pack.dense_extent, whole))
-        self._whole = whole
-        return whole
+    def offer(self, layers: Bitset, resident: Bitset) -> None:
+        """Serve these layers, and keep the dense weights of the `resident` ones in RAM."""
+        self._layers.hold(layers, resident)
 
     def close(self) -> None:
-        self._whole = Bitset()
-        self._closed.set()
+        self._expiry.stop()
+        self.offer(Bitset(), Bitset())
+        self._conversations.clear()
 
     def Run(
         self, request_iterator: Iterator[SpanRequest], context: grpc.ServicerContext
     ) -> Iterator[SpanReply]:
         greet(self._fingerprint, context)
-        turns, owner = (
-            _Turns(self._batcher, context.peer()),
-            StreamStates(source_of(caller(context))),
-        )
         stream = None
+
+        def room_for(request: SpanRequest) -> AbstractContextManager[None]:
+            nonlocal stream
+            span = self._span_of(request)
+            stream = stream or _Stream(
+                self._pack, span, self._state_size.caches(span), self._batcher, context
+            )
+            if span != stream.span:
+                raise BadInput("the layers changed within a stream; open one for each span")
+            # The carry is copied once to be decoded, and the one that leaves three times.
+            row_bytes = stream.entry.row_bytes + 4 * stream.exit.row_bytes
+            reply_bytes = self._count_rows(stream, request) * row_bytes
+            return self._ram.for_messages(stream.owner.source, request.ByteSize(), reply_bytes)
+
+        def answer(request: SpanRequest) -> SpanReply:
+            assert stream
+            return self._answer(stream, request)
+
         try:
-            for request in request_iterator:
-                span = self._span_of(request)
-                stream = stream or _Stream(self._pack, span, turns, owner)
-                if span != stream.span:
-                    raise BadInput("the layers changed within a stream; open one for each span")
-                with _while_wanted(context):
-                    reply = self._answer(stream, request)
-                yield reply
+            yield from answer_each(request_iterator, room_for, answer)
         finally:
-            self._conversations.forget(owner)
+            if stream:
+                self._conversations.forget(stream.owner)
 
     def _span_of(self, request: SpanRequest) -> range:
         span, count = range(request.first_layer, request.end_layer), self._pack.layer_count
@@ -154,28 +139,8 @@ class SpanService(SpanServicer):
                 f"there is no span from layer {span.start} to before {span.stop}; "
                 f"choose among this model's {count} layers"
             )
-        if lacking := [layer for layer in span if layer not in self._whole]:
-            raise Unavailable(f"layer {lacking[0]} is not held here; ask the tracker who holds it")
+        self._layers.check(span)
         return span
-
-    def _answer(self, stream: _Stream, request: SpanRequest) -> SpanReply:
-        carry = stream.entry.decode(request.carry, self._count_rows(stream, request))
-        began = time.monotonic()
-        with self._quota.take(stream.owner.source), self._turn():
-            stream.turns.queue_s = time.monotonic() - began
-            states = self._resume(stream.owner, request)
-            feeds = [Feed(states[feed.conversation], feed.rows) for feed in request.feeds]
-            reached = [state.length for state, _ in feeds]
-            if reached == [feed.position for feed in request.feeds]:
-                reply = SpanReply(carry=stream.exit.encode(stream.layers.run(carry, feeds)))
-                reply.reach.extend(map(encode_reach, states.values()))
-                _ROWS.inc(sum(rows for _, rows in feeds))
-            else:
-                reply = SpanReply(resume_at=reached)
-            self._conversations.keep(stream.owner, states)
-        reply.queue_us = microseconds(stream.turns.queue_s)
-        reply.compute_us = microseconds(max(time.monotonic() - began - stream.turns.queue_s, 0))
-        return reply
 
     def _count_rows(self, stream: _Stream, request: SpanRequest) -> int:
         """Also refuses a request that is past any limit."""
@@ -199,29 +164,76 @@ class SpanService(SpanServicer):
             )
         return rows
 
-    def _resume(self, owner: StreamStates, request: SpanRequest) -> dict[int, LocalState]:
-        """Each fed conversation's state, as near to its feed's position as it can get."""
-        conversations = self._conversations
-        for fork in request.forks:
-            twin = conversations.find(owner, fork.source).fork(fork.length)
-            conversations.keep(owner, {fork.conversation: twin})
-        if request.closed:
-            conversations.forget(owner, request.closed)
-        states = {f.conversation: conversations.find(owner, f.conversation) for f in request.feeds}
-        for feed in request.feeds:
-            states[feed.conversation].rewind(feed.position)
-        return states
+    def _answer(self, stream: _Stream, request: SpanRequest) -> SpanReply:
+        carry = stream.entry.decode(request.carry, sum(feed.rows for feed in request.feeds))
+        began, stream.compute_s = time.monotonic(), 0
+        with self._admission(stream), self._resumed(stream, request) as states:
+            feeds = [(states[feed.conversation], feed.rows) for feed in request.feeds]
+            reached = [state.length for state, _ in feeds]
+            if reached == [feed.position for feed in request.feeds]:
+                reply = SpanReply(carry=stream.exit.encode(self._run(stream, carry, feeds)))
+                reply.reach.extend(encode_reach(state) for state, _ in feeds)
+                _ROWS.inc(sum(rows for _, rows in feeds))
+            else:
+                reply = SpanReply(resume_at=reached)
+        reply.compute_us = microseconds(max(stream.compute_s, 0))
+        reply.queue_us = microseconds(max(time.monotonic() - began - stream.compute_s, 0))
+        return reply
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        if not self._admitted.acquire(blocking=False):
-            raise Overloaded("this executor is overloaded; use another, or try again shortly")
-        try:
-            with self._running:
+    def _admission(self, stream: _Stream) -> Iterator[None]:
+        with self._quota.take(stream.owner.source):
+            if not self._admitted.acquire(blocking=False):
+                raise Overloaded("this executor is overloaded; use another, or try again shortly")
+            try:
                 yield
-        finally:
-            self._admitted.release()
+            finally:
+                self._admitted.release()
 
-    def _sweep(self, every_s: float) -> None:
-        while not self._closed.wait(every_s):
-            self._conversations.expire()
+    @contextmanager
+    def _resumed(self, stream: _Stream, request: SpanRequest) -> Iterator[dict[int, LocalState]]:
+        """Each fed conversation's state, as near to its feed's position as it can get."""
+        conversations, owner = self._conversations, stream.owner
+        for fork in request.forks:
+            conversations.fork(owner, fork.conversation, fork.source, fork.length)
+        if request.closed:
+            conversations.forget(owner, request.closed)
+        most_bytes = {
+            feed.conversation: sum(c.most_bytes(feed.position + feed.rows) for c in stream.caches)
+            for feed in request.feeds
+        }
+        with conversations.use(owner, most_bytes) as states:
+            for feed in request.feeds:
+                states[feed.conversation].rewind(feed.position)
+            yield states
+
+    def _run(self, stream: _Stream, carry: Carry, feeds: Sequence[tuple[LocalState, int]]) -> Carry:
+        """In as many passes as the RAM for them requires. The bits do not depend on that."""
+        pool, outputs, first = self._ram.layer_passes, [], 0
+        for part in _cut(feeds, self._pass_rows):
+            count = sum(rows for _, rows in part)
+            inputs = {name: array[first : first + count] for name, array in carry.items()}
+            work_bytes = max(count * self._work_row_bytes, pool.size_bytes // _RUNNING_PASSES)
+            with pool.take(stream.owner.source, work_bytes):
+                began = time.monotonic()
+                outputs.append(self._layers.run(stream.span, inputs, part, stream, stream.check_in))
+                stream.compute_s += time.monotonic() - began
+            first += count
+        return {name: join([output[name] for output in outputs]) for name in outputs[0]}
+
+
+def _cut(
+    feeds: Sequence[tuple[LocalState, int]], most_rows: int
+) -> Iterator[list[tuple[LocalState, int]]]:
+    """The same rows in the same order, in parts of at most so many."""
+    part, room = [], most_rows
+    for state, rows in feeds:
+        while rows:
+            taken = min(rows, room)
+            part.append((state, taken))
+            rows, room = rows - taken, room - taken
+            if not room:
+                yield part
+                part, room = [], most_rows
+    if part:
+        yield part

@@ -1,0 +1,109 @@
+"""The RAM that calls take while they are here."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+from lumabri.rpc.status import Overloaded
+
+_REPLY_PATIENCE_S = 10.0
+
+Request = TypeVar("Request")
+Reply = TypeVar("Reply")
+
+
+@dataclass(eq=False)
+class _Claim:
+    source: str
+    size_bytes: int
+
+
+class RamPool:
+    """Lends bytes in the order in which they are asked for. Any thread may call it.
+
+    One source gets at most `source_share` of the pool. A claim for more counts as that much, so
+    that it is served in the end, but never beside another from its source.
+    """
+
+    def __init__(self, size_bytes: int, source_share: float = 1) -> None:
+        self.size_bytes, self._source_bytes = size_bytes, int(source_share * size_bytes)
+        self._changed = threading.Condition(threading.Lock())
+        self._waiting: list[_Claim] = []
+        self._lent_bytes: Counter[str] = Counter()  # by source
+        self._free_bytes = size_bytes
+
+    @contextmanager
+    def take(self, source: str, size_bytes: int, patience_s: float | None = None) -> Iterator[None]:
+        """Raises `Overloaded` if the bytes do not come free within `patience_s`."""
+        claim = _Claim(source, min(size_bytes, self._source_bytes))
+        with self._changed:
+            self._waiting.append(claim)
+            granted = self._changed.wait_for(lambda: self._is_due(claim), patience_s)
+            self._waiting.remove(claim)
+            self._count(source, claim.size_bytes if granted else 0)
+        if not granted:
+            raise Overloaded(
+                "this executor has no RAM for another call; use another, try again shortly, "
+                "or raise its LUMABRI_RAM_GB"
+            )
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._count(source, -claim.size_bytes)
+
+    def _is_due(self, claim: _Claim) -> bool:
+        """A claim that waits only for its own source's share holds up no other source."""
+        held_up = set()
+        for first in self._waiting:
+            if self._lent_bytes[first.source] + first.size_bytes > self._source_bytes:
+                held_up.add(first.source)
+            elif first.source not in held_up:
+                return first is claim and claim.size_bytes <= self._free_bytes
+        return False
+
+    def _count(self, source: str, size_bytes: int) -> None:
+        self._free_bytes -= size_bytes
+        self._lent_bytes[source] += size_bytes
+        if not self._lent_bytes[source]:
+            del self._lent_bytes[source]
+        if self._waiting:
+            self._changed.notify_all()
+
+
+class CallRam:
+    """An executor's RAM for calls, in four equal parts.
+
+    They are for requests, for replies, for the pass over the experts that is running, and for
+    passes over whole layers. Only the first two wait on a client, so no source gets all of either.
+    """
+
+    def __init__(self, size_bytes: int) -> None:
+        part_bytes = size_bytes // 4
+        self._requests, self._replies = RamPool(part_bytes, 0.5), RamPool(part_bytes, 0.5)
+        self.expert_pass_bytes = part_bytes
+        self.layer_passes = RamPool(part_bytes)
+
+    @contextmanager
+    def for_messages(self, source: str, request_bytes: int, reply_bytes: int) -> Iterator[None]:
+        """To be held until the reply has been sent. A request is here already, so cannot wait."""
+        with (
+            self._requests.take(source, request_bytes, 0),
+            self._replies.take(source, reply_bytes, _REPLY_PATIENCE_S),
+        ):
+            yield
+
+
+def answer_each(
+    requests: Iterator[Request],
+    room_for: Callable[[Request], AbstractContextManager[None]],
+    answer: Callable[[Request], Reply],
+) -> Iterator[Reply]:
+    """A stream's replies, in order. While it waits for a request, it holds no earlier message."""
+    for request in requests:
+        with room_for(request):
+            yield answer(request)
+            del request
