@@ -75,8 +75,8 @@ class Node:
         self._news = threading.Condition()
         self._servers: dict[Service, Server] = {}
         self.tracker: Address | None = None
-        pacing = paced_replies(settings, own_relay=host_tracker)
         with ExitStack() as stack:
+            pacing = stack.enter_context(paced_replies(settings, own_relay=host_tracker))
             if host_tracker:
                 streams = limits.MAX_TRACKER_STREAMS, limits.MAX_TRACKER_STREAMS_PER_SOURCE
                 server = Server(settings, listen, port, Capacity(*streams), pacing)

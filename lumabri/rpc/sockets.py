@@ -21,6 +21,7 @@ from lumabri.rpc.address import Address
 _TCP_INFO = struct.Struct("=68xI48xQQ8xI4xI")
 # Unlike `getpeername`, this option also names the far end of a connection that is being made.
 _SO_PEERNAME = 28
+_SO_MAX_PACING_RATE = 47
 _SOCKADDR_BYTES: dict[int, int] = {socket.AF_INET: 16, socket.AF_INET6: 28}
 _IPV4_IN_IPV6 = bytes(10) + b"\xff\xff"
 # A process with thousands of connections lists them less often, to keep to this share of a core.
@@ -64,6 +65,15 @@ def cut(address: Address) -> None:
         with suppress(OSError), _borrowed(descriptor) as original, original.dup() as connection:
             if _far_end(connection) == wanted:
                 connection.shutdown(socket.SHUT_RDWR)
+
+
+def pace(address: Address, bytes_per_s: int) -> None:
+    """Have the kernel send to an address no faster than this, from now on."""
+    wanted, rate = _packed(address), min(max(bytes_per_s, 1), 2**31 - 1)
+    for descriptor in counters(address) or counters(address, fresh=True):
+        with suppress(OSError), _borrowed(descriptor) as original, original.dup() as connection:
+            if _far_end(connection) == wanted:
+                connection.setsockopt(socket.SOL_SOCKET, _SO_MAX_PACING_RATE, rate)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 
 from lumabri.engine.run.experts import LocalExperts
 from lumabri.engine.run.layers import LocalLayers
+from lumabri.engine.seams import Feed
 from lumabri.engine.state_size import StateSize
 from lumabri.kernels import KVCache, Latents
 from lumabri.kernels.pages import PAGE_SLOTS, page_bytes_in_use
@@ -124,3 +126,19 @@ def test_copies_share_real_memory_and_give_it_back(new_cache, write):
 
     del cache, copies
     assert pss_bytes() - at_rest < 0.1 * one_copy
+
+
+@every_family
+def test_the_estimate_bounds_the_work_inside_a_layer(zoo, family):
+    """It leaves a third over for what the kernels allocate, which is not traced."""
+    pack = zoo.pack(family)
+    layers, carry = opened(pack)[0], pack.ends().embed(np.int32(IDS))
+    state = layers.open()
+    layers.run(carry, [Feed(state, len(IDS))])
+    tracemalloc.start()
+    try:
+        layers.run(carry, [Feed(state, len(IDS))])
+        kept_bytes, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert 0.05 < (peak_bytes - kept_bytes) / len(IDS) / StateSize(pack).work_row_bytes() < 0.67

@@ -15,8 +15,12 @@ from lumabri.engine.run.experts import LocalExperts
 from lumabri.engine.run.layers import LocalLayers
 from lumabri.engine.seams import Feed
 from lumabri.engine.state_size import StateSize
+from lumabri.limits import MIB
 from lumabri.rpc.expert_wire import Codec
+from lumabri.trust.version import read_versions
 from lumabri.v1.expert_pb2_grpc import ExpertStub
+from lumabri.v1.maintainer_pb2 import ReadRangeRequest
+from lumabri.v1.maintainer_pb2_grpc import MaintainerStub
 from lumabri.v1.span_pb2 import SpanFeed, SpanRequest
 from lumabri.v1.span_pb2_grpc import SpanStub
 from tests.support.experts_suite import random_call
@@ -40,7 +44,7 @@ def model(tmp_path_factory):
     return ensure_pack(str(folder / "checkpoint"), "q8", folder, out=folder / "pack")
 
 
-class Executor(ExitStack):
+class LentRam(ExitStack):
     """A server, and how much RAM it has taken since it was ready."""
 
     def __init__(self, swarm, *flags):
@@ -59,10 +63,10 @@ class Executor(ExitStack):
         memory = self._process.memory_info()
         return memory.rss - memory.shared
 
-    def connect(self):
+    def connect(self, service="executor"):
         """Each connection from this machine counts as a source of its own."""
         options = [("grpc.use_local_subchannel_pool", 1), ("grpc.max_receive_message_length", -1)]
-        address = self.server.facts["executor"]
+        address = self.server.facts[service]
         return self.enter_context(grpc.insecure_channel(address, options))
 
     def stream(self, channel=None):
@@ -72,7 +76,7 @@ class Executor(ExitStack):
 @pytest.fixture
 def donor(swarm, model):
     origin = swarm.serve("--model", model, "--no-exec", env=PLAINTEXT)
-    with Executor(swarm, "--join", origin.address, "--layers", "0-1") as donor:
+    with LentRam(swarm, "--join", origin.address, "--layers", "0-1") as donor:
         yield donor
 
 
@@ -128,8 +132,9 @@ def test_a_crowd_of_long_prompts_stays_within_the_setting(donor, model):
     request, sums = codec.encode_call(call), LocalExperts(pack).start(call)()
 
     def ask():
-        for reply in ExpertStub(donor.connect()).ExecStream(iter([request] * 3)):
-            assert np.array_equal(codec.decode_sums(reply), sums)
+        stub = ExpertStub(donor.connect())
+        for _ in range(3):
+            assert np.array_equal(codec.decode_sums(stub.Exec(request)), sums)
 
     assert any(unless_refused(ask))
     print("PEAK", donor.peak_bytes())
@@ -152,12 +157,28 @@ def test_an_origin_checks_any_span_of_a_model_that_is_larger_than_its_ram(swarm,
     write_fixture(tmp_path / "checkpoint", "qwen3_moe", **sizes, **heads, mlp_only_layers=[])
     model = ensure_pack(str(tmp_path / "checkpoint"), "f32", tmp_path, out=tmp_path / "pack")
     assert sum(open_pack(model).dense_extent(layer).size for layer in range(14)) > RAM_BYTES
-    with Executor(swarm, "--model", model) as origin:
+    with LentRam(swarm, "--model", model) as origin:
         for span in (range(14), range(5, 13), range(13, 14)):
             stream, pairs = origin.stream(), feeds_and_outputs(model, span, 32, 2)
             for request, _ in pairs:
                 stream.send(request)
             for _, output in pairs:
                 assert next(stream.replies).carry["hidden"] == output
+        print("PEAK", origin.peak_bytes())
+        assert origin.peak_bytes() < RAM_BYTES
+
+
+def test_a_crowd_of_downloads_that_nobody_reads_stays_within_the_setting(swarm, tmp_path):
+    data = np.random.default_rng(0).bytes(16 * MIB)
+    (tmp_path / "files").mkdir()
+    (tmp_path / "files/weights").write_bytes(data)
+    with LentRam(swarm, "--model", tmp_path / "files", "--as-files") as origin:
+        [version] = read_versions(origin.server.home / "signed_versions")
+        request = ReadRangeRequest(root=version.root, file="weights", size=len(data))
+        stubs = [MaintainerStub(origin.connect("maintainer")) for _ in range(CALLERS)]
+        downloads = [stub.ReadRange(request) for stub in stubs]
+        firsts = [next(download).data for download in downloads]
+        for first, download in list(zip(firsts, downloads, strict=True))[:: CALLERS - 1]:
+            assert first + b"".join(chunk.data for chunk in download) == data
         print("PEAK", origin.peak_bytes())
         assert origin.peak_bytes() < RAM_BYTES

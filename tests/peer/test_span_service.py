@@ -26,8 +26,9 @@ from lumabri.swarm.peers.directory import Directory
 from lumabri.tracker.holdings import Service
 from lumabri.v1.span_pb2 import SpanFeed, SpanFork, SpanRequest
 from lumabri.v1.span_pb2_grpc import SpanStub
-from tests.support.families import IDS, every_family
+from tests.support.families import IDS
 from tests.support.holders import Holders
+from tests.support.models import open_pack
 from tests.support.span_stream import Stream
 from tests.support.swarm import wait_until
 
@@ -76,6 +77,8 @@ def test_conversations_end_when_closed_and_with_their_stream(served):
     before, stream = set(served.holder.conversations._owners), served.stream()
     stream.call(request())
     assert stream.call(request(position=3, closed=[1])).resume_at == [0]
+    assert not served.holder.conversations._owners - before
+    stream.call(request())
     assert served.holder.conversations._owners - before
     stream.replies.cancel()
     wait_until(lambda: not served.holder.conversations._owners - before, "the state to be freed")
@@ -186,10 +189,9 @@ def test_idle_streams_hold_up_no_call(served):
         stream.replies.cancel()
 
 
-@every_family
-def test_passes_that_are_cut_for_lack_of_ram_give_the_same_bits(zoo, family):
+def test_passes_that_are_cut_for_lack_of_ram_give_the_same_bits(family_pack_dir):
     """Half of the layers are read from disk, and the cuts fall inside and between feeds."""
-    pack, counts = zoo.pack(family), (45, 19, 1, 70)
+    pack, counts = open_pack(family_pack_dir), (45, 19, 1, 70)
     experts, count = LocalExperts(pack), pack.layer_count
     carry = pack.ends().embed(np.int32(IDS[: sum(counts)]))
     local = LocalLayers(pack, experts)

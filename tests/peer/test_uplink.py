@@ -7,19 +7,25 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import grpc
+import numpy as np
 import pytest
 
+from lumabri.engine.run.experts import LocalExperts
 from lumabri.errors import Unavailable
-from lumabri.limits import MIB
+from lumabri.limits import MAX_ROWS_PER_CALL, MIB
 from lumabri.peer import uplink
 from lumabri.peer.files.publisher import Publisher
 from lumabri.peer.node import Node
 from lumabri.peer.uplink import Uplink
+from lumabri.rpc import sockets
+from lumabri.rpc.expert_wire import Codec
 from lumabri.store.source import Extent
 from lumabri.swarm.peers.directory import Directory
 from lumabri.tracker.holdings import Service
+from lumabri.v1.expert_pb2_grpc import ExpertStub
 from lumabri.v1.maintainer_pb2 import ReadRangeRequest
 from lumabri.v1.maintainer_pb2_grpc import MaintainerStub
+from tests.support.experts_suite import random_call
 from tests.support.maintainers import Market
 from tests.support.swarm import wait_until
 
@@ -139,3 +145,24 @@ def test_a_relayed_download_is_paced_once(market, tmp_path, paced, capped):
     read = maintainer_of(market, market.settings(tracker=str(host.tracker)), relayed=True)
     assert b"".join(chunk.data for chunk in read()) == WEIGHTS
     assert len(WEIGHTS) < sum(paced) < 1.1 * len(WEIGHTS)
+
+
+def test_a_large_result_trickles_in(holders):
+    """The result is two seconds' worth. Sent in a burst, it would be seen at one or two sizes."""
+    holder = holders.holder(upload_mbit=4)
+    directory = holders.enter_context(Directory(holders.settings()))
+    [peer] = (peer for peer in directory.peers("model") if peer.key == holder.key)
+    link = holders.enter_context(closing(directory.connect(peer, Service.EXECUTOR)))
+    shape, call = holders.pack.experts.shape, random_call(holders.pack, MAX_ROWS_PER_CALL)
+    codec, address = Codec(shape.width, shape.row_bytes), link.address
+    result, seen = ExpertStub(link.channel).Exec.future(codec.encode_call(call)), set()
+
+    def arrived():
+        seen.add(sum(each.received_bytes for each in sockets.counters(address).values()))
+        return result.done()
+
+    wait_until(arrived)
+    assert np.array_equal(
+        codec.decode_sums(result.result()), LocalExperts(holders.pack).start(call)()
+    )
+    assert len({size_bytes // 100_000 for size_bytes in seen}) > 4

@@ -3,6 +3,7 @@
 import itertools
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from pathlib import Path
 
 from lumabri.bitset import Bitset
 from lumabri.peer.files.disk_donor import DiskDonor
@@ -37,7 +38,7 @@ class Stall:
         return self._tamper(self._folder.read(extent))
 
     def attach(self, server):
-        Maintainer(lambda: self).attach(server)
+        Maintainer(lambda: self, Settings(Path(), ram_gb=8)).attach(server)
 
     def holdings(self):
         return [self._holding]

@@ -17,6 +17,7 @@ from lumabri.engine.run.device import spare_vram_bytes
 from lumabri.errors import BadInput
 from lumabri.machine import spare_ram_bytes
 from lumabri.peer.donor_disk import DonorDisk
+from lumabri.peer.files.maintainer import FILE_RAM_SHARE
 from lumabri.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -155,7 +156,8 @@ def spare_room(settings: Settings, disk: DonorDisk | None) -> Room:
     if disk_bytes is not None and settings.cache_gb is not None:
         disk_bytes = min(disk_bytes, int(settings.cache_gb * 1e9))
     span_bytes = None if settings.span_gb is None else int(settings.span_gb * 1e9)
-    return Room(spare_ram_bytes(settings), disk_bytes, spare_vram_bytes(settings), span_bytes)
+    ram_bytes = int((1 - FILE_RAM_SHARE) * spare_ram_bytes(settings))
+    return Room(ram_bytes, disk_bytes, spare_vram_bytes(settings), span_bytes)
 
 
 def _conversation_bytes(room: Room, free_bytes: int) -> int:

@@ -61,7 +61,7 @@ class DiskDonor:
         self._routine = Routine("disk donor")
 
     def attach(self, server: grpc.Server) -> None:
-        Maintainer(lambda: self._slice).attach(server)
+        Maintainer(lambda: self._slice, self._settings).attach(server)
 
     def start(self, changed: Callable[[], None]) -> None:
         self._changed = changed

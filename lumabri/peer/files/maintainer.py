@@ -1,6 +1,7 @@
 """The Maintainer service: a manifest, its hash lists and its files, and nothing else."""
 
 import logging
+import threading
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
@@ -8,6 +9,9 @@ import grpc
 from prometheus_client import Counter
 
 from lumabri.errors import BadInput, LumabriError, Unavailable
+from lumabri.limits import KIB
+from lumabri.machine import spare_ram_bytes
+from lumabri.settings import Settings
 from lumabri.store.blocks import by_block, check_extent
 from lumabri.store.source import Extent
 from lumabri.telemetry import Notice
@@ -16,6 +20,12 @@ from lumabri.v1 import maintainer_pb2 as pb
 from lumabri.v1 import maintainer_pb2_grpc as pb_grpc
 
 log = logging.getLogger(__name__)
+
+FILE_RAM_SHARE = 1 / 32
+"""The part of a server's RAM that is for blocks on their way to clients."""
+
+_SENDING_BLOCK_BYTES = 2 * BLOCK_BYTES  # as a message, and in gRPC's buffers
+_SMALL_CHUNK_BYTES = 32 * KIB
 
 _SENT = Counter("lumabri_maintainer_sent_bytes", "Bytes of model files sent by ReadRange.")
 
@@ -32,8 +42,11 @@ class ServedFiles(Protocol):
 
 
 class Maintainer(pb_grpc.MaintainerServicer):
-    def __init__(self, current: Callable[[], ServedFiles | None]) -> None:
+    def __init__(self, current: Callable[[], ServedFiles | None], settings: Settings) -> None:
         self._current = current
+        room_bytes = int(FILE_RAM_SHARE * spare_ram_bytes(settings))
+        self._whole_blocks = threading.Semaphore(max(room_bytes // _SENDING_BLOCK_BYTES, 1))
+        self._small_reads = threading.Semaphore(2)  # Each reads a whole block, to check it.
         self._fault = Notice(log, logging.ERROR)
 
     def attach(self, server: grpc.Server) -> None:
@@ -52,8 +65,24 @@ class Maintainer(pb_grpc.MaintainerServicer):
         extent = Extent(request.file, request.offset, request.size)
         check_extent(extent, files.manifest.sizes)
         for part in by_block(extent):
-            yield pb.Chunk(data=self._read(files, part))
+            yield from self._send(files, part)
             _SENT.inc(part.size)
+
+    def _send(self, files: ServedFiles, part: Extent) -> Iterator[pb.Chunk]:
+        """A chunk stays in RAM until its client takes it, so in a crowd the chunks are small."""
+        if self._whole_blocks.acquire(blocking=False):
+            try:
+                yield pb.Chunk(data=self._read(files, part))
+            finally:
+                self._whole_blocks.release()
+            return
+        for start in range(0, part.size, _SMALL_CHUNK_BYTES):
+            size = min(_SMALL_CHUNK_BYTES, part.size - start)
+            with self._small_reads:
+                chunk = pb.Chunk(
+                    data=self._read(files, Extent(part.file, part.offset + start, size))
+                )
+            yield chunk
 
     def _files_of(self, root: bytes) -> ServedFiles:
         if (files := self._current()) is None or files.manifest.root != root:

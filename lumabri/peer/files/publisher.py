@@ -49,6 +49,7 @@ class Publisher:
         check_name(name)
         self._folder = folder
         self._name = name
+        self._maintainer = Maintainer(lambda: self._folder, settings)
         self._ring = read_ring(settings.pubkey)
         self._signature_files = signatures
         secrets = [SecretKey.load(path) for path in keys]
@@ -71,7 +72,7 @@ class Publisher:
         return self.versions[0]
 
     def attach(self, server: grpc.Server) -> None:
-        Maintainer(lambda: self._folder).attach(server)
+        self._maintainer.attach(server)
 
     def start(self, changed: Callable[[], None]) -> None:
         self._announce()
