@@ -8,6 +8,9 @@ import grpc
 from lumabri.bitset import Bitset
 from lumabri.tracker.holdings import Holding, Service
 
+FILE_RAM_SHARE = 1 / 32
+"""The part of a server's RAM that is for blocks on their way to clients. The rest computes."""
+
 
 class Role(Protocol):
     """A maintainer or an executor, which may be a donor. A node has at most one of each.

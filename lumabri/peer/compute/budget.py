@@ -17,7 +17,7 @@ from lumabri.engine.run.device import spare_vram_bytes
 from lumabri.errors import BadInput
 from lumabri.machine import spare_ram_bytes
 from lumabri.peer.donor_disk import DonorDisk
-from lumabri.peer.files.maintainer import FILE_RAM_SHARE
+from lumabri.peer.role import FILE_RAM_SHARE
 from lumabri.settings import Settings
 
 log = logging.getLogger(__name__)

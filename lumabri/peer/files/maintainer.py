@@ -11,6 +11,7 @@ from prometheus_client import Counter
 from lumabri.errors import BadInput, LumabriError, Unavailable
 from lumabri.limits import KIB
 from lumabri.machine import spare_ram_bytes
+from lumabri.peer.role import FILE_RAM_SHARE
 from lumabri.settings import Settings
 from lumabri.store.blocks import by_block, check_extent
 from lumabri.store.source import Extent
@@ -20,9 +21,6 @@ from lumabri.v1 import maintainer_pb2 as pb
 from lumabri.v1 import maintainer_pb2_grpc as pb_grpc
 
 log = logging.getLogger(__name__)
-
-FILE_RAM_SHARE = 1 / 32
-"""The part of a server's RAM that is for blocks on their way to clients."""
 
 _SENDING_BLOCK_BYTES = 2 * BLOCK_BYTES  # as a message, and in gRPC's buffers
 _SMALL_CHUNK_BYTES = 32 * KIB
