@@ -72,6 +72,8 @@ class Settings:
     engines: Path | None = _setting(_path)
     date: str | None = _setting(iso_date)
     api_key: str | None = _setting(str, show=False)
+    api_key_file: Path | None = _setting(_path)
+    api_gb: float | None = _setting(_number(float, 0, 1_000_000))
 
     pubkey: str | None = _setting(str)
     token: str | None = _setting(str, show=False)

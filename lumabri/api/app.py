@@ -1,5 +1,6 @@
 """The routes: OpenAI's, the swarm's state, and the page."""
 
+import asyncio
 import base64
 import hashlib
 import logging
@@ -9,76 +10,44 @@ from dataclasses import asdict
 from importlib.resources import files
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import HTMLResponse, JSONResponse, StreamingResponse
-from pydantic import ValidationError
+from fastapi.responses import HTMLResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from lumabri import kernels
+from lumabri.api.bodies import DiscardUnread, Json
+from lumabri.api.core import Core
 from lumabri.api.errors import ApiError
 from lumabri.api.guard import Guard
-from lumabri.api.jobs import Jobs
-from lumabri.api.requests import ChatRequest, CompletionRequest
-from lumabri.api.responses import ChatWriter, CompletionWriter, Json, Writer
-from lumabri.engine.model import Model
+from lumabri.api.keys import Keys
+from lumabri.api.openai.routes import openai_routes
 from lumabri.errors import BadInput, LumabriError
 
 log = logging.getLogger(__name__)
 
 
-def create_app(model: Model, jobs: Jobs, api_key: str | None) -> FastAPI:
+def create_app(core: Core, keys: Keys) -> FastAPI:
     app = FastAPI(openapi_url=None)  # its own pages would load scripts from other hosts
-    app.add_middleware(Guard, api_key=api_key)
-    for kind in (LumabriError, ValidationError, HTTPException, ClientDisconnect, Exception):
+    app.add_middleware(Guard, keys=keys)
+    app.add_middleware(DiscardUnread)
+    for kind in (LumabriError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
 
-    fingerprint = f"fp_{model.root[:32]}_n{kernels.NUMERICS_VERSION}"
+    model, context = core.model, core.budget.longest()
     card = {"id": model.name, "object": "model", "created": int(time.time()), "owned_by": "lumabri"}
-    card |= {"family": model.family, "quant": model.quant, "context_length": model.context}
+    card |= {"family": model.family, "quant": model.quant, "context_length": context}
     page = files("lumabri.api").joinpath("page.html").read_text(encoding="utf-8")
 
-    def check_name(name: str) -> None:
-        if name and model.name not in (name, name.rpartition("/")[2]):  # a hub id will do
-            message = f"the model {name!r:.100} is not served here; ask for {model.name}"
-            raise ApiError(404, message, "model_not_found", "model")
-
-    async def answer(
-        request: Request, kind: type[ChatRequest | CompletionRequest], writing: type[Writer]
-    ) -> Response:
-        asked = await kind.read(request)
-        check_name(asked.model)
-        items = await jobs.run(request, lambda: asked.start(model))
-        writer = writing(asked, model.name, fingerprint)
-        if asked.stream:
-            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(writer.stream(items), 200, headers, "text/event-stream")
-        return JSONResponse(await writer.whole(items))
-
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await answer(request, ChatRequest, ChatWriter)
-
-    @app.post("/v1/completions")
-    async def complete(request: Request) -> Response:
-        return await answer(request, CompletionRequest, CompletionWriter)
-
-    @app.get("/v1/models")
-    async def list_models() -> Json:
-        return {"object": "list", "data": [card]}
-
-    @app.get("/v1/models/{name:path}")
-    async def show_model(name: str) -> Json:
-        check_name(name)
-        return card
+    app.include_router(openai_routes(core, card))
 
     @app.get("/swarm")
-    def show_swarm() -> Json:
+    async def show_swarm() -> Json:
         return {
             "model": card,
-            "system_fingerprint": fingerprint,
-            "requests": len(jobs),
+            "system_fingerprint": core.fingerprint,
+            "requests": core.request_count,
+            "memory": core.budget.describe(),
             "counts": asdict(model.tally.read()),
-            "swarm": model.swarm and asdict(model.swarm.view()),
+            "swarm": model.swarm and asdict(await asyncio.to_thread(model.swarm.view)),
         }
 
     @app.get("/")

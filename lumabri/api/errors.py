@@ -3,7 +3,6 @@
 from typing import Any
 
 from fastapi.responses import JSONResponse
-from pydantic import ValidationError
 
 from lumabri.engine.model import ContextFull
 from lumabri.errors import BadInput, LumabriError, Tainted, Unavailable
@@ -21,8 +20,6 @@ class ApiError(LumabriError):
         match error:
             case ApiError():
                 return error
-            case ValidationError():
-                return _invalid(error)
             case ContextFull():
                 return cls(400, str(error), "context_length_exceeded")
             case BadInput():
@@ -42,19 +39,3 @@ class ApiError(LumabriError):
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.body(), self.status)
-
-
-def _invalid(error: ValidationError) -> ApiError:
-    first = error.errors()[0]
-    if not first["loc"]:
-        return ApiError(400, f"the body is not valid: {first['msg']}; send one JSON object")
-    param = str(first["loc"][0])[:100]
-    if first["type"] == "extra_forbidden":
-        name = ".".join(map(str, first["loc"]))[:100]
-        message = f"{name} is not supported; leave it out"
-        return ApiError(400, message, "unsupported_parameter", name)
-    if first["type"] == "literal_error":
-        message = f"this value of {param} is not supported; use {first['ctx']['expected']}"
-        return ApiError(400, message, "unsupported_value", param)
-    cause = first["msg"][0].lower() + first["msg"][1:]
-    return ApiError(400, f"{param} is not valid: {cause}; see docs/api.md", "invalid_value", param)

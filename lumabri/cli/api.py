@@ -23,16 +23,18 @@ from lumabri.rpc.address import Address
 def command(choice: ModelChoice, port: int, listen: str) -> None:
     """Serve an OpenAI-compatible API, and a page with a chat and the swarm's state."""
     from lumabri.api import server
+    from lumabri.api.core import Core
+    from lumabri.api.keys import Keys
 
-    host, api_key = listen.strip("[]"), choice.settings.api_key
+    host, keys = listen.strip("[]"), Keys.load(choice.settings)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         contextlib.suppress(KeyboardInterrupt),
-        server.listen(host, port, api_key) as socket,
+        server.listen(host, port, keys) as socket,
         show_progress() as progress,
         choice.open(progress) as model,
     ):
-        http = server.Server(model, api_key)
+        http = server.Server(Core(model, choice.settings), keys)
         url = f"http://{Address(host, socket.getsockname()[1])}"
         click.echo(f"{model.name} is ready: the page is {url} and the API is {url}/v1")
         if choice.uses_peers:

@@ -1,29 +1,26 @@
 """A model that is ready to use, wherever its layers run."""
 
 import secrets
-from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lumabri.engine.errors import ContextFull
-from lumabri.engine.generate.generation import Generator, list_ids
+from lumabri.engine.generate.generation import Generator
 from lumabri.engine.generate.sampler import check_whole
 from lumabri.engine.options import check_sampling, check_stop, record_options
 from lumabri.engine.pack import Pack
+from lumabri.engine.prompts import Objects, Prompt, Prompts
 from lumabri.engine.receipt import Receipt
-from lumabri.engine.reply import Prompt, Reply
+from lumabri.engine.reply import Reply
 from lumabri.engine.seams import Layers
+from lumabri.engine.state_size import StateSize
 from lumabri.engine.text.format import Format
 from lumabri.engine.text.messages import (
-    Conversation,
     check_date,
-    check_messages,
     check_text,
-    check_tools,
 )
 from lumabri.engine.text.reader import Reader
 from lumabri.engine.verdict import Verdict, verify
@@ -36,11 +33,6 @@ if TYPE_CHECKING:
     from lumabri.swarm.connect import Swarm
 
 __all__ = ["ContextFull", "Model", "Options", "Reply"]
-
-# A prompt with more characters for each token of the context is refused before it is tokenized.
-MAX_CHARS_PER_TOKEN = 32
-
-Objects = Sequence[Mapping[str, Any]]
 
 
 class Options(TypedDict, total=False):
@@ -82,7 +74,7 @@ class Model:
         self.tally = swarm.tally if swarm else Tally()
         self._replied = False
         self._pack, self._release = pack, release
-        self._date = settings.date and check_date(settings.date)
+        date = settings.date and check_date(settings.date)
         self._generator = Generator(pack, layers, context, settings.speculate)
         self.context = self._generator.context
         try:
@@ -90,11 +82,15 @@ class Model:
         except BaseException:
             self._generator.close()
             raise
+        self.prompts = Prompts(self._format, self.context, date)
 
     @property
     def root(self) -> str:
         """The digest of the model's files, in hex."""
         return self._pack.store.root.hex()
+
+    def state_size(self) -> StateSize:
+        return StateSize(self._pack)
 
     def logits(self, ids: Sequence[int]) -> NDArray[np.float32]:
         """One row of `vocab_size` for each position."""
@@ -113,7 +109,7 @@ class Model:
         thinking: bool | str | None = None,
     ) -> list[int]:
         """The ids that `chat` would start from."""
-        text = self._format.write(self._conversation(messages, tools, date, thinking))
+        text = self._format.write(self.prompts.conversation(messages, tools, date, thinking))
         return self._format.vocabulary.encode_prompt(text)
 
     def chat(
@@ -127,26 +123,13 @@ class Model:
         **options: Unpack[Options],
     ) -> Reply:
         """Begin the assistant's next message. `thinking` is a switch, or the name of an effort."""
-        conversation = self._conversation(messages, tools, date, thinking)
-        text, dropped = self._format.write(conversation), 0
-        max_new = options.get("max_new") or 512
-        check_whole("max_new", max_new)
-        room = min(max_new, self.context // 4)
-        if drop_oldest and not self._fits(text, self.context - room):
-            text, dropped = self._shorten(conversation)
-        ids = self._format.vocabulary.encode_prompt(self._check_length(text))
-        functions = (tool["function"] for tool in conversation.tools)
-        schemas = {function["name"]: function.get("parameters") for function in functions}
-        reader = Reader(self._format, check_stop(options.get("stop")), text, schemas)
-        prompt = Prompt(ids, conversation.date, dropped, conversation.tools)
-        return self._reply(prompt, reader, options)
+        conversation = self.prompts.conversation(messages, tools, date, thinking)
+        fit = self.context if drop_oldest else None
+        return self.reply(self.prompts.chat(conversation, options.get("max_new"), fit), **options)
 
     def complete(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Reply:
         """Continue raw text or ids, with no template."""
-        if isinstance(prompt, str):
-            prompt = self.encode(self._check_length(prompt))
-        reader = Reader(self._format, check_stop(options.get("stop")))
-        return self._reply(Prompt(list_ids(prompt)), reader, options)
+        return self.reply(self.prompts.raw(prompt), **options)
 
     def verify(self, receipt: Receipt, progress: Progress = no_progress, **options: Any) -> Verdict:
         """Replay a receipt. `options` are for one that does not record its own."""
@@ -169,48 +152,14 @@ class Model:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _conversation(
-        self,
-        messages: Objects,
-        tools: Objects | None,
-        date: str | None,
-        thinking: bool | str | None,
-    ) -> Conversation:
-        return Conversation(
-            check_messages(messages),
-            check_tools(tools or []),
-            check_date(date or self._date),
-            thinking=None if isinstance(thinking, str) else thinking,
-            effort=thinking if isinstance(thinking, str) else None,
-        )
-
-    def _check_length(self, text: str) -> str:
-        if len(text) > self.context * MAX_CHARS_PER_TOKEN:
-            raise ContextFull(f"{len(text)} characters", self.context)
-        return text
-
-    def _fits(self, text: str, tokens: int) -> bool:
-        encode = self._format.vocabulary.encode_prompt
-        return len(text) <= tokens * MAX_CHARS_PER_TOKEN and len(encode(text)) <= tokens
-
-    def _shorten(self, conversation: Conversation) -> tuple[str, int]:
-        """Drop whole turns, down to half the context, since each drop costs a full prefill."""
-        messages = conversation.messages
-        kept = 1 if messages[0]["role"] == "system" else 0
-        starts = [i for i, message in enumerate(messages) if message["role"] == "user"] or [kept]
-
-        def text_from(start: int) -> str:
-            rest = messages[:kept] + messages[start:]
-            return self._format.write(replace(conversation, messages=rest))
-
-        half = self.context // 2
-        start = starts[bisect_left(starts[:-1], True, key=lambda i: self._fits(text_from(i), half))]
-        return text_from(start), start - kept
-
-    def _reply(self, prompt: Prompt, reader: Reader, options: Options) -> Reply:
+    def reply(self, prompt: Prompt, **options: Unpack[Options]) -> Reply:
+        """The second half of `chat` and `complete`, for a caller that waits between the two."""
         if unknown := options.keys() - Options.__annotations__:
             known = ", ".join(Options.__annotations__)
             raise BadInput(f"there is no option {min(unknown)}; use one of: {known}")
+        functions = (tool["function"] for tool in prompt.tools)
+        schemas = {function["name"]: function.get("parameters") for function in functions}
+        reader = Reader(self._format, check_stop(options.get("stop")), prompt.text, schemas)
         given: dict[str, Any] = {k: v for k, v in options.items() if v is not None and k != "stop"}
         max_new, progress = given.pop("max_new", None), given.pop("progress", no_progress)
         logprobs, cache_key = given.pop("logprobs", None), given.pop("cache_key", "")

@@ -2,11 +2,12 @@
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from lumabri import kernels
 from lumabri.engine.generate.generation import Generation, Token
+from lumabri.engine.prompts import Prompt
 from lumabri.engine.receipt import Receipt
 from lumabri.engine.text.events import Answer, Event, Logprob, Reasoning, Scored, ToolCall
 from lumabri.engine.text.reader import Reader
@@ -41,16 +42,6 @@ class Summary(Counts):
     decode_s: float
     prefill_tok_s: float
     decode_tok_s: float
-
-
-@dataclass(frozen=True)
-class Prompt:
-    """What a reply was asked with."""
-
-    ids: list[int]
-    date: str | None = None
-    dropped: int = 0
-    tools: list[dict[str, Any]] = field(default_factory=list)
 
 
 class Reply:

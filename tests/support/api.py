@@ -6,6 +6,7 @@ import subprocess
 import urllib.error
 import urllib.request
 from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 import openai
 
@@ -17,6 +18,7 @@ from tests.support.swarm import LUMABRI, TIMEOUT_S, environment
 class Api:
     def __init__(self, process, url, key):
         self.process, self.url = process, url
+        self.address = urlsplit(url).hostname, urlsplit(url).port
         self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0)
         self.model = self.client.models.list().data[0].id
 
@@ -45,12 +47,16 @@ class Api:
 
 
 @contextmanager
-def serve_api(home, *flags, key=None, env=None):
-    """On leaving, it must stop cleanly, and have logged no traceback."""
+def serve_api(home, *flags, key=None, env=None, cap=None):
+    """On leaving, it must stop cleanly, and have logged no traceback.
+
+    With `cap`, the kernel refuses it more than so many bytes of private memory, touched or not.
+    """
     env = {"LUMABRI_DATE": DATE, "LUMABRI_API_KEY": key or ""} | (env or {})
     home.mkdir(exist_ok=True)
     log = home / "api.log"
-    command = [*LUMABRI, "api", "--port", "0", *map(str, flags)]
+    limited = ["prlimit", f"--data={cap}"] if cap else []
+    command = [*limited, *LUMABRI, "api", "--port", "0", *map(str, flags)]
     with (
         log.open("wb") as errors,
         subprocess.Popen(
@@ -68,6 +74,11 @@ def serve_api(home, *flags, key=None, env=None):
         finally:
             process.kill()
     assert "Traceback" not in log.read_text(), log.read_text()
+
+
+def write_wide(folder):
+    """A tiny checkpoint whose conversations take 32 KiB a token. Granite's take 48."""
+    return write_fixture(folder, num_attention_heads=8, num_key_value_heads=8, head_dim=256)
 
 
 def write_thinker(folder):

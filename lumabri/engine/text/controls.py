@@ -6,6 +6,8 @@ surrogates tell them apart; no valid text can hold one, so nobody outside can fo
 
 import re
 from collections.abc import Iterable
+from itertools import groupby
+from os.path import commonprefix
 
 QUOTE = "\udc00"
 """In a prompt, it follows the first character of text that spells a control token."""
@@ -17,13 +19,28 @@ MARK = "\udc02"
 """In a reply, it comes before a real control token."""
 
 
+def _longest_of(spellings: list[str], forks_left: int = 8) -> str:
+    """A pattern for spellings in descending order, which puts each before its own beginnings.
+
+    It is a tree. A flat list would try a thousand control tokens at every `<` of a client's text.
+    """
+    shared = commonprefix(spellings)  # noqa: RUF071
+    rests = [spelling[len(shared) :] for spelling in spellings]
+    if len(rests) == 1 or not forks_left:
+        branches = list(map(re.escape, rests))
+    else:
+        by_first = groupby(rests, key=lambda rest: rest[:1])
+        branches = [_longest_of(list(group), forks_left - 1) for _, group in by_first]
+    return f"{re.escape(shared)}(?:{'|'.join(branches)})"
+
+
 class Controls:
     """A vocabulary's control tokens: those that give a conversation its structure."""
 
     def __init__(self, spellings: Iterable[str], hidden: Iterable[str]) -> None:
         self._hidden = frozenset(hidden)
-        longest_first = sorted(spellings, key=len, reverse=True)
-        self._any = "|".join(map(re.escape, longest_first)) or "(?!)"
+        ordered = sorted(spellings, reverse=True)
+        self._any = _longest_of(ordered) if ordered else "(?!)"
         self._token = re.compile(f"({self._any})")
 
     def quote(self, text: str) -> str:

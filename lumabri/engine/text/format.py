@@ -57,8 +57,11 @@ class Format:
                 stops.update(token for token in tokens if isinstance(token, int))
         self.stop_ids = frozenset(stops)
 
-    def write(self, conversation: Conversation) -> str:
-        """The prompt that asks for the assistant's next message, for `encode_prompt`."""
+    def write(self, conversation: Conversation, cut_chars: int | None = None) -> str:
+        """The prompt that asks for the assistant's next message, for `encode_prompt`.
+
+        A caller that would refuse a prompt of `cut_chars` can have a longer one cut there.
+        """
         conversation = self._honour_thinking(conversation)
         uses_tools = conversation.tools or any("tool_calls" in m for m in conversation.messages)
         if uses_tools and not self.dialect.read_calls:
@@ -71,9 +74,11 @@ class Format:
         messages, tools = map_strings([conversation.messages, conversation.tools], quote)
         conversation = self.dialect.adapt(replace(conversation, messages=messages, tools=tools))
         if self._template:
-            return self._template.render(conversation.date, self._variables(conversation))
+            return self._template.render(
+                conversation.date, self._variables(conversation), cut_chars
+            )
         if self.dialect.write:
-            return self.dialect.write(conversation)
+            return self.dialect.write(conversation)[:cut_chars]
         raise BadInput(
             "the model has no chat template; use its instruction-tuned release, or complete text"
         )

@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lumabri.engine.text.json_size import count_json_values
 from lumabri.errors import BadInput
-from lumabri.limits import MAX_CONVERSATION_BYTES, MAX_NESTING
+from lumabri.limits import MAX_CONVERSATION_BYTES, MAX_JSON_VALUES, MAX_NESTING
 from lumabri.settings import iso_date
 
 Message = dict[str, Any]
@@ -84,8 +85,9 @@ def check_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
     checked: list[Message] = []
     calls: dict[str, tuple[int, str]] = {}  # of the latest assistant: id to place and name
     results: list[Message] = []
-    for index, given in enumerate(map_strings(messages, check_text)):
-        message = _message(given, f"messages[{index}]")
+    arguments = _ArgumentsParser()
+    for index, given in enumerate(messages):
+        message = _message(map_strings(given, check_text, 1), f"messages[{index}]", arguments)
         if message["role"] == "tool":
             if message.get("tool_call_id") not in calls:
                 raise BadInput(
@@ -100,10 +102,31 @@ def check_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
     return checked + sorted(results, key=lambda result: calls[result["tool_call_id"]])
 
 
-def _message(given: Any, where: str) -> Message:
-    if not isinstance(given, dict) or str(given.get("role")) not in _ROLES:
+class _ArgumentsParser:
+    """Parses the arguments of one conversation's calls, which are JSON inside strings."""
+
+    def __init__(self) -> None:
+        self._value_count = 0
+
+    def __call__(self, text: str) -> Any:
+        """None if it is not JSON."""
+        self._value_count += count_json_values(text.encode())
+        if self._value_count > MAX_JSON_VALUES:
+            raise BadInput(
+                f"the calls' arguments have over {MAX_JSON_VALUES} JSON values; "
+                "shorten the conversation"
+            )
+        try:
+            return map_strings(json.loads(text), check_text)
+        except (ValueError, RecursionError):
+            return None
+
+
+def _message(given: Any, where: str, parse: _ArgumentsParser) -> Message:
+    role = given.get("role") if isinstance(given, dict) else None
+    if not isinstance(role, str) or role not in _ROLES:
         raise BadInput(f"{where} has no known role; use one of: {', '.join(_ROLES)}")
-    message = {"role": _ROLES[given["role"]], "content": _content(given.get("content"), where)}
+    message = {"role": _ROLES[role], "content": _content(given.get("content"), where)}
     for key in ("name", "reasoning_content", "tool_call_id"):
         if value := given.get(key):
             if not isinstance(value, str):
@@ -113,9 +136,8 @@ def _message(given: Any, where: str) -> Message:
         return message
     if message["role"] != "assistant" or not isinstance(calls, list):
         raise BadInput(f"{where}.tool_calls is misplaced; give a list, in an assistant's message")
-    return message | {
-        "tool_calls": [_call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)]
-    }
+    checked = [_call(call, f"{where}.tool_calls[{i}]", parse) for i, call in enumerate(calls)]
+    return message | {"tool_calls": checked}
 
 
 def _content(content: Any, where: str) -> str:
@@ -139,14 +161,11 @@ def _function(holder: Any, where: str) -> dict[str, Any]:
     raise BadInput(f"{where} is not a named function; give function.name in letters, digits, _.-")
 
 
-def _call(call: Any, where: str) -> dict[str, Any]:
+def _call(call: Any, where: str, parse: _ArgumentsParser) -> dict[str, Any]:
     function = _function(call, where)
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        try:
-            arguments = map_strings(json.loads(arguments), check_text)
-        except (ValueError, RecursionError):
-            arguments = None
+        arguments = parse(arguments)
     if not isinstance(arguments, dict):
         raise BadInput(f"{where} has arguments that are not a JSON object; send them as they came")
     function = {"name": function["name"], "arguments": arguments}

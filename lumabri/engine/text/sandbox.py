@@ -4,7 +4,8 @@ Jinja's sandbox keeps a template away from Python, but not from looping for ever
 for a terabyte. The kernel bounds both, whichever filter or operator is at fault.
 
 Standard input and output carry one JSON value a line: first the limits and the template, then
-variables for each rendering, answered by `{"prompt": …}` or `{"error": …}`.
+a date, variables and the length to cut at for each rendering, answered by `{"prompt": …}` or
+`{"error": …}`.
 """
 
 import json
@@ -65,11 +66,11 @@ def _serve(source: str, memory_bytes: int, cpu_s: float, prompt_chars: int) -> N
         try:
             if isinstance(template, Exception):
                 raise template
-            date, variables = json.loads(line)
+            date, variables, cut_chars = json.loads(line)
             prompt = template.render(variables, strftime_now=datetime.fromisoformat(date).strftime)
             if len(prompt) > prompt_chars:
                 raise TemplateError(f"it wrote over {prompt_chars} characters")
-            answer = {"prompt": prompt}
+            answer = {"prompt": prompt[:cut_chars]}
         except Exception as error:
             answer = {"error": str(error)[:300] or type(error).__name__}
         print(json.dumps(answer), flush=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import queue
 import re
 import subprocess
 import sys
@@ -14,9 +15,46 @@ from lumabri.engine.text.controls import QUOTE
 from lumabri.errors import BadInput
 from lumabri.limits import MAX_CONVERSATION_BYTES, MAX_TEMPLATE_CPU_S, MAX_TEMPLATE_MEMORY_BYTES
 
+_SANDBOXES = 3  # With several, a conversation that is slow to write holds up no other.
+
 
 class Template:
-    """Any thread may render. The process starts at once, to be ready when the weights are."""
+    """Any thread may render. One process starts at once, to be ready when the weights are."""
+
+    def __init__(self, source: str) -> None:
+        self._closing = threading.Lock()
+        self._closed = False
+        sandboxes = [_Sandbox(source) for _ in range(_SANDBOXES)]
+        sandboxes[-1].start()
+        # The last to be used is used next, so the others start only when renderings overlap.
+        self._idle = queue.LifoQueue[_Sandbox]()
+        for sandbox in sandboxes:
+            self._idle.put(sandbox)
+
+    def render(self, date: str, variables: dict[str, Any], cut_chars: int | None = None) -> str:
+        """The prompt, up to `cut_chars`. `date` is what `strftime_now` takes for today."""
+        sandbox = self._idle.get()
+        try:
+            if self._closed:
+                raise ModelClosed()
+            answer = sandbox.ask([date, variables, cut_chars])
+        finally:
+            self._idle.put(sandbox)
+        if "error" in answer:
+            cause = _without_surrogates(answer["error"])
+            raise BadInput(f"the model's chat template failed: {cause}; change the conversation")
+        return _without_surrogates(answer["prompt"], keep=QUOTE)
+
+    def close(self) -> None:
+        self._closed = True
+        with self._closing:
+            for sandbox in [self._idle.get() for _ in range(_SANDBOXES)]:
+                sandbox.stop()
+                self._idle.put(sandbox)
+
+
+class _Sandbox:
+    """One process, which is started whenever it is needed and missing."""
 
     def __init__(self, source: str) -> None:
         self._setup = {
@@ -25,43 +63,29 @@ class Template:
             "cpu_s": MAX_TEMPLATE_CPU_S,
             "prompt_chars": 2 * MAX_CONVERSATION_BYTES,
         }
-        self._lock = threading.Lock()
-        self._closed = False
-        self._start()
+        self._process: subprocess.Popen[str] | None = None
 
-    def render(self, date: str, variables: dict[str, Any]) -> str:
-        """The prompt. `date` is what `strftime_now` takes for today."""
-        with self._lock:
-            if self._closed:
-                raise ModelClosed()
-            if self._process.poll() is not None:
-                self._stop()
-                self._start()
-            line = ""
-            try:
-                self._send([date, variables])
-                assert self._process.stdout
-                line = self._process.stdout.readline()
-            finally:
-                if not line.endswith("\n"):  # an interrupted answer must not meet the next caller
-                    self._stop()
+    def ask(self, question: object) -> dict[str, str]:
+        process, line = self.start(), ""
+        try:
+            _send(process, question)
+            assert process.stdout
+            line = process.stdout.readline()
+        finally:
+            if not line.endswith("\n"):  # An interrupted answer must not meet the next caller.
+                self.stop()
         if not line.endswith("\n"):
             raise BadInput(
                 f"the model's chat template was stopped, as it is after {MAX_TEMPLATE_CPU_S} s "
                 "of work; shorten the conversation, or tell the model's publisher"
             )
         answer: dict[str, str] = json.loads(line)
-        if "error" in answer:
-            cause = _without_surrogates(answer["error"])
-            raise BadInput(f"the model's chat template failed: {cause}; change the conversation")
-        return _without_surrogates(answer["prompt"], keep=QUOTE)
+        return answer
 
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            self._stop()
-
-    def _start(self) -> None:
+    def start(self) -> subprocess.Popen[str]:
+        if self._process and self._process.poll() is None:
+            return self._process
+        self.stop()
         # A session of its own keeps Ctrl-C from it. It ends with its input, so never outlives us.
         self._process = subprocess.Popen(
             [sys.executable, "-P", Path(__file__).with_name("sandbox.py")],
@@ -71,17 +95,21 @@ class Template:
             encoding="ascii",
             start_new_session=True,
         )
-        self._send(self._setup)
+        _send(self._process, self._setup)
+        return self._process
 
-    def _send(self, value: object) -> None:
-        with contextlib.suppress(BrokenPipeError):  # reading will find that it has gone
-            print(json.dumps(value), file=self._process.stdin, flush=True)
+    def stop(self) -> None:
+        if self._process:
+            with contextlib.suppress(BrokenPipeError), self._process:
+                self._process.kill()
+            self._process.wait()
+            self._process = None
 
-    def _stop(self) -> None:
-        with contextlib.suppress(BrokenPipeError), self._process:
-            self._process.kill()
-        self._process.wait()
+
+def _send(process: subprocess.Popen[str], value: object) -> None:
+    with contextlib.suppress(BrokenPipeError):  # Reading will find that it has gone.
+        print(json.dumps(value), file=process.stdin, flush=True)
 
 
 def _without_surrogates(text: str, keep: str = "") -> str:
-    return re.sub("[\ud800-\udfff]", lambda found: keep if found[0] == keep else "\ufffd", text)
+    return re.sub(f"[\ud800-\udfff](?<!{keep or '(?!)'})", "\ufffd", text)

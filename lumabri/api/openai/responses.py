@@ -8,16 +8,14 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import asdict
 from itertools import accumulate
-from typing import Any
 
+from lumabri.api.bodies import Json
+from lumabri.api.core import Item
 from lumabri.api.errors import ApiError
-from lumabri.api.jobs import Item
-from lumabri.api.requests import ChatRequest, GenerationRequest
+from lumabri.api.openai.requests import Style
 from lumabri.engine.reply import Summary
 from lumabri.engine.text.events import Answer, Event, Logprob, Reasoning, Scored, ToolCall
 from lumabri.errors import LumabriError
-
-Json = dict[str, Any]
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +27,8 @@ class Writer(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, request: GenerationRequest, model: str, fingerprint: str) -> None:
-        self._request = request
+    def __init__(self, style: Style, model: str, fingerprint: str) -> None:
+        self.style = style
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "created": int(time.time()),
@@ -67,15 +65,15 @@ class Writer(ABC):
 
     def _last_chunks(self, pending: list[Event], summary: Summary) -> Iterator[Json]:
         yield self._wrap(self.choice(pending), summary)
-        if self._request.stream_options.include_usage:
+        if self.style.include_usage:
             yield self._wrap({}) | {"choices": [], "usage": _usage(summary)}
 
     def _wrap(self, choice: Json, summary: Summary | None = None) -> Json:
-        kind = self.chunk_object if self._request.stream else self.whole_object
+        kind = self.chunk_object if self.style.stream else self.whole_object
         choice = {"index": 0, **choice, "finish_reason": summary and summary.finish_reason}
         wrapped = self._head | {"object": kind, "choices": [choice]}
         if summary:
-            ids = () if self._request.return_token_ids else ("prompt_ids", "token_ids", "tools")
+            ids = () if self.style.token_ids else ("prompt_ids", "token_ids", "tools")
             omitted = ("text", "reasoning", "tool_calls", "finish_reason", *ids)
             wrapped["lumabri"] = {k: v for k, v in asdict(summary).items() if k not in omitted}
         return wrapped
@@ -83,16 +81,13 @@ class Writer(ABC):
 
 class ChatWriter(Writer):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-    _request: ChatRequest
     _calls = 0
     _begun = False
 
     def choice(self, events: Sequence[Event]) -> Json:
-        stream, calls = self._request.stream, []
+        stream, calls = self.style.stream, []
         for event in events:
-            if isinstance(event, ToolCall) and (
-                self._request.parallel_tool_calls or not self._calls
-            ):
+            if isinstance(event, ToolCall) and (self.style.parallel_tool_calls or not self._calls):
                 calls.append(event.to_openai() | ({"index": self._calls} if stream else {}))
                 self._calls += 1
         fields = {

@@ -1,0 +1,193 @@
+"""What a request may say. A field that is not here, or not with that value, is refused by name."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, Self, cast
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from lumabri.api.bodies import Json
+from lumabri.api.errors import ApiError
+from lumabri.engine.model import Model, Options
+from lumabri.engine.options import check_stop
+from lumabri.engine.prompts import Prompt
+from lumabri.engine.text.format import Unsupported
+from lumabri.limits import MAX_LOGIT_BIASES, MAX_LOGPROBS, MAX_REQUEST_MESSAGES, MAX_REQUEST_TOOLS
+
+# Pydantic would otherwise describe every wrong item, at a kilobyte each.
+_FIRST_ERROR = Field(fail_fast=True)
+_Ids = Annotated[list[int], _FIRST_ERROR]
+_Texts = Annotated[list[str], _FIRST_ERROR]
+_Objects = Annotated[list[Json], _FIRST_ERROR]
+_Biases = Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], _FIRST_ERROR]
+
+_Count = Annotated[int, Field(ge=1)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Share = Annotated[float, Field(ge=0, le=1)]
+_Rivals = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_one_unknown(cls, fields: Any) -> Any:
+        """As `_FIRST_ERROR`, for names."""
+        if not isinstance(fields, dict):
+            return fields
+        known = cls.model_fields
+        unknown = next((name for name in fields if name not in known), None)
+        return {name: fields[name] for name in (*known, unknown) if name in fields}
+
+
+class _StreamOptions(_Strict):
+    include_usage: bool | None = None
+    include_obfuscation: Literal[False] | None = None
+
+
+class _TextFormat(_Strict):
+    type: Literal["text"]
+
+
+@dataclass(frozen=True)
+class Style:
+    """What a request says about the form of its response."""
+
+    stream: bool
+    include_usage: bool
+    token_ids: bool
+    parallel_tool_calls: bool = True
+
+
+class GenerationRequest(_Strict, ABC):
+    model: str = ""
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    max_tokens: _Count | None = None
+    stop: str | _Texts | None = None
+    seed: int | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: _Share | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    logit_bias: Annotated[_Biases, Field(max_length=MAX_LOGIT_BIASES)] | None = None
+    n: Literal[1] = 1
+    user: str = ""  # like the other labels for OpenAI's bookkeeping, it asks nothing of us
+
+    # Not OpenAI's.
+    top_k: Annotated[int, Field(ge=0)] | None = None
+    min_p: _Share | None = None
+    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    return_token_ids: bool = False
+
+    @classmethod
+    def of(cls, fields: Json) -> Self:
+        given = {name: value for name, value in fields.items() if value is not None}
+        try:
+            return cls.model_validate(given)  # A null asks for nothing, whatever the field.
+        except ValidationError as error:
+            raise _invalid(error) from None
+
+    @abstractmethod
+    def write_prompt(self, model: Model, longest: int) -> Prompt:
+        """`longest` is how many tokens the server can hold, of the prompt and its reply."""
+
+    @abstractmethod
+    def options(self) -> Options: ...
+
+    def style(self) -> Style:
+        return Style(self.stream, bool(self.stream_options.include_usage), self.return_token_ids)
+
+    def _options(self, max_new: int | None, logprobs: int | None) -> Options:
+        shared = self.model_dump(include=Options.__annotations__.keys() - {"logprobs", "stop"})
+        own = {"max_new": max_new, "logprobs": logprobs, "stop": check_stop(self.stop)}
+        return cast(Options, shared | own)
+
+
+class ChatRequest(GenerationRequest):
+    messages: Annotated[_Objects, Field(max_length=MAX_REQUEST_MESSAGES)]
+    max_completion_tokens: _Count | None = None
+    logprobs: bool = False
+    top_logprobs: _Rivals = 0
+    tools: Annotated[_Objects, Field(max_length=MAX_REQUEST_TOOLS)] = []
+    tool_choice: Literal["auto", "none"] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    response_format: _TextFormat | None = None
+    modalities: tuple[Literal["text"]] = ("text",)
+    store: Literal[False] = False
+    service_tier: Literal["auto", "default"] = "auto"
+    metadata: dict[str, Any] = {}
+    prompt_cache_key: str = ""
+    safety_identifier: str = ""
+
+    # Not OpenAI's.
+    date: str | None = None
+    thinking: bool | None = None
+    drop_oldest: bool = False
+
+    def options(self) -> Options:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs; set it to true", param="top_logprobs")
+        return self._options(self._max_new, self.top_logprobs if self.logprobs else None)
+
+    def style(self) -> Style:
+        return replace(super().style(), parallel_tool_calls=self.parallel_tool_calls)
+
+    @property
+    def _max_new(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    def write_prompt(self, model: Model, longest: int) -> Prompt:
+        for tool in self.tools:
+            match tool:
+                case {"function": {"strict": True}}:
+                    message = "strict tools are not supported; leave it out, and check arguments"
+                    raise ApiError(400, message, "unsupported_value", "tools")
+        effort = self.reasoning_effort
+        conversation = model.prompts.conversation(
+            self.messages,
+            self.tools if self.tool_choice == "auto" else None,
+            self.date,
+            thinking=False if effort == "none" else effort or self.thinking,
+        )
+        try:
+            fit = longest if self.drop_oldest else None
+            return model.prompts.chat(conversation, self._max_new, fit)
+        except Unsupported as error:
+            param = "reasoning_effort" if effort and error.option == "thinking" else error.option
+            raise ApiError(400, f"{param}: {error}", "unsupported_parameter", param) from None
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: str | _Ids | _Texts | Annotated[list[_Ids], _FIRST_ERROR]
+    logprobs: _Rivals | None = None
+    echo: Literal[False] = False
+    best_of: Literal[1] = 1
+
+    def options(self) -> Options:
+        return self._options(self.max_tokens or 16, self.logprobs)
+
+    def write_prompt(self, model: Model, longest: int) -> Prompt:
+        prompt: Any = self.prompt
+        if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
+            if len(prompt) > 1:
+                message = "several prompts are not supported; send a request for each, at once"
+                raise ApiError(400, message, "unsupported_value", "prompt")
+            prompt = prompt[0]
+        return model.prompts.raw(prompt)
+
+
+def _invalid(error: ValidationError) -> ApiError:
+    first = error.errors()[0]
+    param = str(first["loc"][0])[:100]
+    if first["type"] == "extra_forbidden":
+        name = ".".join(map(str, first["loc"]))[:100]
+        message = f"{name} is not supported; leave it out"
+        return ApiError(400, message, "unsupported_parameter", name)
+    if first["type"] == "literal_error":
+        message = f"this value of {param} is not supported; use {first['ctx']['expected']}"
+        return ApiError(400, message, "unsupported_value", param)
+    cause = first["msg"][0].lower() + first["msg"][1:]
+    return ApiError(400, f"{param} is not valid: {cause}; see docs/api.md", "invalid_value", param)
