@@ -89,4 +89,4 @@ def test_the_page_has_todays_predictions(tmp_path):
 @pytest.mark.system
 def test_the_pages_command_runs(tmp_path):
     printed = run_page("docs/sizing.md", tmp_path, {"PYTHONPATH": REPOSITORY})
-    assert "Predicted: 5 donors hold 100% of the experts" in printed
+    assert "Predicted: 6 donors hold 100% of the experts" in printed

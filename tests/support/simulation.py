@@ -18,6 +18,7 @@ from lumabri.bitset import Bitset
 from lumabri.engine.pack import Pack
 from lumabri.engine.pack.layout import ENDS_FILE
 from lumabri.peer.compute.budget import HoldOptions, Room, budget, dense_costs, whole_layers
+from lumabri.peer.role import FILE_RAM_SHARE
 from lumabri.rpc.expert_wire import Codec
 from lumabri.rpc.span_wire import Boundary
 from lumabri.swarm.experts.choice import PEER_COST_S, Holder, choose
@@ -107,7 +108,7 @@ class Simulation:
         return len(held) / len(self._nothing.every_expert)
 
     def join(self, machine, holding=_AUTO):
-        room = Room(int(machine.ram_bytes), sys.maxsize)
+        room = Room(int((1 - FILE_RAM_SHARE) * machine.ram_bytes), sys.maxsize)
         limits = budget(holding, self.layout, room, dense_costs(self.pack))
         if limits.capacity < len(limits.allowed):
             offer = replace(self._nothing, capacity=limits.capacity, allowed=limits.allowed)

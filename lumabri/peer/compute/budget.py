@@ -115,7 +115,8 @@ def budget(
 
     # What the experts leave goes to dense weights, and what those leave to calls and conversations.
     left_bytes = max(weight_bytes - resident * size_bytes, 0)
-    left_bytes -= (held_bytes := min(dense_bytes(capacity), left_bytes))
+    held_bytes = min(dense_bytes(capacity), left_bytes)
+    left_bytes -= held_bytes
     more_call_bytes = min(left_bytes // 4, _MOST_CALL_BYTES - call_bytes)
     if conversation_bytes and room.span_bytes is None:
         conversation_bytes += left_bytes - more_call_bytes

@@ -152,13 +152,14 @@ class Executor:
         for layer, experts in wanted.items() if self._preloads else ():
             self.experts.load(layer, list(experts))
         self._publish(share)
+        resident = min(max(len(share) - self._in_vram, 0), self._budget.resident)
         log.info(
             "running %d of %d experts, in %d layers, with up to %d (%.2f GB) in RAM; "
             "dense weights get %.2f GB, conversations %.2f GB and calls %.2f GB",
             len(share),
             len(layout.layers) * layout.count,
             len(self._service.held),
-            resident := min(max(len(share) - self._in_vram, 0), self._budget.resident),
+            resident,
             resident * layout.shape.size_bytes / 1e9,
             self._budget.dense_bytes / 1e9,
             self._budget.conversation_bytes / 1e9,

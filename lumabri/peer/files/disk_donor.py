@@ -101,12 +101,15 @@ class DiskDonor:
         self._publish(share)
         if share:
             self._directory.refresh(self._name)  # another donor may have just got these pieces
-        if overdue := time.monotonic() > self._busy_at + _PATIENCE_S:
+        overdue = time.monotonic() > self._busy_at + _PATIENCE_S
+        if overdue:
             self._failed = Bitset()
 
         others = self._others()
         wanted = Bitset().union(*(holding.held for holding in others)) - slice_.held - self._failed
-        if not (wanted := wanted if slice_.room else wanted & slice_.begun):
+        if not slice_.room:
+            wanted &= slice_.begun
+        if not wanted:
             self._settle()
             return Bitset()
         if not share & wanted and (overdue or share & self._failed):
