@@ -1,7 +1,10 @@
 """The cap on the upload rate. Its arithmetic is tested on a clock that only waiting moves."""
 
+import gc
 import random
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
@@ -147,12 +150,16 @@ def test_a_relayed_download_is_paced_once(market, tmp_path, paced, capped):
     assert len(WEIGHTS) < sum(paced) < 1.1 * len(WEIGHTS)
 
 
+def link_to(holders, holder):
+    directory = holders.enter_context(Directory(holders.settings()))
+    [peer] = (peer for peer in directory.peers("model") if peer.key == holder.key)
+    return holders.enter_context(closing(directory.connect(peer, Service.EXECUTOR)))
+
+
 def test_a_large_result_trickles_in(holders):
     """The result is two seconds' worth. Sent in a burst, it would be seen at one or two sizes."""
     holder = holders.holder(upload_mbit=4)
-    directory = holders.enter_context(Directory(holders.settings()))
-    [peer] = (peer for peer in directory.peers("model") if peer.key == holder.key)
-    link = holders.enter_context(closing(directory.connect(peer, Service.EXECUTOR)))
+    link = link_to(holders, holder)
     shape, call = holders.pack.experts.shape, random_call(holders.pack, MAX_ROWS_PER_CALL)
     codec, address = Codec(shape.width, shape.row_bytes), link.address
     result, seen = ExpertStub(link.channel).Exec.future(codec.encode_call(call)), set()
@@ -166,3 +173,38 @@ def test_a_large_result_trickles_in(holders):
         codec.decode_sums(result.result()), LocalExperts(holders.pack).start(call)()
     )
     assert len({size_bytes // 100_000 for size_bytes in seen}) > 4
+
+
+def test_a_result_that_is_given_up_while_it_waits_frees_its_ram(holders):
+    """The garbage collector is off, since an idle executor may never run it."""
+    holder, shape = holders.holder(upload_mbit=0.01), holders.pack.experts.shape
+    request = Codec(shape.width, shape.row_bytes).encode_call(random_call(holders.pack, 512))
+    stub, pool = (
+        ExpertStub(link_to(holders, holder).channel),
+        holder.executor._service._ram._replies,
+    )
+    gc.disable()
+    try:
+        streams = [stub.ExecStream(iter([request] * 2)) for _ in range(2)]
+        wait_until(
+            lambda: holder.executor.batcher._last_chatter and not holder.executor.batcher._rows
+        )
+        wait_until(lambda: pool._lent_bytes)
+        for stream in streams:
+            stream.cancel()
+        wait_until(lambda: not pool._lent_bytes, "the RAM to come back", 30)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.system
+def test_chats_that_share_a_capped_origin_get_the_local_reply(swarm, pack_dir):
+    origin = swarm.serve("--model", pack_dir, "--upload-mbit", 4, "--metrics", 0)
+    ways = [("--experts", "local"), ("--experts", "remote"), ("--spans", "always")]
+    began = time.monotonic()
+    with ThreadPoolExecutor() as threads:
+        chats = [threads.submit(swarm.chat, "--tracker", origin.address, *w) for w in ways]
+    elapsed_s, local = time.monotonic() - began, swarm.chat("--local", pack_dir)
+    assert {chat.result()["logits_sha256"] for chat in chats} == {local["logits_sha256"]}
+    assert {chat.result()["failovers"] for chat in chats} == {0}
+    assert origin.metric("lumabri_maintainer_sent_bytes_total") < 4e6 / 8 * elapsed_s
