@@ -81,7 +81,7 @@ test-key-rotation: build
 	$(PYTEST) tests/cli/test_key_rotation.py tests/swarm/test_versions.py tests/trust/test_keys.py
 
 test-hedge: build
-	$(PYTEST) tests/rpc/test_hedging.py tests/rpc/test_verification.py tests/swarm/test_failover.py
+	$(PYTEST) tests/swarm/test_hedging.py tests/swarm/test_expert_checks.py tests/swarm/test_failover.py
 
 test-relay-exec: build
 	$(PYTEST) tests/tracker/test_relay.py tests/peer/test_unreachable_donor.py \

@@ -21,4 +21,4 @@ class Misnamed(Unavailable):
 
 
 class Tainted(LumabriError):
-    """Sampling caught a vouched peer's wrong result after tokens made from it had gone out."""
+    """A result that was taken on trust proved wrong, so tokens already given may be wrong too."""

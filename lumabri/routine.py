@@ -4,6 +4,8 @@ import logging
 import math
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 from lumabri.errors import LumabriError, Unavailable
 from lumabri.telemetry import Notice
@@ -28,7 +30,8 @@ class Routine:
         self._thread: threading.Thread | None = None
         self._fault: Exception | None = None
         self._still_trying = Notice(log)
-        self._woken, self._stopped = threading.Event(), threading.Event()
+        self._stopped = threading.Event()
+        self._wakes: SimpleQueue[None] = SimpleQueue()
 
     @property
     def stopped(self) -> bool:
@@ -43,8 +46,11 @@ class Routine:
         self._thread = thread
 
     def wake(self) -> None:
-        """Have a step begin after this call, even if one is in progress."""
-        self._woken.set()
+        """Have a step begin after this call, even if one is in progress.
+
+        It takes no lock, so a signal handler or a finalizer may call it.
+        """
+        self._wakes.put(None)
 
     def check(self) -> None:
         """Raise the error that ended the steps, if one did."""
@@ -58,7 +64,7 @@ class Routine:
         `timeout_s`. A step that stops its own routine does not wait for itself.
         """
         self._stopped.set()
-        self._woken.set()
+        self.wake()
         if wait and self._thread and self._thread is not threading.current_thread():
             self._thread.join(timeout_s)
 
@@ -79,8 +85,10 @@ class Routine:
                 self._still_trying.clear()
                 self._pause(LOOK_S if pause_s is None else pause_s)
             # This comes before the test of `stopped`, so that it cannot swallow a stop.
-            self._woken.clear()
+            while not self._wakes.empty():
+                self._wakes.get()
         at_end()
 
     def _pause(self, pause_s: float) -> None:
-        self._woken.wait(None if pause_s == math.inf else pause_s)
+        with suppress(Empty):
+            self._wakes.get(timeout=None if pause_s == math.inf else max(pause_s, 0))

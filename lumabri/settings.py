@@ -85,7 +85,7 @@ class Settings:
     trusted_peers: str | None = _setting(str)
     publishers: str | None = _setting(str)
 
-    verify: float = _setting(_number(float, 0, 100), 2.0)
+    verify: float | None = _setting(_number(float, 0, 100))
     hedge_ms: float | None = _setting(_number(float, 0, 600_000))
     spread: bool = _setting(_switch, False)
     allow_codegen_skew: bool = _setting(_switch, False)

@@ -9,7 +9,7 @@ import click
 from lumabri.cli.shared.own_swarm import swarm_settings
 from lumabri.cli.shared.progress import show_progress
 from lumabri.errors import Unavailable
-from lumabri.swarm.census import Census, Coverage, take_census
+from lumabri.swarm.coverage import Census, Coverage, take_census
 from lumabri.swarm.peers.directory import Directory
 from lumabri.terminal import inert
 from lumabri.trust.version import Version

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from lumabri.errors import LumabriError
+
 Sums = NDArray[np.int64]
 """[rows, width], in multiples of 2^-24. Sums over parts of a call add up to the whole call's."""
 
@@ -40,9 +42,6 @@ class Experts(Protocol):
 
     def start(self, call: ExpertCall) -> Callable[[], Sums]:
         """Set the call going, and return the function that waits for it. Call that once."""
-
-    def confirm(self) -> None:
-        """Wait for the audits of the results given so far, and raise `Tainted` if one failed."""
 
     def close(self) -> None: ...
 
@@ -88,20 +87,47 @@ between_layers: ContextVar[Callable[[], None]] = ContextVar("between_layers", de
 """Called before each layer that runs on the caller's thread. It may raise, to abandon the call."""
 
 
-class Layers(Protocol):
-    """Runs consecutive layers. A state is in one call at a time.
+PendingPass = Callable[[], Carry | None]
+"""Takes a pass as far as it can go without waiting, and returns its output once there is one."""
 
-    A conversation's output depends neither on how its rows are cut into calls, nor on the other
-    conversations in them. After an error, the states of that call can only be closed.
+
+class Review(NamedTuple):
+    """How far the output for one conversation can be relied on."""
+
+    checked: int  # The positions before this one need no further check.
+    checking: bool = False  # That number will grow, if nothing is refuted.
+    sampling: bool = False  # A spot check of positions that count as checked is still open.
+    refuted: bool = False  # Something from `checked` on was wrong, so rewind to there.
+    error: LumabriError | None = None  # A check cannot be made, or a spot check has failed.
+
+
+class Layers(Protocol):
+    """Runs all of a model's layers, for one thread at a time.
+
+    A conversation's output depends neither on how its rows are cut into passes, nor on the other
+    conversations in them. Several passes may be in flight, even over one state. A state can be
+    rewound only while it is in none. After an error, a pass's states can only be reviewed and
+    closed.
     """
 
     def open(self) -> State:
         """Begin a conversation."""
 
-    def run(self, carry: Carry, feeds: Sequence[Feed]) -> Carry:
-        """Pass the rows through the layers, leaving `carry` unchanged."""
+    def prepare(self) -> bool:
+        """Whether another pass is worth starting now.
 
-    def confirm(self) -> None:
-        """As `Experts.confirm`. Any thread may call it, even during `run`."""
+        With no pass in flight, layers may move here, and states may forget positions as they do
+        in a deep rewind. So read their lengths afterwards.
+        """
+
+    def start(self, carry: Carry, feeds: Sequence[Feed], wake: Callable[[], None]) -> PendingPass:
+        """Set a pass going, leaving `carry` unchanged. Its states count the new rows at once.
+
+        Passes end in the order that they were started, so ask only the oldest. `wake` is called,
+        from any thread, when a pass or a review may have news.
+        """
+
+    def review(self, state: State, *, hurry: bool) -> Review:
+        """Never waits. Checks are made in batches, unless the caller is in a `hurry` for them."""
 
     def close(self) -> None: ...

@@ -21,10 +21,10 @@ from lumabri.rpc.pins import Pins
 from lumabri.settings import Settings
 from lumabri.store.mirror import Mirror
 from lumabri.store.source import Extent
-from lumabri.swarm.census import take_census
+from lumabri.swarm.coverage import take_census
 from lumabri.swarm.peers.directory import Directory
 from lumabri.swarm.peers.listing import Peer
-from lumabri.swarm.peers.permits import Permits
+from lumabri.swarm.peers.table import PeerTable
 from lumabri.swarm.weights.files import open_model
 from lumabri.swarm.weights.versions import Trust
 from lumabri.telemetry import Tally
@@ -153,8 +153,10 @@ class _ModelSteps:
         return "; ".join([f"{len(self._peers)} executor(s) match this build", *mismatches[:3]])
 
     def _experts(self) -> str:
-        permits = Permits(self._settings)
-        peers = self._reachable([p for p in self._peers if p.key in permits], Service.EXECUTOR)
+        table = PeerTable(self._directory, self._version)
+        table.refresh()
+        allowed = {contact.key for contact in table.contacts.values() if not contact.barred}
+        peers = self._reachable([p for p in self._peers if p.key in allowed], Service.EXECUTOR)
         held = take_census(self._version, peers).experts.held
         if held < (total := len(self._pack.experts.layers) * self._pack.experts.count):
             raise Unavailable(

@@ -3,17 +3,25 @@
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
+from lumabri.engine.fingerprint import fingerprint_of
 from lumabri.engine.pack import Pack
 from lumabri.engine.run.experts import LocalExperts
-from lumabri.engine.run.layers import LocalLayers
-from lumabri.engine.seams import Experts, Layers
+from lumabri.engine.seams import Experts
 from lumabri.errors import BadInput
+from lumabri.machine import spare_ram_bytes
 from lumabri.settings import Settings
 from lumabri.swarm.experts.remote_experts import RemoteExperts
+from lumabri.swarm.layers import SwarmLayers
+from lumabri.swarm.peers.contact import Status
 from lumabri.swarm.peers.directory import Directory
-from lumabri.swarm.peers.table import ReplicaTable
+from lumabri.swarm.peers.executors import Executors
+from lumabri.swarm.peers.prober import Prober
+from lumabri.swarm.peers.table import PeerTable
+from lumabri.swarm.peers.waiting import REPAIR_S
 from lumabri.swarm.snapshot import snapshot
-from lumabri.swarm.spans.routed_layers import RoutedLayers
+from lumabri.swarm.spans.estimator import Estimator
+from lumabri.swarm.spans.plan import ALONE
+from lumabri.swarm.spans.routing import Routing
 from lumabri.swarm.view import SwarmView
 from lumabri.swarm.weights.files import open_model
 from lumabri.telemetry import Progress, Tally, no_progress
@@ -21,7 +29,7 @@ from lumabri.telemetry import Progress, Tally, no_progress
 MODES = ("auto", "remote", "local")
 SPAN_MODES = ("auto", "never", "always")
 
-_FIRST_PROBES_S = 2.0  # a slower peer joins in when it has answered
+_FIRST_PROBES_S = 2.0  # A slower peer joins in when it has answered.
 
 
 @dataclass(frozen=True)
@@ -29,15 +37,16 @@ class Swarm:
     name: str
     pack: Pack
     experts: Experts
-    layers: Layers
+    layers: SwarmLayers
     tally: Tally
     directory: Directory
-    table: ReplicaTable
+    table: PeerTable
+    uses_spans: bool
     _opened: ExitStack
 
     def view(self) -> SwarmView:
-        route = self.layers.route if isinstance(self.layers, RoutedLayers) else ()
-        return snapshot(self.name, self.table, route)
+        route = self.layers.route if self.uses_spans else ()
+        return snapshot(self.table, self.pack.experts, route)
 
     def close(self) -> None:
         self._opened.close()
@@ -56,29 +65,36 @@ def open_swarm(
     spans = spans or ("auto" if experts == "auto" else "never")
     if spans not in SPAN_MODES:
         raise BadInput(f"spans is {spans!r}; use one of {', '.join(SPAN_MODES)}")
-    uses_peers = experts != "local" or spans != "never"
-    tally = Tally()
+    tally, uses_spans = Tally(), spans != "never"
     with ExitStack() as stack:
         directory = stack.enter_context(Directory(settings))
-        mirror = open_model(directory, settings.model, settings, tally, progress)
-        name = stack.enter_context(closing(mirror)).version.name
-        pack = Pack(mirror)
+        mirror = open_model(directory, settings.model, settings, tally, progress, discreet=True)
+        pack, table = Pack(stack.enter_context(closing(mirror))), mirror.table
         local = stack.enter_context(closing(LocalExperts(pack, settings.ram_bytes)))
+        executors = Executors(table, pack.experts, fingerprint_of(pack))
+        prober = Prober(executors, spans=uses_spans, dialling=uses_spans or experts != "local")
+        stack.callback(prober.close)
+        estimator = Estimator(pack, table, spare_ram_bytes(settings), experts=experts, spans=spans)
+        _await_probes(prober, table, estimator)
         runner: Experts = local
-        table = ReplicaTable(directory, name, pack, settings)
         if experts != "local":
-            runner = RemoteExperts(table, local, settings, tally, fall_back=experts == "auto")
-            stack.callback(runner.close)
-        stack.enter_context(closing(table)).start(probing=uses_peers, spans=spans != "never")
-        if uses_peers:
-            table.wait(table.is_measured, _FIRST_PROBES_S)
-        layers: Layers = (
-            LocalLayers(pack, runner)
-            if spans == "never"
-            else RoutedLayers(
-                pack, table, runner, local, settings, tally, mode=experts, always=spans == "always"
-            )
-        )
-        stack.callback(layers.close)
-        stack.callback(table.close)  # first, which ends the calls that the rest would wait for
-        return Swarm(name, pack, runner, layers, tally, directory, table, stack.pop_all())
+            runner = RemoteExperts(executors, local if experts == "auto" else None, settings, tally)
+        routing = Routing(pack, executors, estimator, local)
+        layers = stack.enter_context(closing(SwarmLayers(routing, runner, settings.verify, tally)))
+        stack.callback(table.close)  # This runs first, and ends the calls that the rest await.
+        name, opened = mirror.version.name, stack.pop_all()
+        return Swarm(name, pack, runner, layers, tally, directory, table, uses_spans, opened)
+
+
+def _await_probes(prober: Prober, table: PeerTable, estimator: Estimator) -> None:
+    """Planning before a distant peer has answered would fetch dense weights for nothing."""
+    always = estimator.spans_mode == "always"
+    if estimator.estimates().normal == ALONE and not always:
+        return  # The model is all here, so the reply can start, and move if peers prove quicker.
+
+    def has_peer() -> bool:
+        return any(contact.status is Status.READY for contact in table.contacts.values())
+
+    table.wait(prober.is_done, _FIRST_PROBES_S)
+    if estimator.spans_mode != "never":
+        table.wait(lambda: prober.is_done() or (not always and has_peer()), REPAIR_S)

@@ -11,7 +11,8 @@ class PeerView:
     latency_ms: float | None  # of a one-row call, less its compute; None until measured
     path: str | None  # "direct" or "relay"; None until connected
     experts: int  # how many it offers
-    calls: int  # how many it has answered for this chatter, audits included
+    calls: int  # how many it has answered for this chatter, checks included
+    standing: str  # a `Standing` in lower case: "vouched", "member", "stranger" or "unlisted"
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ def show(peers, layers, width, height=None, route=()):
 
 
 def peer(number, calls):
-    return PeerView(number, ("disk", "compute"), "ready", 30.25, "relay", 384, calls)
+    return PeerView(number, ("disk", "compute"), "ready", 30.25, "relay", 384, calls, "member")
 
 
 def test_each_kind_of_coverage_has_its_own_shape():

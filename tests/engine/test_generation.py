@@ -3,6 +3,7 @@ import hashlib
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from lumabri.engine.generate import scheduler
@@ -12,17 +13,21 @@ from lumabri.engine.run.experts import LocalExperts
 from lumabri.engine.run.layers import LocalLayers
 from lumabri.errors import BadInput, LumabriError, Tainted, Unavailable
 from tests.support.models import local_generator
+from tests.support.swarm import wait_until
 
 PROMPT = [n * n % 251 for n in range(1, 101)]
 WARM = Sampling(temperature=1.5, seed=3)
 
 
 class WatchedLayers(LocalLayers):
-    """Records each pass, and fails the next one on request."""
+    """Records each pass, and fails the next one on request. It starts none while `paused`."""
 
     def __init__(self, pack):
         super().__init__(pack, LocalExperts(pack))
-        self.passes, self.fault, self.verdict = [], None, None
+        self.passes, self.fault, self.paused = [], None, False
+
+    def prepare(self):
+        return not self.paused
 
     def run(self, carry, feeds):
         carry = super().run(carry, feeds)
@@ -31,11 +36,6 @@ class WatchedLayers(LocalLayers):
         if fault:
             raise fault
         return carry
-
-    def confirm(self):
-        verdict, self.verdict = self.verdict, None
-        if verdict:
-            raise verdict
 
 
 @pytest.fixture
@@ -52,6 +52,18 @@ def finish(generation):
     for _ in generation:
         pass
     return generation.token_ids, generation.logits_sha256
+
+
+def together(generator, layers, generations):
+    """Each one's tokens and digest, or its error. No pass starts until all have been asked for."""
+    layers.paused = True
+    with ThreadPoolExecutor(len(generations)) as threads:
+        replies = []
+        for generation in generations:
+            replies.append(threads.submit(finish, generation))
+            wait_until(lambda: len(generator._scheduler._jobs) == len(replies))
+        layers.paused = False
+    return [reply.exception() or reply.result() for reply in replies]
 
 
 def alone(pack, prompt, sampling=WARM, max_new=12):
@@ -96,9 +108,7 @@ def test_a_branch_shares_the_prefix_and_leaves_the_trunk(pack, generator):
 def test_concurrent_replies_share_passes_and_their_prefix(pack, generator, layers):
     prompts = [[*PROMPT, n] for n in range(4)]
     generations = [generator.generate(prompt, WARM, 12) for prompt in prompts]
-    for _ in zip(*generations, strict=True):
-        pass
-    assert [finish(g) for g in generations] == [alone(pack, prompt) for prompt in prompts]
+    assert together(generator, layers, generations) == [alone(pack, prompt) for prompt in prompts]
     assert [1, 1, 1, 1] in layers.passes
     assert [g.reused for g in generations] == [0, 100, 100, 100]
 
@@ -112,6 +122,7 @@ def test_many_threads(pack, generator):
 
 def test_an_abandoned_reply_stops_taking_rows(generator, layers):
     next(generator.generate(PROMPT, WARM))
+    wait_until(lambda: not generator._scheduler._jobs)
     layers.passes.clear()
     finish(generator.generate([1], WARM, 3))
     assert layers.passes == [[1], [1], [1]]
@@ -123,16 +134,66 @@ def test_a_failed_pass_fails_its_reply_and_no_later_one(pack, generator, layers)
     layers.fault = Unavailable("gone")
     for _ in range(2):
         with pytest.raises(Unavailable):
-            next(generation)
+            finish(generation)
     assert finish(generator.generate(PROMPT, WARM, 12)) == alone(pack, PROMPT)
 
 
-def test_a_failed_pass_spares_a_reply_that_only_ran_it_for_another(pack, generator, layers):
-    first, waiting = generator.generate([9, 9], WARM), generator.generate(PROMPT, WARM, 12)
-    layers.fault = Unavailable("gone")
-    assert finish(waiting) == alone(pack, PROMPT)
-    with pytest.raises(Unavailable):
-        next(first)
+def test_a_reply_runs_only_a_little_ahead_of_its_reader(generator, layers):
+    generation = generator.generate(PROMPT, WARM)
+    assert layers.passes == []
+    next(generation)
+    wait_until(lambda: len(generation.unchecked_ids) == 4)
+    finish(generator.generate([1], WARM, 30))
+    assert len(generation.unchecked_ids) == 4
+
+
+class Poisoned(Sampling):
+    def draw(self, logits, ids, prompt_length):
+        return 1 // 0 if len(ids) == prompt_length + 5 else super().draw(logits, ids, prompt_length)
+
+
+def test_a_sampler_that_raises_fails_only_its_own_reply(pack, generator, layers):
+    generations = [generator.generate([9, 9], sampling, 12) for sampling in (Poisoned(), WARM)]
+    failure, bystander = together(generator, layers, generations)
+    assert isinstance(failure, ZeroDivisionError)
+    assert bystander == alone(pack, [9, 9])
+    assert [1, 1] in layers.passes
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [(np.float32(np.nan), "non-finite logit"), (BadInput("an overflow"), "an overflow")],
+    ids=["logits", "layers"],
+)
+def test_numbers_that_go_wrong_fail_only_their_own_reply(pack, generator, layers, spoil, message):
+    """The first conversation goes wrong at its sixth position, in a pass that it shares."""
+    honest, marked = layers.run, pack.ends().embed(np.array([77], np.int32))["hidden"][0]
+
+    def run(carry, feeds):
+        spoiled, row = [], 0
+        for state, rows in feeds:
+            if not state.length:
+                state.is_marked = np.array_equal(carry["hidden"][row], marked)
+            spoiled += [state.is_marked and state.length + n == 5 for n in range(rows)]
+            row += rows
+        if any(spoiled) and isinstance(spoil, Exception):
+            raise spoil
+        output = honest(carry, feeds)
+        return {"hidden": np.where(np.c_[spoiled], np.nan, output["hidden"]).astype(np.float32)}
+
+    layers.run = run
+    generations = [generator.generate(prompt, WARM, 12) for prompt in ([77, 9], [9, 9])]
+    failure, bystander = together(generator, layers, generations)
+    assert message in str(failure)
+    assert bystander == alone(pack, [9, 9])
+    assert [1, 1] in layers.passes
+
+
+def test_clients_with_different_keys_share_no_prefix(generator):
+    for key, reused in (("ada", 0), ("bob", 0), ("ada", 99)):
+        generation = generator.generate(PROMPT, WARM, 1, cache_key=key)
+        finish(generation)
+        assert generation.reused == reused
 
 
 @pytest.mark.parametrize("fails_at", [0, 600])
@@ -158,31 +219,7 @@ def test_a_failed_reply_does_not_keep_its_model_alive(pack, kind):
     generator.close()
     survivor = weakref.ref(layers)
     del layers, generator
-    gc.collect()
-    assert survivor() is None
-
-
-def test_a_reply_goes_on_unchanged_after_ctrl_c_in_a_pass(pack, generator, layers):
-    generation = generator.generate(PROMPT, WARM, 12)
-    next(generation)
-    layers.fault = KeyboardInterrupt()
-    with pytest.raises(KeyboardInterrupt):
-        next(generation)
-    assert finish(generation) == alone(pack, PROMPT)
-
-
-def test_a_failed_audit_discards_every_state(generator, layers):
-    finish(generator.generate(PROMPT, WARM, 2))
-    bystander = generator.generate([9, 9], WARM)
-    next(bystander)
-    layers.verdict = Tainted("a liar")
-    with pytest.raises(Tainted):
-        finish(generator.generate([1], WARM, 2))
-    with pytest.raises(Tainted):
-        next(bystander)
-    again = generator.generate(PROMPT, WARM, 2)
-    finish(again)
-    assert again.reused == 0
+    wait_until(lambda: not gc.collect() and survivor() is None)
 
 
 @pytest.mark.parametrize(
@@ -205,16 +242,6 @@ def test_a_closed_generator_ends_its_replies_and_starts_no_others(generator):
             use()
 
 
-def test_an_audit_that_another_reply_saw_fail_fails_a_finished_one_too(generator, layers):
-    unconfirmed = generator.generate(PROMPT, WARM, 1)
-    next(unconfirmed)
-    layers.verdict = Tainted("a liar")
-    with pytest.raises(Tainted):
-        finish(generator.generate([1], WARM, 2))
-    with pytest.raises(Tainted):
-        next(unconfirmed)
-
-
 def test_finished_conversations_hold_at_most_one_context(pack):
     generator = local_generator(pack, context=150)
     for prompt, reused in ((PROMPT, 0), (PROMPT, 99), (PROMPT[1:], 0), (PROMPT, 0)):
@@ -235,5 +262,7 @@ def test_a_cancelled_prompt_stops_between_layers(pack, monkeypatch):
 
     monkeypatch.setattr(scheduler, "_PATIENCE_S", 0)
     monkeypatch.setattr(experts, "start", cancel_and_start)
-    assert (finish(generation)[0], generation.finish_reason, started) == ([], "cancelled", [0])
+    assert (finish(generation)[0], generation.finish_reason) == ([], "cancelled")
+    wait_until(lambda: not generator._scheduler._jobs)
+    assert started == [0]
     assert finish(generator.generate(PROMPT, WARM, 12)) == alone(pack, PROMPT)

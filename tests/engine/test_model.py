@@ -14,6 +14,7 @@ import lumabri
 from lumabri.engine.fixture import write_fixture
 from lumabri.engine.model import ContextFull
 from lumabri.engine.run.layers import LocalLayers
+from lumabri.engine.seams import Review
 from lumabri.engine.text.events import Scored
 from tests.support.conversations import MULTI_TURN, TOOLS
 from tests.support.formats import byte_tokenizer, ranks_file
@@ -168,11 +169,8 @@ def test_logits_fill_the_context_and_no_more(model):
 
 
 def test_a_failed_reply_never_passes_for_a_finished_one(model, monkeypatch):
-    def confirm(self):
-        monkeypatch.undo()
-        raise lumabri.Tainted("a liar")
-
-    monkeypatch.setattr(LocalLayers, "confirm", confirm)
+    verdict = Review(0, error=lumabri.Tainted("a liar"))
+    monkeypatch.setattr(LocalLayers, "review", lambda *_, **__: verdict)
     reply = model.chat(HELLO, max_new=3, **ENDLESS)
     for use in (reply.read, reply.read, reply.events, lambda: list(reply), lambda: reply.message):
         with pytest.raises(lumabri.Tainted):

@@ -40,7 +40,7 @@ def test_unequal_donors_give_the_local_reply(swarm, pack_dir, total, local_reply
         reply = chatter.reply()
         assert reply.logits_sha256 == local_reply.logits_sha256
         assert (reply.expert_bytes_fetched, reply.failovers) == (0, 0)
-        assert [chatter.replica(donor).held.bit_count() for donor in donors] == sizes
+        assert [chatter.contact(donor).held.bit_count() for donor in donors] == sizes
         assert all(chatter.calls(donor) for donor in donors)
         assert all(chatter.calls(donor) <= reply.round_trips for donor in donors)
         assert {layer.replicas for layer in chatter.swarm.view().layers} == {1}
@@ -72,7 +72,7 @@ def test_coverage_is_repaired_and_a_restarted_tracker_moves_nobody(
     with closing(Chatter(origin, swarm.new_home(), [low, high, spare])) as chatter:
 
         def shares():
-            return [chatter.replica(donor).held for donor in (low, high, spare)]
+            return [chatter.contact(donor).held for donor in (low, high, spare)]
 
         before = shares()
         assert before[0] == before[2] != before[1]

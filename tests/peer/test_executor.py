@@ -11,7 +11,7 @@ from lumabri.engine.generate.scheduler import CHUNK_ROWS
 from lumabri.engine.packing import ensure_pack
 from lumabri.engine.run.experts import LocalExperts
 from lumabri.limits import MAX_MESSAGE_BYTES, MAX_ROWS_PER_CALL, MIB
-from lumabri.swarm.experts import remote_experts
+from lumabri.swarm.peers import waiting
 from tests.support.chatter import Chatter
 from tests.support.experts_suite import random_call
 from tests.support.models import local_generator, open_pack
@@ -65,8 +65,8 @@ def test_a_call_too_large_for_one_message_goes_in_pieces(wide):
     assert (wide.chatter.swarm.experts.start(call)() == LocalExperts(wide.pack).start(call)()).all()
 
 
-def test_a_donor_that_freezes_under_a_large_call_is_found_by_the_keepalive(wide, monkeypatch):
-    monkeypatch.setattr(remote_experts, "SILENCE_S", 3600)
+def test_a_donor_that_freezes_under_a_large_call_is_found_by_its_link(wide, monkeypatch):
+    monkeypatch.setattr(waiting, "CALL_PATIENCE_S", 3600)
     chatter = Chatter(wide.origin, wide.swarm.new_home(), [wide.resident], experts="auto")
     call = random_call(wide.pack, CHUNK_ROWS, seed=1)  # for layer 1
     with closing(chatter):
@@ -115,4 +115,4 @@ def test_a_donor_is_not_offered_until_it_has_loaded(wide):
         assert "ready" not in donor.log()
         publisher.thaw()
         chatter.wait_for(donor.wait_until_ready())
-        assert chatter.replica(donor).held.bit_count() == 2 * chatter.layout.count
+        assert chatter.contact(donor).held.bit_count() == 2 * chatter.layout.count

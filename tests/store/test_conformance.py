@@ -17,6 +17,7 @@ from lumabri.limits import MIB
 from lumabri.store.folder import Folder
 from lumabri.store.source import Extent
 from lumabri.swarm.peers.directory import Directory
+from lumabri.swarm.peers.table import PeerTable
 from lumabri.swarm.weights.maintainers import Maintainers
 from lumabri.swarm.weights.remote_bytes import RemoteBytes
 from lumabri.telemetry import Tally
@@ -55,7 +56,7 @@ def source(request, market):
             "folder": lambda: market.folder(market.path),
             "mirror": market.open,
             "remote": lambda: RemoteBytes(
-                Maintainers(directory, market.version), market.version.root, Tally()
+                Maintainers(PeerTable(directory, market.version)), market.version.root, Tally()
             ),
         }
         with closing(make[request.param]()) as source:

@@ -7,7 +7,7 @@ import pytest
 
 import lumabri
 from lumabri.settings import Settings
-from lumabri.swarm.peers.replica import Status
+from lumabri.swarm.peers.contact import Status
 from tests.support.rogue import Rogue
 from tests.support.swarm import Swarm, wait_until
 
@@ -23,10 +23,10 @@ def reply_of(model):
 
 
 class Chatter:
-    """Audits are off unless asked for. With `only`, it trusts those servers and waits for them."""
+    """Checks are off unless asked for. It vouches for `only` those servers, and waits for them."""
 
     def __init__(self, origin, home, only=None, *, experts="remote", wait=True, **settings):
-        trusted = only and ",".join(server.key.hex() for server in only)
+        trusted = ",".join(server.key.hex() for server in only) if only else "anyone"
         defaults = {"threads": 1, "verify": 0, "speculate": False, "trusted_peers": trusted}
         self.model = lumabri.connect(
             origin.address,
@@ -40,19 +40,21 @@ class Chatter:
         if wait:
             self.wait_for(*only or ())
 
-    def replica(self, server):
-        return wait_until(lambda: self.swarm.table.replicas.get(server.key.hex()), "its listing")
+    def contact(self, server):
+        return wait_until(lambda: self.swarm.table.contacts.get(server.key.hex()), "its listing")
 
     def wait_for(self, *servers, status=Status.READY):
-        replicas = [self.replica(server) for server in servers]
+        contacts = [self.contact(server) for server in servers]
         try:
-            wait_until(lambda: all(r.status is status and r.held for r in replicas), status.name)
+            wait_until(lambda: all(r.status is status and r.held for r in contacts), status.name)
         except AssertionError as error:
-            error.add_note(str([(r.name, r.status.name, r.trouble) for r in replicas]))
+            error.add_note(
+                str([(r.name, r.status.name, r.experts_backoff.reason) for r in contacts])
+            )
             raise
 
     def calls(self, server):
-        return self.replica(server).calls
+        return self.contact(server).calls
 
     def reply(self, before_call=None, do=None):
         """`do` happens before the expert call numbered `before_call`, from 0."""

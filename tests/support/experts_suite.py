@@ -57,7 +57,6 @@ class ExpertsSuite:
         assert sums.dtype == np.int64
         assert sums.any()
         assert np.array_equal(sums, kernel_sums(pack, call))
-        experts.confirm()
 
     def test_any_split_of_a_call_adds_up(self, pack, experts):
         call = random_call(pack, 9)

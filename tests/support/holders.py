@@ -21,9 +21,9 @@ from lumabri.peer.node import Node
 from lumabri.rpc.address import Address
 from lumabri.settings import Settings
 from lumabri.store.folder import Folder
+from lumabri.swarm import layers as swarm_layers
 from lumabri.swarm.connect import open_swarm
-from lumabri.swarm.peers.replica import Status
-from lumabri.swarm.spans import routed_layers
+from lumabri.swarm.peers.contact import Status
 from lumabri.tracker.holdings import Service
 from lumabri.v1.span_pb2_grpc import add_SpanServicer_to_server
 from tests.support.delay import DelayLine
@@ -38,13 +38,30 @@ ONLY_THOSE = {65: 100, 66: 100}
 
 
 def tokens_of(generator, prompt=PROMPT, count=12, midway=None, **sampling):
-    """A finished `Generation`. `midway` is called after a third of its tokens."""
+    """A finished `Generation`. `midway` is called after a quarter of its tokens.
+
+    A reply runs a few tokens ahead of its reader, so it needs twelve or more to feel that.
+    """
     generation = generator.generate(prompt, Sampling(**{"temperature": 0} | sampling), count)
     for number, _ in enumerate(generation):
-        if midway and number == count // 3:
+        if midway and number == count // 4 - 1:
             midway()
     assert len(generation.token_ids) == count
     return generation
+
+
+def dense_layers_fetched(chatter):
+    pack = chatter.pack
+    return [i for i in range(pack.layer_count) if pack.store.has(pack.dense_extent(i))]
+
+
+def rows_fed(holder):
+    return sum(feed.rows for request in holder.requests for feed in request.feeds)
+
+
+def by_use(chatter, *holders):
+    """The holder on the route comes first."""
+    return sorted(holders, key=lambda holder: holder.id not in chatter.places)
 
 
 class Holder:
@@ -101,13 +118,18 @@ class Chatter:
     def places(self):
         return [leg.place for leg in self.layers.route]
 
+    @property
+    def banned(self):
+        contacts = self.swarm.table.contacts.values()
+        return {contact.id for contact in contacts if contact.status is Status.BANNED}
+
     def reply(self, **options):
         return tokens_of(self.generator, **options).logits_sha256
 
     def wait_for(self, *holders):
         def ready(holder):
-            replica = self.swarm.table.replicas.get(holder.id)
-            return replica and replica.status is Status.READY
+            contact = self.swarm.table.contacts.get(holder.id)
+            return contact and contact.status is Status.READY
 
         wait_until(lambda: all(map(ready, holders)), "the holders to be measured")
 
@@ -125,7 +147,7 @@ class Holders(ExitStack):
     def __init__(self, folder, pack_dir):
         super().__init__()
         kernels.configure(None, 1)
-        self.enter_context(mock.patch.object(routed_layers, "REVIEW_S", math.inf))
+        self.enter_context(mock.patch.object(swarm_layers, "REPLAN_S", math.inf))
         self._homes = (folder / f"home{number}" for number in itertools.count())
         self.pack, settings = open_pack(pack_dir), Settings(next(self._homes))
         self._store = self.enter_context(closing(Folder(pack_dir, settings.home)))
@@ -145,8 +167,8 @@ class Holders(ExitStack):
         return Holder(self, self._store, version, holding, self.settings(**settings), rtt_s)
 
     def chatter(self, *only, experts="remote", spans="always", speculate=False, **settings):
-        """It trusts `only` those holders, or else all. Audits are off unless asked for."""
-        trusted = ",".join(holder.id for holder in only) or None
+        """It vouches for `only` those holders, or allows all. Checks are off unless asked for."""
+        trusted = ",".join(holder.id for holder in only) or "anyone"
         settings = self.settings(**{"verify": 0, "trusted_peers": trusted} | settings)
         chatter = Chatter(open_swarm(settings, experts=experts, spans=spans), speculate)
         self.enter_context(closing(chatter)).wait_for(*only)

@@ -4,6 +4,7 @@ Subclass `LayersSuite` with two fixtures: `pack`, and `layers`, which runs all o
 layers. The reference is one call on this machine, from a fresh state.
 """
 
+import threading
 from contextlib import ExitStack, closing
 
 import numpy as np
@@ -11,7 +12,8 @@ import pytest
 
 from lumabri.engine.run.experts import LocalExperts
 from lumabri.engine.run.layers import LocalLayers
-from lumabri.engine.seams import EXACT_REWIND, Feed
+from lumabri.engine.seams import EXACT_REWIND, Feed, Review
+from tests.support.swarm import wait_until
 
 
 def text(length, seed=0):
@@ -27,7 +29,7 @@ def bits(carry, start=0, stop=None):
 
 class Bench:
     def __init__(self, pack, layers, stack):
-        self.layers, self._stack = layers, stack
+        self.layers, self._stack, self._woken = layers, stack, threading.Event()
         self._ends, self._reference = pack.ends(), LocalLayers(pack, LocalExperts(pack))
 
     def embed(self, ids):
@@ -43,10 +45,23 @@ class Bench:
         feeds = [Feed(self._reference.open(), len(ids))]
         return bits(self._reference.run(self.embed(ids), feeds), start)
 
+    def start(self, carry, feeds):
+        return self.layers.start(carry, feeds, self._woken.set)
+
+    def wait(self, pending):
+        while (carry := pending()) is None:
+            assert self._woken.wait(60)
+            self._woken.clear()
+        return carry
+
+    def run(self, carry, feeds):
+        return self.wait(self.start(carry, feeds))
+
     def finish(self, state, ids):
         """Feed what the state has not seen of `ids`, and check the result."""
+        assert self.layers.prepare()
         start = state.length
-        carry = self.layers.run(self.embed(ids[start:]), [Feed(state, len(ids) - start)])
+        carry = self.run(self.embed(ids[start:]), [Feed(state, len(ids) - start)])
         assert state.length == len(ids)
         assert bits(carry) == self.expect(ids, start)
         return state
@@ -57,7 +72,6 @@ class LayersSuite:
     def bench(self, pack, layers):
         with ExitStack() as stack:
             yield Bench(pack, layers, stack)
-        layers.confirm()
 
     def test_any_cut_into_calls_gives_the_same_bits(self, bench):
         ids, state = text(100), bench.open()
@@ -70,9 +84,24 @@ class LayersSuite:
         starts = [state.length for state in states]
         rests = [ids[start:] for ids, start in zip(texts, starts, strict=True)]
         feeds = [Feed(state, len(rest)) for state, rest in zip(states, rests, strict=True)]
-        carry, row = bench.layers.run(bench.embed([i for r in rests for i in r]), feeds), 0
+        carry, row = bench.run(bench.embed([i for r in rests for i in r]), feeds), 0
         for ids, start, rest in zip(texts, starts, rests, strict=True):
             assert bits(carry, row, row := row + len(rest)) == bench.expect(ids, start)
+
+    def test_several_passes_may_be_in_flight_even_over_one_state(self, bench):
+        ids, other, state, second = text(150), text(7, 1), bench.open(), bench.open()
+        pending = [
+            bench.start(bench.embed(ids[:70]), [Feed(state, 70)]),
+            bench.start(bench.embed(other), [Feed(second, 7)]),
+            bench.start(bench.embed(ids[70:]), [Feed(state, 80)]),
+        ]
+        assert (state.length, second.length) == (150, 7)
+        expected = [bench.expect(ids[:70], 0), bench.expect(other, 0), bench.expect(ids, 70)]
+        assert [bits(bench.wait(each)) for each in pending] == expected
+
+    def test_every_position_comes_to_be_checked(self, bench):
+        state = bench.finish(bench.open(), text(9))
+        wait_until(lambda: bench.layers.review(state, hurry=True) == Review(checked=9))
 
     def test_a_short_rewind_is_exact(self, bench):
         ids = text(60)
@@ -113,7 +142,7 @@ class LayersSuite:
     def test_the_caller_keeps_its_arrays(self, bench):
         ids, state = text(24), bench.open()
         given = bench.embed(ids[:20])
-        bench.layers.run(given, [Feed(state, 20)])
+        bench.run(given, [Feed(state, 20)])
         assert bits(given) == bits(bench.embed(ids[:20]))
         for array in given.values():
             array[...] = 0

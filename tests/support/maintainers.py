@@ -93,9 +93,10 @@ class Market(ExitStack):
         version = Trust(directory, settings).choose("model")
         return self.serve(DiskDonor(directory, version, quota_bytes, None, settings), settings)
 
-    def open(self, name="model", home=None, **settings):
+    def open(self, name="model", home=None, discreet=False, **settings):
         """Returns a chatter's mirror, with what it has cost as `.tally`."""
         settings, tally = self.settings(home, **settings), Tally()
-        mirror = open_model(self.enter_context(Directory(settings)), name, settings, tally)
+        directory = self.enter_context(Directory(settings))
+        mirror = open_model(directory, name, settings, tally, discreet=discreet)
         mirror.tally = tally
         return self.enter_context(closing(mirror))

@@ -14,6 +14,10 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import NamedTuple
 
+from lumabri.swarm.experts.choice import PEER_COST_S, Holder, choose
+from lumabri.swarm.peers.replica import Replica, Status, Terms
+from lumabri.swarm.spans.survey import Survey
+
 from lumabri.bitset import Bitset
 from lumabri.engine.pack import Pack
 from lumabri.engine.pack.layout import ENDS_FILE
@@ -21,11 +25,8 @@ from lumabri.peer.compute.budget import HoldOptions, Room, budget, dense_costs, 
 from lumabri.peer.role import FILE_RAM_SHARE
 from lumabri.rpc.expert_wire import Codec
 from lumabri.rpc.span_wire import Boundary
-from lumabri.swarm.experts.choice import PEER_COST_S, Holder, choose
 from lumabri.swarm.peers.listing import Peer
-from lumabri.swarm.peers.replica import Replica, Status, Terms
 from lumabri.swarm.spans.plan import HERE, Leg, plan
-from lumabri.swarm.spans.survey import Survey
 from lumabri.tracker.holdings import ExpertHolding
 from lumabri.tracker.placement import assign_experts
 from lumabri.trust.version import Version
@@ -172,7 +173,7 @@ class Simulation:
             whole = whole_layers(self.pack, held, donor.room, donor.limits).resident
             holding = replace(donor.offer, whole_layers=whole)
             listing = Peer(key, (), (), (holding,))
-            replica = table.replicas[key.hex()] = Replica(len(table.replicas), listing, terms)
+            replica = table.contacts[key.hex()] = Replica(len(table.contacts), listing, terms)
             replica.relist(listing, holding)
             replica.status = Status.READY
             compute_s = donor.experts_s(self._active_bytes)
@@ -190,7 +191,7 @@ class Simulation:
         survey = Survey(self.pack, table, "remote", chatter.ram_bytes, always=spans == "always")
         for _ in range(_SAMPLES):
             survey.record(here, chatter.read_s(sum(self._dense_bytes)))
-        return plan(survey.terrain(), layers)
+        return plan(survey.estimates(), layers)
 
     def _span_s(self, leg):
         donor = self.donors[bytes.fromhex(leg.place)]

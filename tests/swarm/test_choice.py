@@ -2,16 +2,20 @@ from collections import Counter
 
 import pytest
 
-from lumabri.swarm.experts.choice import Holder, Pace, choose, shortlist
+from lumabri.bitset import Bitset
+from lumabri.swarm.peers.choice import Candidate, choose, shortlist
+from lumabri.swarm.peers.speed import Speed
 
 
 def holder(name, experts, latency_ms, slot_ms=0.025):
-    return Holder(name, experts, lambda slots: (latency_ms + slots * slot_ms) / 1000)
+    return Candidate(
+        name, Bitset.from_bits(experts), lambda slots: (latency_ms + slots * slot_ms) / 1000
+    )
 
 
 def chosen(needed, *holders, **options):
-    plan = choose(needed, needed.bit_count(), holders, **options)
-    return {part.peer: part.experts for part in plan}
+    plan = choose(Bitset.from_bits(needed), needed.bit_count(), holders, **options)
+    return {part.peer: part.experts.bits for part in plan}
 
 
 def test_the_quickest_replica_gets_the_whole_call():
@@ -49,30 +53,35 @@ def test_spreading_shares_load_among_near_equals_only():
     assert min(turns.values()) > 100
 
 
-def test_one_hiccup_does_not_change_a_pace_but_a_trend_does():
-    pace = Pace()
+def test_one_hiccup_does_not_change_a_speed_but_a_trend_does():
+    speed = Speed()
     for elapsed_s in [0.002] * 8 + [3.0]:
-        pace.record(8, elapsed_s, 0.001)
-    assert pace.predict_s(8) == pytest.approx(0.002)
+        speed.record_call(8, elapsed_s, 0.001)
+    assert speed.predict_call_s(8) == pytest.approx(0.002)
     for _ in range(5):
-        pace.record(8, 0.03, 0.001)
-    assert pace.predict_s(8) == pytest.approx(0.03)
+        speed.record_call(8, 0.03, 0.001)
+    assert speed.predict_call_s(8) == pytest.approx(0.03)
 
 
 @pytest.mark.parametrize("claimed_s", [0, 0.01, 4000])
 def test_a_peer_cannot_talk_its_measured_time_down(claimed_s):
-    pace = Pace()
-    pace.record(8, 0.03, claimed_s)
-    assert pace.predict_s(8) == pytest.approx(0.03)
+    speed = Speed()
+    speed.record_call(8, 0.03, claimed_s)
+    assert speed.predict_call_s(8) == pytest.approx(0.03)
 
 
 def test_a_thin_link_shows_in_large_calls_only():
-    pace = Pace()
-    pace.record(8, 0.002, 0.001)
-    pace.record(4096, 9.0, 0.1)
-    assert (pace.predict_s(8), pace.predict_s(4096)) == pytest.approx((0.002, 9.0))
+    speed = Speed()
+    speed.record_call(8, 0.002, 0.001)
+    speed.record_call(4096, 9.0, 0.1)
+    assert (speed.predict_call_s(8), speed.predict_call_s(4096)) == pytest.approx((0.002, 9.0))
 
 
 def test_the_shortlist_covers_first_and_stops_at_its_depth():
     ranked = [("a", 0b01), ("b", 0b01), ("c", 0b01), ("d", 0b10), ("e", 0b11), ("f", 0b11)]
-    assert shortlist(ranked, depth=2) == ["a", "d", "b", "e"]
+    assert shortlist(((peer, Bitset.from_bits(held)) for peer, held in ranked), 2) == [
+        "a",
+        "d",
+        "b",
+        "e",
+    ]

@@ -9,7 +9,7 @@ from lumabri.bitset import Bitset
 from lumabri.errors import Unavailable
 from lumabri.rpc.address import Address
 from lumabri.rpc.status import Denied
-from lumabri.swarm.census import Coverage, take_census
+from lumabri.swarm.coverage import Coverage, take_census
 from lumabri.swarm.peers.listing import Listing, Peer, read_peer
 from lumabri.tracker import wire
 from lumabri.tracker.holdings import Offer, Service

@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lumabri.errors import Unavailable
-from lumabri.swarm.experts import remote_experts
-from lumabri.swarm.peers.replica import Replica, Status
+from lumabri.swarm.experts import dispatch, remote_experts
+from lumabri.swarm.peers import waiting
+from lumabri.swarm.peers.backoff import Fault
+from lumabri.swarm.peers.contact import Status
 from tests.support.chatter import TOKENS
-from tests.support.experts_suite import random_call
 from tests.support.swarm import wait_until
 
 
@@ -18,7 +19,7 @@ def far(*rogues):
 
 
 def notices(caplog):
-    return [r.getMessage() for r in caplog.records if r.name == remote_experts.__name__]
+    return [r.getMessage() for r in caplog.records if r.name.startswith("lumabri.swarm")]
 
 
 @pytest.mark.parametrize("when", ["in prefill", "at the first token", "later"])
@@ -36,12 +37,11 @@ def test_two_halves_replace_a_killed_donor(cast, local_reply, caplog, when):
     assert chatter.calls(victim) == call
     assert all(chatter.calls(half) for half in cast.halves)
     assert notices(caplog) == [
-        f"{chatter.replica(victim).name} stopped answering; carrying on without it"
+        f"{chatter.contact(victim).name} stopped answering; carrying on without it"
     ]
 
 
 def test_a_frozen_donor_is_waited_for_once_and_used_again_when_it_thaws(cast, local_reply):
-    assert remote_experts.SILENCE_S + remote_experts.LIVENESS_S < 5
     far(*cast.halves)
     chatter = cast.chatter(cast.rogues)
 
@@ -70,40 +70,26 @@ def test_a_donor_that_passes_probes_but_sits_on_calls_is_waited_for_once(cast, l
     chatter = cast.chatter(cast.rogues)
     reply = chatter.reply(before_call=2, do=lambda: cast.whole.behave("stall"))
     assert (reply.logits_sha256, reply.failovers) == (local_reply.logits_sha256, 1)
-    assert chatter.replica(cast.whole).status is Status.STALLED
-
-    chatter.replica(cast.whole).probe(chatter.swarm.directory)  # as one in flight at the time would
-    assert chatter.replica(cast.whole).status is Status.STALLED
+    assert chatter.contact(cast.whole).status is Status.STALLED
 
 
 def test_remote_still_calls_a_stalled_donor_that_is_the_only_holder(cast, local_reply):
     chatter = cast.chatter([cast.whole])
-    chatter.replica(cast.whole).stalled()
+    chatter.contact(cast.whole).experts_backoff.fail(Fault.STALLED, "it sat on a call")
     assert chatter.reply().logits_sha256 == local_reply.logits_sha256
 
 
 @pytest.mark.parametrize("fault", ["stall", "overloaded"])
 def test_auto_waits_only_once_for_a_useless_only_holder(cast, local_reply, monkeypatch, fault):
-    monkeypatch.setattr(remote_experts, "PATIENCE_S", 0.5)
-    monkeypatch.setattr(remote_experts, "SILENCE_S", 0.5)
-    monkeypatch.setattr(remote_experts, "_THIN_LINK_BYTES_S", 1e12)
-    monkeypatch.setattr(Replica, "is_alive", lambda replica, timeout_s: True)
+    for module in (remote_experts, dispatch):
+        monkeypatch.setattr(module, "LAST_PATIENCE_S", 0.5)
+    monkeypatch.setattr(waiting, "CALL_PATIENCE_S", 0.5)
     chatter = cast.chatter([cast.whole], experts="auto")
     cast.whole.behave(fault)
     reply = chatter.reply()
     assert reply.logits_sha256 == local_reply.logits_sha256
     assert 0 < reply.round_trips < TOKENS * len(chatter.layout.layers)
     assert chatter.reply().round_trips == 0
-
-
-def test_a_call_that_may_still_fill_a_thin_link_is_not_given_up(cast, monkeypatch):
-    monkeypatch.setattr(remote_experts, "SILENCE_S", 0.01)
-    monkeypatch.setattr(remote_experts, "_THIN_LINK_BYTES_S", 100)
-    monkeypatch.setattr(Replica, "is_alive", lambda replica, timeout_s: False)  # queued behind it
-    chatter = cast.chatter([cast.whole], experts="auto")
-    cast.whole.behave("sluggish")
-    chatter.swarm.experts.start(random_call(chatter.pack, rows=64))()
-    assert (chatter.calls(cast.whole), chatter.swarm.tally.read().failovers) == (1, 0)
 
 
 def test_the_only_holder_is_tried_again_after_an_overload(cast, local_reply):
@@ -119,8 +105,9 @@ def test_the_only_holder_is_tried_again_after_an_overload(cast, local_reply):
 
 
 def test_a_slow_only_holder_is_waited_for(cast, local_reply, monkeypatch):
-    monkeypatch.setattr(remote_experts, "SILENCE_S", 0.01)
-    monkeypatch.setattr(remote_experts, "LIVENESS_S", 60)
+    for module in (waiting, dispatch):
+        monkeypatch.setattr(module, "CALL_PATIENCE_S", 0)
+    monkeypatch.setattr(waiting, "_LOOK_S", 0.01)
     far(cast.whole)
     reply = cast.chatter([cast.whole], experts="auto").reply()
     assert reply.logits_sha256 == local_reply.logits_sha256

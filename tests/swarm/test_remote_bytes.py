@@ -1,6 +1,5 @@
 """Fetching from maintainers that are partial, far, dead or lying."""
 
-import math
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,12 +15,12 @@ from lumabri.limits import MIB
 from lumabri.rpc.status import Overloaded
 from lumabri.store.source import Extent
 from lumabri.swarm.peers.directory import Directory
-from lumabri.swarm.peers.listing import Peer
-from lumabri.swarm.weights import maintainers, remote_bytes
+from lumabri.swarm.weights import maintainers
 from lumabri.tracker.holdings import Service
 from lumabri.trust.keys import SecretKey
 from lumabri.trust.version import Version
 from lumabri.v1.maintainer_pb2 import ReadHashesRequest, ReadRangeRequest
+from lumabri.v1.maintainer_pb2_grpc import MaintainerStub
 from tests.support.files import block, flip_bit, read_all, write_files
 from tests.support.maintainers import Market, Stall
 from tests.support.swarm import wait_until
@@ -31,7 +30,7 @@ SIZES = {"weights": 32 * MIB}
 
 @pytest.fixture
 def market(tmp_path, monkeypatch):
-    monkeypatch.setattr(maintainers, "_PATIENCE_S", 0)
+    monkeypatch.setattr(maintainers, "CALL_PATIENCE_S", 0)
     with Market(tmp_path) as market:
         market.path = tmp_path / "model"
         market.contents = write_files(market.path, SIZES)
@@ -60,10 +59,10 @@ def test_a_long_range_comes_from_several_maintainers_at_once(market):
     market.stall(tamper=lambda data: wait_for_the_other(0, data))
     market.stall(tamper=lambda data: wait_for_the_other(1, data))
     mirror = market.open()
-    contacts = mirror._upstream._maintainers._contacts.values()
-    wait_until(lambda: all(contact.link for contact in contacts))
+    contacts = mirror.table.contacts.values()
+    wait_until(lambda: all(contact.maintainer.link for contact in contacts))
     for contact in contacts:
-        contact.block_s = 100
+        contact.speed.block.value = 100
     assert read_all(mirror) == market.contents
     assert all(event.is_set() for event in asked)
 
@@ -78,18 +77,17 @@ def test_the_nearest_maintainer_does_the_work(market):
     assert len(near.role.served) >= 29
 
 
-def test_a_peer_that_sits_on_calls_rests_for_longer_than_it_wasted(market, monkeypatch):
-    monkeypatch.setattr(maintainers, "_REST_S", 0)
-    monkeypatch.setattr(remote_bytes, "_CALL_TIMEOUT_S", 3)
+def test_a_peer_that_sits_on_calls_is_waited_for_once(market, monkeypatch):
+    monkeypatch.setattr(maintainers, "MOVE_PATIENCE_S", 3)
     released = threading.Event()
     market.stall(tamper=lambda data: time.sleep(0.1) or data)
     sitter = market.stall(tamper=lambda data: released.wait() and data)
     market.callback(released.set)
     mirror = market.open()
-    contacts = mirror._upstream._maintainers._contacts
-    wait_until(lambda: all(contact.link for contact in contacts.values()))
+    contacts = mirror.table.contacts
+    wait_until(lambda: all(contact.maintainer.link for contact in contacts.values()))
     for number in range(4):
-        contacts[sitter.key].block_s = 0
+        contacts[sitter.key.hex()].speed.block.value = 0
         mirror.fetch(block(number))
     assert len(sitter.role.served) == 1
 
@@ -109,7 +107,7 @@ def test_a_liar_is_dropped_and_its_bytes_fetched_elsewhere(market, caplog, tampe
     assert f"peer {liar.key.hex()[:8]} sent bytes" in caplog.text
 
     market.stall()
-    mirror._upstream._maintainers._directory.refresh("model")
+    mirror.table.directory.refresh("model")
     assert read_all(mirror) == market.contents
     assert len(liar.role.served) == 1
 
@@ -185,7 +183,7 @@ def test_only_what_the_manifest_lists_is_served(market):
     with Directory(market.settings()) as directory:
         link = directory.connect(directory.peers("model")[0], Service.MAINTAINER)
         market.callback(link.close)
-        stub = maintainers.Stub(link.channel)
+        stub = MaintainerStub(link.channel)
         chunks = stub.ReadRange(ReadRangeRequest(root=root, file="weights", offset=MIB - 2, size=5))
         assert [len(chunk.data) for chunk in chunks] == [2, 3]
 
@@ -207,17 +205,16 @@ def test_read_ahead_keeps_out_of_expert_files(market):
     assert mirror.tally.read().expert_bytes_fetched == 3 * MIB
 
 
-def test_maintainers_that_left_are_forgotten_and_liars_last(market):
-    market.stall(tamper=flipped)
-    mirror = market.open()
-    with pytest.raises(Unavailable):
-        mirror.fetch(block(0))
-    chooser = mirror._upstream._maintainers
-    [liar] = chooser._contacts
-    holding = chooser._directory.peers("model")[0].files
-    for crowd in (range(300), range(300, 600), range(600, 601)):
-        listed = tuple(Peer(n.to_bytes(32), (), holding, ()) for n in crowd)
-        chooser._directory = SimpleNamespace(peers=lambda _, listed=listed: listed)
-        chooser._take(chooser._holders(Bitset([0])), since=-math.inf)  # all have failed since then
-    assert len(chooser._contacts) < 300
-    assert chooser._contacts[liar].lied
+def test_a_stranger_cannot_tell_which_experts_a_chatter_fetches(market):
+    write_files(market.path, {"experts-000.safetensors": 8 * MIB})
+    folder = market.folder(market.path)
+    signed = Version.sign(SecretKey.generate(), "model", folder.root, 1)
+    stranger = market.serve(Stall(folder, signed))
+    market.open(discreet=True).fetch(block(3, "experts-000.safetensors"))
+    assert sum(extent.size for extent in stranger.role.served) == 8 * MIB
+
+    friend = market.serve(Stall(folder, signed, tamper=lambda data: time.sleep(0.1) or data))
+    stranger.role.served.clear()
+    mirror = market.open(discreet=True, trusted_peers=friend.key.hex())
+    mirror.fetch(block(3, "experts-000.safetensors"))
+    assert (len(friend.role.served), stranger.role.served) == (1, [])

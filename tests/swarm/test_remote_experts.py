@@ -1,3 +1,4 @@
+import gc
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -5,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lumabri.errors import BadInput
-from lumabri.swarm.peers.replica import Status
+from lumabri.rpc.streams import PendingCall
+from lumabri.swarm.peers.contact import Status
+from lumabri.swarm.peers.prober import Prober
 from tests.support.chatter import PROMPT, TOKENS
 from tests.support.experts_suite import ExpertsSuite, random_call
 from tests.support.models import open_pack
@@ -22,16 +25,16 @@ class TestOnOnePeer(ExpertsSuite):
         return cast.chatter([cast.whole]).swarm.experts
 
 
-class TestSplitHedgedAndAudited(TestOnOnePeer):
+class TestSplitAndHedged(TestOnOnePeer):
     @pytest.fixture
     def experts(self, cast):
-        return cast.chatter(cast.rogues, verify=100, hedge_ms=0.001, spread=True).swarm.experts
+        return cast.chatter(cast.rogues, hedge_ms=0.001, spread=True).swarm.experts
 
 
-def test_an_idle_lane_lets_go_of_its_last_call(cast):
+def test_nothing_keeps_a_call_that_has_ended(cast):
     chatter = cast.chatter([cast.whole])
     chatter.reply()
-    wait_until(lambda: chatter.replica(cast.whole)._last_ride() is None, "the ride to be freed")
+    wait_until(lambda: not any(type(each) is PendingCall for each in gc.get_objects()), "its end")
 
 
 def test_a_chatter_makes_one_call_per_layer_and_reads_no_expert(cast, local_reply):
@@ -65,21 +68,21 @@ def test_a_far_replica_is_not_used(cast):
     assert chatter.calls(cast.whole) == 0
 
 
-def test_a_peer_that_is_quick_on_probes_alone_is_seldom_tried_again(cast):
+def test_a_peer_that_is_quick_on_probes_alone_is_seldom_tried_again(cast, monkeypatch):
     chatter = cast.chatter([cast.whole])
-    replica, call = chatter.replica(cast.whole), random_call(chatter.pack, rows=1)
-    replica.probe = lambda directory: None
-    wait_until(lambda: not chatter.swarm.table._probing)
+    contact, call = chatter.contact(cast.whole), random_call(chatter.pack, rows=1)
+    monkeypatch.setattr(Prober, "_is_due", lambda *_: False)
+    wait_until(lambda: not contact.executor.dialling)
     cast.whole.behave("sluggish")
     began = time.monotonic()
     for _ in range(5):
         chatter.swarm.experts.start(call)()
-    assert replica.probe_at > began + 15
+    assert contact.probe_at > began + 15
 
 
 @pytest.mark.parametrize("spread", [False, True])
 def test_spreading_shares_calls_among_equal_replicas(cast, local_reply, monkeypatch, spread):
-    monkeypatch.setattr("lumabri.swarm.experts.choice.Pace.predict_s", lambda pace, slots: 0.001)
+    monkeypatch.setattr("lumabri.swarm.peers.speed.Speed.predict_call_s", lambda *_: 0.001)
     chatter = cast.chatter(cast.rogues, spread=spread)
     call = random_call(chatter.pack, rows=1)
     call.experts[:] = range(0, 2 * chatter.layout.top_k, 2)
@@ -89,11 +92,11 @@ def test_spreading_shares_calls_among_equal_replicas(cast, local_reply, monkeypa
 
 
 def test_a_surplus_replica_is_disconnected_until_it_is_needed(cast, local_reply, monkeypatch):
-    monkeypatch.setattr("lumabri.swarm.peers.table._CONNECTED_PER_EXPERT", 1)
+    monkeypatch.setattr("lumabri.swarm.peers.prober._CONNECTED_PER_EXPERT", 1)
     cast.whole.behave("far")
     chatter = cast.chatter(cast.rogues, wait=False)
     chatter.wait_for(cast.whole, status=Status.SPARE)
-    wait_until(lambda: chatter.replica(cast.whole).link is None)
+    wait_until(lambda: chatter.contact(cast.whole).executor.link is None)
     reply = chatter.reply(before_call=0, do=cast.odd.freeze)
     assert reply.logits_sha256 == local_reply.logits_sha256
     assert chatter.calls(cast.whole) > 0
@@ -105,9 +108,9 @@ def test_an_untrusted_peer_gets_nothing_by_hedge_audit_or_failover(cast, local_r
     chatter.wait_for(cast.whole, status=Status.UNTRUSTED)
     reply = chatter.reply(before_call=2, do=lambda: cast.odd.behave("short"))
     assert reply.logits_sha256 == local_reply.logits_sha256
-    assert reply.failovers > 0 == reply.hedges == reply.audits
+    assert reply.failovers > 0 == reply.hedges
     assert cast.whole.activations == before
-    assert chatter.replica(cast.whole).link is None
+    assert chatter.contact(cast.whole).executor.link is None
 
 
 def test_local_calls_no_peer(cast, local_reply):

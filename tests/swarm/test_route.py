@@ -10,9 +10,9 @@ from lumabri.swarm.spans.plan import (
     HERE,
     MARGIN,
     MARGIN_S,
+    Estimates,
     Leg,
     Place,
-    Terrain,
     plan,
     worth_moving,
 )
@@ -27,8 +27,8 @@ def place(layer_ms, hop_ms=0, layers=LAYERS, fetch_s=0):
     )
 
 
-def terrain(here_ms, ram_bytes=100 * GB, always=False, fetch_s=0, **peers):
-    return Terrain({HERE: place(here_ms, fetch_s=fetch_s), **peers}, [GB] * 24, ram_bytes, always)
+def estimates(here_ms, ram_bytes=100 * GB, always=False, fetch_s=0, **peers):
+    return Estimates({HERE: place(here_ms, fetch_s=fetch_s), **peers}, [GB] * 24, ram_bytes, always)
 
 
 def route(*legs):
@@ -37,47 +37,47 @@ def route(*legs):
 
 
 def test_a_near_peer_runs_experts_and_a_distant_one_the_span():
-    assert plan(terrain(1.6, a=place(1, 0.5)), LAYERS) == route(HERE)
-    assert plan(terrain(31, a=place(1, 30)), LAYERS) == route("a")
+    assert plan(estimates(1.6, a=place(1, 0.5)), LAYERS) == route(HERE)
+    assert plan(estimates(31, a=place(1, 30)), LAYERS) == route("a")
 
 
 def test_one_hop_beats_two_unless_the_two_are_much_quicker():
     halves = {"b": place(1, 30, range(12)), "c": place(1, 30, range(12, 24))}
-    assert plan(terrain(31, a=place(1.5, 30), **halves), LAYERS) == route("a")
-    assert plan(terrain(31, a=place(4, 30), **halves), LAYERS) == route("b", 12, "c")
+    assert plan(estimates(31, a=place(1.5, 30), **halves), LAYERS) == route("a")
+    assert plan(estimates(31, a=place(4, 30), **halves), LAYERS) == route("b", 12, "c")
 
 
 def test_a_gap_between_spans_runs_here():
     peers = {"a": place(1, 30, range(10)), "b": place(1, 30, range(14, 24))}
-    assert plan(terrain(31, **peers), LAYERS) == route("a", 10, HERE, 14, "b")
+    assert plan(estimates(31, **peers), LAYERS) == route("a", 10, HERE, 14, "b")
 
 
 def test_experts_on_this_disk_beat_a_distant_span_but_not_near_experts():
     alone = {ALONE: place(1)}
-    assert plan(terrain(31, a=place(1, 30), **alone), LAYERS) == route(ALONE)
-    assert plan(terrain(1.6, a=place(1, 0.5), **alone), LAYERS) == route(HERE)
+    assert plan(estimates(31, a=place(1, 30), **alone), LAYERS) == route(ALONE)
+    assert plan(estimates(1.6, a=place(1, 0.5), **alone), LAYERS) == route(HERE)
 
 
 @pytest.mark.parametrize("reason", [{"always": True}, {"ram_bytes": 20 * GB}])
 def test_a_slow_span_is_taken_when_asked_for_or_when_dense_weights_do_not_fit(reason):
-    slow = terrain(1, a=place(50, 100, range(4, 24)), **reason)
+    slow = estimates(1, a=place(50, 100, range(4, 24)), **reason)
     assert plan(slow, LAYERS) == route(HERE, 4, "a")
     assert worth_moving(slow, route(HERE), route(HERE, 4, "a"), rows=8000)
 
 
 def test_what_the_rest_of_a_route_holds_counts_against_the_ram():
-    near = terrain(1, ram_bytes=20 * GB, a=place(1, 1))
+    near = estimates(1, ram_bytes=20 * GB, a=place(1, 1))
     assert plan(near, range(12, 24), route("b", 12, "c")[:1]) == (Leg(range(12, 24), HERE),)
     assert plan(near, range(12, 24), route(HERE, 12, "c")[:1]) == (Leg(range(12, 24), "a"),)
 
 
 def test_there_is_no_route_over_a_layer_that_nobody_runs():
-    assert plan(Terrain({"a": place(1, 1, range(23))}, [GB] * 24, 0), LAYERS) is None
+    assert plan(Estimates({"a": place(1, 1, range(23))}, [GB] * 24, 0), LAYERS) is None
 
 
 def test_a_move_must_gain_enough_and_pay_for_itself():
     def moves(rows, to="b", a_ms=10, b_ms=5, **options):
-        swarm = terrain(1, a=place(a_ms, 30), b=place(b_ms, 30), **options)
+        swarm = estimates(1, a=place(a_ms, 30), b=place(b_ms, 30), **options)
         return worth_moving(swarm, route("a"), route(to), rows)
 
     assert moves(rows=100)
@@ -88,7 +88,7 @@ def test_a_move_must_gain_enough_and_pay_for_itself():
 
 
 def test_a_route_whose_holder_has_gone_is_left_at_any_price():
-    assert worth_moving(terrain(31, fetch_s=1000), route("a"), route(HERE), rows=8000)
+    assert worth_moving(estimates(31, fetch_s=1000), route("a"), route(HERE), rows=8000)
 
 
 _PLACES = st.builds(
@@ -105,7 +105,7 @@ def test_no_other_route_is_quicker(peers, here_s):
         layers_s = ((name, places[name].layer_s.get(i, math.inf)) for i, name in enumerate(names))
         return hops_s + sum(s if n == HERE else s * (1 + MARGIN) + MARGIN_S for n, s in layers_s)
 
-    legs = plan(Terrain(places, [1] * 5, 5), range(5))
+    legs = plan(Estimates(places, [1] * 5, 5), range(5))
     assert [layer for leg in legs for layer in leg.layers] == list(range(5))
     best_s = min(map(time_s, itertools.product(places, repeat=5)))
     assert time_s([leg.place for leg in legs for _ in leg.layers]) == pytest.approx(best_s)

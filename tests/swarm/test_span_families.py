@@ -9,7 +9,7 @@ import pytest
 from lumabri.engine.run.experts import LocalExperts
 from lumabri.engine.run.layers import LocalLayers
 from lumabri.engine.seams import Feed
-from lumabri.errors import BadInput, Tainted
+from lumabri.errors import BadInput
 from lumabri.rpc.span_wire import Boundary
 from lumabri.swarm.spans.plan import HERE
 from tests.support.holders import ONLY_THOSE, PROMPT, TWO_LETTERS, Holders
@@ -74,15 +74,13 @@ class TestReplies:
             assert on.round_trips <= off.round_trips
             assert on.rows_sent - on.round_trips > off.rows_sent - off.round_trips, "no draft"
 
-    def test_a_holder_that_flips_one_bit_is_caught(self, swarm):
+    def test_a_holder_that_flips_one_bit_costs_only_a_pause(self, swarm):
         twins = swarm.holder(swarm.thirds[1]), swarm.holder(swarm.thirds[1])
         chatter = swarm.chatter(swarm.parts[0], *twins, swarm.parts[2], verify=100)
         [liar] = (twin for twin in twins if twin.id in chatter.places)
         liar.flip_a_bit(after=4)
-        with pytest.raises(Tainted, match=liar.id):
-            chatter.reply()
-        assert chatter.swarm.table.permits.banned == {liar.key}
         assert chatter.reply() == swarm.expected
+        assert chatter.banned == {liar.id}
 
 
 @pytest.mark.granite
@@ -119,7 +117,7 @@ def test_a_rewind_or_fork_costs_no_round_trip_and_no_more_rows_than_here(swarm):
     assert spent.rows_sent == rows_fed(LocalLayers(swarm.pack, LocalExperts(swarm.pack)))
 
 
-class TestRoutedLayers(LayersSuite):
+class TestSwarmLayers(LayersSuite):
     @pytest.fixture
     def pack(self, swarm):
         return swarm.pack

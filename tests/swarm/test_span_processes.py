@@ -6,7 +6,7 @@ import pytest
 
 import lumabri
 from lumabri.settings import Settings
-from tests.support.chatter import PROMPT, TOKENS
+from tests.support.chatter import PROMPT
 from tests.support.holders import tokens_of
 from tests.support.models import local_generator, open_pack
 from tests.support.swarm import Swarm, free_port
@@ -38,12 +38,12 @@ def test_a_holder_that_accepts_no_connection_runs_its_span_through_the_relay(swa
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", closed + 2))
         swarm.serve("--join", origin.address, "--model", pack_dir, "--layers", "0-3", *hidden)
-        settings = Settings(swarm.new_home(), threads=1)
+        settings = Settings(swarm.new_home(), threads=1, trusted_peers="anyone")
         with lumabri.connect(origin.address, spans="always", settings=settings) as opened:
-            reply, view = tokens_of(opened._generator, PROMPT, TOKENS), opened.swarm.view()
+            reply, view = tokens_of(opened._generator, PROMPT), opened.swarm.view()
     [holder] = (peer for peer in view.peers if peer.path == "relay")
     assert [leg.peer for leg in view.route] == [holder.number]
-    expected = tokens_of(local_generator(open_pack(pack_dir)), PROMPT, TOKENS)
+    expected = tokens_of(local_generator(open_pack(pack_dir)), PROMPT)
     assert reply.logits_sha256 == expected.logits_sha256
 
 
@@ -60,15 +60,15 @@ def test_the_holder_in_use_is_lost_mid_reply(request, swarm, model, fate):
     origin = swarm.serve("--model", folder)
     twin = swarm.serve("--join", origin.address, "--model", folder, "--stride", "1:0")
     by_key = {server.key.hex(): server for server in (origin, twin)}
-    settings = Settings(swarm.new_home(), threads=1, verify=0)
+    settings = Settings(swarm.new_home(), threads=1, verify=0, trusted_peers="anyone")
     with lumabri.connect(origin.address, spans="always", settings=settings) as opened:
         layers = opened.swarm.layers
 
         def strike():
             getattr(by_key.pop(layers.route[0].place), fate)()
 
-        reply = tokens_of(opened._generator, PROMPT, TOKENS, midway=strike)
+        reply = tokens_of(opened._generator, PROMPT, midway=strike)
         assert [leg.place for leg in layers.route] == list(by_key)
         assert opened.tally.read().failovers == 1
-    expected = tokens_of(local_generator(open_pack(folder)), PROMPT, TOKENS)
+    expected = tokens_of(local_generator(open_pack(folder)), PROMPT)
     assert reply.logits_sha256 == expected.logits_sha256

@@ -1,41 +1,30 @@
-"""Routes, failover and audits, on one family."""
+"""Routes and failover, on one family."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from lumabri.engine.generate import scheduler
+from lumabri.engine.generate.job import CHUNK_ROWS
 from lumabri.engine.generate.sampler import Sampling
-from lumabri.engine.pack.layout import expert_file
-from lumabri.errors import BadInput, Tainted, Unavailable
+from lumabri.errors import BadInput, Unavailable
 from lumabri.rpc.status import Overloaded
 from lumabri.store.source import Extent
-from lumabri.swarm.peers.replica import Status
-from lumabri.swarm.spans import routed_layers, span, survey
-from lumabri.swarm.spans.plan import ALONE, HERE
+from lumabri.swarm import layers as swarm_layers
+from lumabri.swarm.peers import waiting
+from lumabri.swarm.peers.backoff import Fault
+from lumabri.swarm.peers.contact import Status
+from lumabri.swarm.peers.prober import Prober
+from lumabri.swarm.spans import estimator, remote_stage, routing
+from lumabri.swarm.spans.plan import ALONE, HERE, Leg
 from lumabri.swarm.view import LegView
 from lumabri.v1.span_pb2 import SpanReply
-from tests.support.holders import ONLY_THOSE, PROMPT, TWO_LETTERS, tokens_of
+from tests.support.holders import PROMPT, by_use, dense_layers_fetched, rows_fed, tokens_of
 from tests.support.swarm import wait_until
 
 FAR_S = 0.06
-
-
-def dense_layers_fetched(chatter):
-    pack = chatter.pack
-    return [i for i in range(pack.layer_count) if pack.store.has(pack.dense_extent(i))]
-
-
-def rows_fed(holder):
-    return sum(feed.rows for request in holder.requests for feed in request.feeds)
-
-
-def by_use(chatter, *holders):
-    """The holder on the route comes first."""
-    return sorted(holders, key=lambda holder: holder.id not in chatter.places)
 
 
 class TestChoice:
@@ -78,13 +67,31 @@ class TestChoice:
         [number] = (peer.number for peer in view.peers if peer.calls)
         assert view.route == (LegView(0, 1, None), LegView(2, 3, number))
 
-    def test_auto_runs_experts_that_are_here_rather_than_go_far(self, holders, tmp_path):
-        holders.holder(rtt_s=FAR_S)
+    @pytest.mark.parametrize("spans", ["auto", "never"])
+    def test_a_model_that_is_all_on_this_disk_runs_here_beside_a_near_peer(
+        self, holders, tmp_path, spans
+    ):
+        holder = holders.holder()
         store = holders.chatter(home=tmp_path / "warm", experts="local", spans="never").pack.store
-        store.fetch(*(Extent(file, 0, store.sizes[file]) for file in map(expert_file, range(4))))
-        chatter = holders.chatter(home=tmp_path / "warm", experts="auto", spans="auto")
-        assert chatter.places == [ALONE]
-        assert chatter.reply(count=2) == holders.local_reply(count=2)
+        store.fetch(*(Extent(file, 0, size) for file, size in store.sizes.items()))
+        swarm_layers.REPLAN_S = 0  # `holders` restores it
+        chatter = holders.chatter(holder, home=tmp_path / "warm", experts="auto", spans=spans)
+        assert chatter.reply(count=3) == holders.local_reply(count=3)
+        assert (chatter.places, chatter.counts.rows_sent) == ([ALONE], 0)
+
+    def test_a_model_on_this_disk_goes_to_a_peer_that_is_clearly_quicker(self, holders, tmp_path):
+        holder = holders.holder()
+        store = holders.chatter(home=tmp_path / "warm", experts="local", spans="never").pack.store
+        store.fetch(*(Extent(file, 0, size) for file, size in store.sizes.items()))
+        chatter = holders.chatter(holder, home=tmp_path / "warm", experts="auto", spans="auto")
+
+        def slow_down():
+            for leg in (Leg(range(4), place) for place in [ALONE, HERE] * 9):
+                chatter.layers._routing.estimator.record(leg, 100)
+            chatter.layers._replan_at = 0
+
+        assert chatter.reply(midway=slow_down) == holders.local_reply()
+        assert chatter.places == [holder.id]
 
     def test_an_untrusted_holder_sees_nothing(self, holders):
         stranger, friend = holders.holder(), holders.holder(span_gb=0)
@@ -93,7 +100,7 @@ class TestChoice:
         assert not stranger.requests
 
     def test_a_reply_moves_to_a_much_nearer_holder_that_arrives(self, holders):
-        routed_layers.REVIEW_S = 0.1  # `holders` restores it
+        swarm_layers.REPLAN_S = 0.1  # `holders` restores it
         holders.holder(rtt_s=0.25)
         chatter, arrivals = holders.chatter(), []
 
@@ -110,17 +117,18 @@ class TestChoice:
             holders.holder(span_gb=0)
         chatter, holder = holders.chatter(), holders.holder(rtt_s=FAR_S)
         chatter.wait_for(holder)
-        replica = chatter.swarm.table.replicas[holder.id]
-        replica.probe_at = 0  # as if it had long been idle, when a surplus peer is let go
-        chatter.swarm.table._shortlist()
-        assert replica.status is Status.READY
+        contact = chatter.swarm.table.contacts[holder.id]
+        contact.probe_at = 0  # as if it had long been idle, when a surplus peer is let go
+        Prober(chatter.layers._routing.executors, spans=True, dialling=True).close()
+        assert contact.status is Status.READY
 
     def test_a_failed_probe_does_not_make_the_holders_experts_look_free(self, holders):
         holder = holders.holder(rtt_s=FAR_S)
         chatter = holders.chatter(experts="auto", spans="auto")
         chatter.wait_for(holder)
-        chatter.swarm.table.replicas[holder.id]._become(Status.DOWN, probe_in_s=1000)
-        chatter.layers._review(rows=0)
+        chatter.swarm.table.contacts[holder.id].experts_backoff.fail(Fault.STALLED, "a probe")
+        chatter.layers._replan_at = 0
+        assert chatter.layers.prepare()
         assert chatter.places == [holder.id]
 
 
@@ -154,6 +162,27 @@ class TestCalls:
         assert chatter.reply() == holders.local_reply()
         assert not chatter.counts.failovers
 
+    def test_a_long_prompt_has_several_passes_in_flight(self, holders):
+        """The first holder begins the second pass while the other has yet to end the first."""
+        first, second = holders.holder((0, 1)), holders.holder((2, 3))
+
+        def after_the_second_pass_began(request, answer):
+            wait_until(lambda: rows_fed(first) > CHUNK_ROWS, "the second pass", 30)
+            return answer()
+
+        second.meddle, chatter = after_the_second_pass_began, holders.chatter(first, second)
+        options = {"prompt": PROMPT * 8, "count": 2}
+        assert chatter.reply(**options) == holders.local_reply(**options)
+        assert not chatter.counts.failovers
+
+    def test_only_what_enters_a_peer_is_taped(self, holders):
+        holder = holders.holder((1, 2))
+        chatter = holders.chatter(holder, experts="local")
+        chatter.reply()
+        [track] = chatter.layers._states
+        rows = {layer: tape.end - tape.first for layer, tape in track.tapes.items()}
+        assert rows == {0: 0, 1: len(PROMPT) + 11, 3: 0, 4: 0}
+
     def test_a_holder_that_streams_from_disk_gets_a_prompt_whole(self, holders):
         pair, prompt = (holders.holder((0, 1)), holders.holder((2, 3), cache=3)), PROMPT * 3
         options = {"prompt": prompt, "count": 1}
@@ -176,31 +205,15 @@ class TestCalls:
         assert spent.peer_compute_s > 0
         assert spent.waited_s < reply.prefill_s + reply.decode_s
 
-    def test_the_wait_for_an_auditor_is_accounted_for(self, holders):
-        chatter = holders.chatter(*(holders.holder(rtt_s=FAR_S) for _ in range(2)), verify=100)
-        reply, spent = tokens_of(chatter.generator, count=4), chatter.counts
-        assert spent.audit_wait_s > FAR_S
-        assert spent.waited_s < reply.prefill_s + reply.decode_s
-
-    def test_a_reply_goes_on_after_ctrl_c_during_a_call(self, holders, monkeypatch):
-        holders.holder(rtt_s=0.01)
-        chatter = holders.chatter()
-        with monkeypatch.context() as patch:
-            patch.setattr(span.Span, "_finish", lambda *_: _raise(KeyboardInterrupt()))
-            with pytest.raises(KeyboardInterrupt):
-                chatter.reply(prompt=[1, 2, 3])
-        assert chatter.reply() == holders.local_reply()
-        assert not chatter.counts.failovers
-
     def test_a_cancelled_prompt_does_not_wait_for_a_slow_holder(self, holders, monkeypatch):
         holder, release = holders.holder(), threading.Event()
         holders.callback(release.set)
         chatter = holders.chatter()
         generation = chatter.generator.generate(PROMPT, Sampling(), 1)
         holder.meddle = lambda request, answer: generation.cancel() or (release.wait() and answer())
-        monkeypatch.setattr(span, "SILENCE_S", 0.05)
         monkeypatch.setattr(scheduler, "_PATIENCE_S", 0)
         assert list(generation) == []
+        wait_until(lambda: not chatter.generator._scheduler._jobs)
         monkeypatch.undo()
         release.set()
         assert chatter.reply() == holders.local_reply()
@@ -208,10 +221,12 @@ class TestCalls:
 
     def test_a_cancelled_prompt_stops_between_chunks(self, holders, monkeypatch):
         first, _ = holders.holder((0, 1)), holders.holder((2, 3))
-        generation = holders.chatter().generator.generate(PROMPT * 3, Sampling(), 1)
+        generator = holders.chatter().generator
+        generation = generator.generate(PROMPT * 3, Sampling(), 1)
         first.meddle = lambda request, answer: generation.cancel() or answer()
         monkeypatch.setattr(scheduler, "_PATIENCE_S", 0)
         assert list(generation) == []
+        wait_until(lambda: not generator._scheduler._jobs)
         assert len(first.requests) == 1
 
 
@@ -273,11 +288,10 @@ class TestFailover:
         ids=["cut off", "refused", "refused, with no room here"],
     )
     def test_a_holders_return_may_be_worth_a_wait(self, holders, monkeypatch, error, ram_gb, waits):
-        monkeypatch.setattr(survey, "_FETCH_BYTE_S", 1)
-        monkeypatch.setattr(survey, "_SHUN_S", 1 if waits else 1000)
+        monkeypatch.setattr(estimator, "_FETCH_BYTE_S", 1)
         holder = holders.holder()
         chatter, honest = holders.chatter(holder, ram_gb=ram_gb), holder.meddle
-        monkeypatch.setattr(routed_layers, "REPAIR_S", 100)
+        monkeypatch.setattr(routing, "REPAIR_S", 100)
 
         def fail_once(request, answer):
             holder.meddle = honest
@@ -309,12 +323,12 @@ class TestFailover:
         chatter = holders.chatter()
 
         def stall():
-            monkeypatch.setattr(span, "PATIENCE_S", 0)
+            monkeypatch.setattr(remote_stage, "MOVE_PATIENCE_S", 0)
             holder.meddle = lambda request, answer: release.wait() and answer()
 
         assert chatter.reply(midway=stall) == holders.local_reply()
         assert chatter.counts.failovers
-        assert chatter.counts.round_trip_s > 0.9 * span.SILENCE_S, "the wait is not local compute"
+        assert chatter.counts.round_trip_s > 0.9 * waiting.CALL_PATIENCE_S, "it is no compute"
 
     def test_a_failure_that_ended_a_reply_is_not_held_against_the_next(self, holders, monkeypatch):
         holder = holders.holder()
@@ -325,18 +339,9 @@ class TestFailover:
             with pytest.raises(Unavailable, match="offline"):
                 chatter.reply()
         holder.meddle = honest
+        wait_until(lambda: not chatter.swarm.table.contacts[holder.id].spans_backoff.resting)
         assert chatter.reply() == holders.local_reply()
         assert (chatter.places, chatter.counts.failovers) == ([holder.id], 1)
-
-    def test_a_holder_is_shunned_for_longer_only_while_it_keeps_failing(self, holders, monkeypatch):
-        holder, clock = holders.holder(), SimpleNamespace(monotonic=lambda: now_s)
-        measured, now_s = holders.chatter(holder).layers._survey, 0
-        monkeypatch.setattr(survey, "time", clock)
-        for failed_s, back_s in ((0, 4), (10, 18), (20, 36), (5000, 5004)):
-            now_s = failed_s
-            measured.shun(holder.id)
-            for now_s, offered in ((back_s - 1, False), (back_s, True)):  # noqa: B007
-                assert (holder.id in measured.terrain().places) == offered
 
     def test_an_idle_conversation_expires_and_is_replayed_on_the_same_holder(self, holders):
         holder = holders.holder(span_idle_s=1)
@@ -356,66 +361,3 @@ class TestFailover:
         assert not chatter.counts.failovers
         assert chatter.reply(**options) == holders.local_reply(**options)
         assert chatter.counts.failovers
-
-
-class TestAudits:
-    def test_honest_holders_pass_through_drafts_rewinds_and_forks(self, holders):
-        whole, chatter = holders.holder(), holders.chatter(verify=100, speculate=True)
-        chatter.wait_for(*(parts := list(map(holders.holder, holders.thirds))))
-        for length in (140, 130, 10):
-            options = {"prompt": TWO_LETTERS[:length], "logit_bias": ONLY_THOSE}
-            assert chatter.reply(**options) == holders.local_reply(**options)
-        assert chatter.counts.audits
-        assert not chatter.counts.audits_skipped
-        assert all(holder.requests for holder in (whole, *parts))
-        assert dense_layers_fetched(chatter) == []
-
-    def test_the_reply_runs_ahead_of_the_auditor_and_ends_only_with_its_verdict(self, holders):
-        twins, release = [holders.holder() for _ in range(2)], threading.Event()
-        holders.callback(release.set)
-        chatter = holders.chatter(*twins, verify=99.999999)
-        liar, auditor = by_use(chatter, *twins)
-        liar.flip_a_bit(after=1)
-        auditor.meddle = lambda request, answer: release.wait() and answer()
-        with pytest.raises(Tainted, match=liar.id):
-            chatter.reply(midway=release.set)
-        assert chatter.reply() == holders.local_reply()
-        assert chatter.places == [auditor.id]
-
-    def test_a_lying_auditor_is_the_one_that_is_banned(self, holders):
-        holders.holder()
-        chatter = holders.chatter(verify=100)
-        chatter.wait_for(*(parts := list(map(holders.holder, holders.thirds))))
-        parts[1].meddle = _spoiled
-        with pytest.raises(Tainted):
-            chatter.reply()
-        assert chatter.swarm.table.permits.banned == {parts[1].key}
-
-    def test_a_dispute_that_cannot_be_settled_fails_only_its_own_reply(self, holders, monkeypatch):
-        twins = [holders.holder() for _ in range(2)]
-        chatter = holders.chatter(*twins, verify=100)
-        suspect, auditor = by_use(chatter, *twins)
-        suspect.flip_a_bit()
-        monkeypatch.setattr(chatter.pack.store, "fetch", lambda *_: _raise(Unavailable("offline")))
-        with pytest.raises(Tainted, match="offline"):
-            chatter.reply()
-        assert not chatter.swarm.table.permits.banned
-        wait_until(lambda: not auditor.conversations._owners, "the auditor to be let go")
-        assert chatter.reply() == holders.local_reply()
-
-    def test_without_a_second_holder_the_audit_is_counted_as_skipped(self, holders):
-        holders.holder()
-        chatter = holders.chatter(verify=100)
-        chatter.reply()
-        assert (chatter.counts.audits, chatter.counts.audits_skipped) == (0, 12)
-
-    @pytest.mark.parametrize(("percent", "least", "most"), [(0, 0, 0), (25, 180, 320)])
-    def test_that_share_of_conversations_is_picked(self, holders, percent, least, most):
-        layers = holders.chatter(verify=percent).layers
-        assert least <= sum(layers.open().audited for _ in range(1000)) <= most
-
-
-def _spoiled(request, answer):
-    reply = answer()
-    reply.carry["hidden"] = (np.frombuffer(reply.carry["hidden"], np.float32) * 2).tobytes()
-    return reply

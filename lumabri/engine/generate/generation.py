@@ -5,10 +5,12 @@ import time
 from collections.abc import Collection, Iterable, Iterator
 from typing import Self
 
-from lumabri.engine.errors import ContextFull
-from lumabri.engine.generate.drafters import LookupDrafter
+import numpy as np
+
+from lumabri.engine.errors import ContextFull, ModelClosed
+from lumabri.engine.generate.job import Job, ReplayJob, ReplyJob, Token
 from lumabri.engine.generate.sampler import Sampling, check_whole
-from lumabri.engine.generate.scheduler import Job, Scheduler, Token
+from lumabri.engine.generate.scheduler import Scheduler
 from lumabri.engine.pack import Pack
 from lumabri.engine.seams import Layers
 from lumabri.errors import BadInput
@@ -27,23 +29,23 @@ def list_ids(ids: Iterable[int]) -> list[int]:
 
 
 class Generation:
-    """The tokens of one reply. Its figures cover what has been read, however far it ran ahead."""
+    """The checked tokens of one reply, which is computed from when the first is asked for.
+
+    Its figures cover what has been read, however far the reply has run ahead.
+    """
 
     def __init__(self, scheduler: Scheduler, job: Job) -> None:
-        self.token_ids: list[int] = []  # a stop token included
-        self.finish_reason: str | None = None  # "stop", "length" or "cancelled"
-        self.prefill_s = 0.0  # until the first token
-        self.decode_s = 0.0  # from the first token to the last
+        self.token_ids: list[int] = []  # A stop token is included.
+        self.finish_reason: str | None = None  # It is "stop", "length" or "cancelled".
+        self.prefill_s = 0.0  # This runs until the first token is drawn,
+        self.decode_s = 0.0  # and this from there until the last is read.
         self._scheduler, self._job = scheduler, job
         self._digest = hashlib.sha256()
-        self._cancelled = False
-        self._known_taints = len(scheduler.taints)
-        self._started = time.perf_counter()
-        scheduler.add(job)
+        self._started_at: float | None = None
 
     def __del__(self) -> None:
         # Not `weakref.finalize`, which would hold the job, whose error's traceback holds us.
-        self._scheduler.stop(self._job)
+        self.cancel()
 
     @property
     def logits_sha256(self) -> str:
@@ -57,40 +59,40 @@ class Generation:
     @property
     def unchecked_ids(self) -> list[int]:
         """For any thread: the tokens drawn after `token_ids`, which a check may yet take back."""
-        return [token.id for token in self._job.tokens.copy()]
+        return self._job.peek()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Token:
-        job = self._job
         if self.finish_reason:
             raise StopIteration
-        self._scheduler.advance(job)
-        if job.error:
-            raise job.error
-        if self._cancelled or not job.tokens:
+        if self._started_at is None:
+            started_at = time.perf_counter()
+            self._scheduler.add(self._job)
+            self._started_at = started_at
+        if (token := self._job.take()) is None:
             self.close()
-            self._scheduler.confirm(self._known_taints)
             raise StopIteration
-        token = job.tokens.popleft()
-        elapsed_s = time.perf_counter() - self._started
-        self.prefill_s = self.prefill_s or elapsed_s
-        self.decode_s = elapsed_s - self.prefill_s
+        self._scheduler.wake()
+        if self.token_ids:
+            self.decode_s = time.perf_counter() - self._started_at - self.prefill_s
+        else:
+            self.prefill_s = token.drawn_at - self._started_at
         self.token_ids.append(token.id)
         self._digest.update(token.logits.data)
         return token
 
     def cancel(self) -> None:
-        """From any thread. The iteration ends after the step, or a prompt's layer, in progress."""
-        self._cancelled = True
-        self._scheduler.stop(self._job)
+        """For any thread. The iteration ends as soon as no spot check of its tokens is open."""
+        self._job.cancel()
+        self._scheduler.wake()
 
     def close(self) -> None:
-        """Stop now, without waiting for audits. The state is kept for a later prompt."""
-        self._scheduler.stop(self._job)
-        if self.finish_reason is None:
-            self.finish_reason = "cancelled" if self._job.tokens else self._job.end
+        """Stop now, without waiting for spot checks. The state is kept for a later prompt."""
+        end = self._job.end  # A job has its last token before it has an end.
+        self.finish_reason = self.finish_reason or (not self._job.peek() and end) or "cancelled"
+        self.cancel()
 
 
 class Generator:
@@ -111,11 +113,12 @@ class Generator:
 
     def logits(self, ids: Iterable[int]) -> Floats:
         """One row for each position."""
-        return self._scheduler.logits(self._prompt(ids, self.context))
+        return np.stack(list(self.replay(ids, 0)))
 
     def replay(self, ids: Iterable[int], first: int) -> Iterator[Floats]:
         """The logits of each position from `first` on, made in batched passes from a new state."""
-        return iter(self.logits(ids)[first:])
+        job = ReplayJob(self._prompt(ids, self.context), first)
+        return (token.logits for token in Generation(self._scheduler, job))
 
     def generate(
         self,
@@ -135,14 +138,23 @@ class Generator:
         if not callable(progress):
             raise BadInput(f"progress is {progress!r:.40}; give a function of label, done, total")
         last = min(self.context, len(ids) + (max_new or self.context))
-        drafter = LookupDrafter() if self._speculate else None
-        job = Job(ids, len(ids), last, sampling, stop_ids, drafter, progress, cache_key)
+        job = ReplyJob(
+            ids,
+            last,
+            sampling,
+            stop_ids,
+            speculate=self._speculate,
+            cache_key=cache_key,
+            progress=progress,
+        )
         return Generation(self._scheduler, job)
 
     def close(self) -> None:
         self._scheduler.close()
 
     def _prompt(self, ids: Iterable[int], longest: int) -> list[int]:
+        if self._scheduler.closed:
+            raise ModelClosed()
         prompt = list_ids(ids)
         if not prompt:
             raise BadInput("the prompt is empty; give at least one token")

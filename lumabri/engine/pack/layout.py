@@ -55,6 +55,10 @@ class ExpertLayout:
         size = self.shape.size_bytes
         return Extent(expert_file(layer), len(self.header) + expert * size, size)
 
+    def all_of(self, layer: int) -> Extent:
+        """The extent of every expert of a layer."""
+        return Extent(expert_file(layer), len(self.header), self.count * self.shape.size_bytes)
+
     def sponsor(self, layer: int) -> int:
         """The layer that this one is held with: the first from it on with experts, or the last."""
         return self.layers[min(bisect_left(self.layers, layer), len(self.layers) - 1)]

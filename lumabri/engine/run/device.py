@@ -95,9 +95,6 @@ class DeviceExperts:
         self._layout.check(call)
         return lambda: self._run(call)
 
-    def confirm(self) -> None:
-        """Nothing to audit."""
-
     def load(self, layer: int, experts: Iterable[int]) -> None:
         """Bring experts to this disk, and into VRAM and then RAM as far as each goes."""
         experts = list(experts)

@@ -31,9 +31,6 @@ class LocalExperts:
         self._layout.check_shape(call)  # the kernel checks the values
         return lambda: self._run(call)
 
-    def confirm(self) -> None:
-        """Nothing to audit."""
-
     def table(self, layer: int) -> ExpertTable | None:
         """The experts fetched so far, for a kernel to run unasked. A RAM budget forbids that."""
         return self._tables[layer] if self._room is None else None

@@ -1,12 +1,12 @@
 """The Layers seam on this machine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from lumabri.engine.pack import Pack
 from lumabri.engine.run.batch import Batch, Segment
 from lumabri.engine.run.fusion import fuse
 from lumabri.engine.run.state import LocalState
-from lumabri.engine.seams import Carry, Experts, Feed, between_layers
+from lumabri.engine.seams import Carry, Experts, Feed, PendingPass, Review, State, between_layers
 
 
 class LocalLayers:
@@ -34,8 +34,17 @@ class LocalLayers:
             carry = layer(carry, batch)
         return carry
 
-    def confirm(self) -> None:
-        self._experts.confirm()
+    def prepare(self) -> bool:
+        return True
+
+    def start(self, carry: Carry, feeds: Sequence[Feed], wake: Callable[[], None]) -> PendingPass:
+        """There is nothing to wait for, so the pass is over when this returns."""
+        output = self.run(carry, feeds)
+        return lambda: output
+
+    def review(self, state: State, *, hurry: bool) -> Review:
+        """What this machine computes needs no check."""
+        return Review(checked=state.length)
 
     def close(self) -> None:
         """The experts are their owner's to close."""

@@ -66,9 +66,6 @@ class _Stream:
 
         return wait
 
-    def confirm(self) -> None:
-        """Nothing to audit."""
-
     def close(self) -> None:
         """The batcher is the executor's."""
 

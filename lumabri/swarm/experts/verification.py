@@ -1,102 +1,86 @@
-"""The interceptor that repeats a share of calls on other peers, and settles a mismatch here."""
+"""The interceptor that turns each answer which is used into a claim, for the checker to repeat."""
 
-import secrets
-from collections.abc import Callable, Sequence
+import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import grpc
 import numpy as np
-from numpy.typing import NDArray
 
-from lumabri.engine.seams import ExpertCall, Experts, Sums
-from lumabri.errors import LumabriError
-from lumabri.rpc.expert_wire import Codec
-from lumabri.swarm.experts.exec_channel import Duplicate, PendingExec, Share, addressee
-from lumabri.swarm.peers.audits import Audits
+from lumabri.engine.seams import Sums
+from lumabri.swarm.experts.exec_channel import PendingAnswers
+from lumabri.swarm.experts.shares import Answer, Demand
+from lumabri.swarm.peers.claims import Claim, Scrutiny, draw_lot, scrutiny_of
+from lumabri.swarm.peers.contact import Contact
 from lumabri.telemetry import Tally
 
-SKEWED_PERCENT = 2.0
-"""The least share of calls checked, for a peer whose known-answer digest was waived."""
-
 TOLERANCE = 0.02
-"""How far such a peer's sums may be off, as a share of the largest in their row."""
-
-_ATTEMPTS = 3  # an auditor that fails is set aside, so each attempt goes to others
-_SECRET = secrets.SystemRandom()  # a peer that could predict the audits could lie between them
+"""How far a skewed peer's sums may be off, as a share of the largest in their row."""
 
 
-class Suspects(Protocol):
-    def auditors(self, call: ExpertCall, peer: str) -> Sequence[Share]:
-        """Shares that add up to all of `call`, on other peers; or none at all."""
+@dataclass(eq=False, kw_only=True)
+class ExpertClaim(Claim):
+    demand: Demand
+    # A digest of the sums is enough, and far smaller, unless they are allowed to be a little off.
+    result: bytes | Sums
 
-    def is_skewed(self, peer: str) -> bool: ...
+    @staticmethod
+    def of(answer: Answer, scrutiny: Scrutiny) -> "ExpertClaim":
+        (contact, demand, _), sums = answer.share, answer.sums
+        result = sums.copy() if contact.skewed else _digest(sums)
+        return ExpertClaim(
+            contact=contact, scrutiny=scrutiny, rows=len(sums), demand=demand, result=result
+        )
 
-    def ban(self, peer: str) -> str:
-        """Never use the peer again. Returns the sentence that tells the user."""
+    def agrees_with(self, sums: Sums) -> bool:
+        if isinstance(self.result, bytes):
+            return self.result == _digest(sums)
+        wide = sums.astype(np.float64)
+        largest = abs(wide).max(axis=1, keepdims=True)
+        return bool((abs(self.result - wide) <= TOLERANCE * largest).all())
 
 
-@dataclass
 class Verification(grpc.UnaryUnaryClientInterceptor):
-    """Goes nearest the channel, where it sees each ride, a hedge's included."""
+    """It goes furthest from the channel, where it sees only the answers that won their race."""
 
-    percent: float
-    patience_s: float  # for an auditor, beyond four times what it should need
-    replicas: Suspects
-    referee: Experts  # computes here, from signed weights
-    audits: Audits
-    codec: Codec
-    tally: Tally
+    def __init__(self, verify: float | None, tally: Tally) -> None:
+        self._verify, self._tally = verify, tally
+        self._claims: list[Claim] = []
+        self._trusted: set[Contact] = set()
 
     def intercept_unary_unary(
         self, continuation: Callable[..., Any], client_call_details: Any, request: Any
     ) -> Any:
-        ride = continuation(client_call_details, request)
-        peer = addressee(client_call_details.metadata)
-        least = SKEWED_PERCENT if self.replicas.is_skewed(peer) else 0
-        if _SECRET.random() * 100 < max(self.percent, least):
-            repeat = partial(Duplicate, continuation, client_call_details.method, codec=self.codec)
-            self.audits.start(ride, partial(self._audit, peer, ride, repeat))
-        return ride
+        return _Witnessed(continuation(client_call_details, request), self._note)
 
-    def _audit(self, peer: str, ride: PendingExec, repeat: Callable[..., Duplicate]) -> None:
-        call = self.codec.decode_call(ride.request)
-        if not (opinion := self._second_opinion(peer, call, repeat)):
-            return self.tally.add(audits_skipped=1)
+    def take(self) -> tuple[list[Claim], set[Contact]]:
+        """The claims since the last call, and the peers whose word was used without waiting."""
+        taken = self._claims, self._trusted
+        self._claims, self._trusted = [], set()
+        return taken
 
-        first, (second, duplicate) = self.codec.decode_sums(ride.result()), opinion
-        peers = (peer, *(share.peer for share in duplicate.shares))
-        if not agree(first, second, exactly=not any(map(self.replicas.is_skewed, peers))):
-            self.audits.dispute()
-            self._judge(peer, call, first)
-            for share, part in zip(duplicate.shares, duplicate.rides, strict=True):
-                self._judge(share.peer, share.call, self.codec.decode_sums(part.result()))
-        return self.tally.add(audits=1)
-
-    def _second_opinion(
-        self, peer: str, call: ExpertCall, repeat: Callable[..., Duplicate]
-    ) -> tuple[Sums, Duplicate] | None:
-        for _ in range(_ATTEMPTS):
-            if not (shares := self.replicas.auditors(call, peer)):
-                break
-            duplicate = repeat(shares)
-            timeout_s = self.patience_s + 4 * max(share.expected_s for share in shares)
-            try:
-                return duplicate.sums(len(call.rows), timeout_s), duplicate
-            except (LumabriError, TimeoutError) as error:
-                duplicate.cancel(late=isinstance(error, TimeoutError))
-        return None
-
-    def _judge(self, peer: str, call: ExpertCall, claimed: Sums) -> None:
-        truth = self.referee.start(call)()
-        if not agree(claimed, truth, exactly=not self.replicas.is_skewed(peer)):
-            self.audits.taint(self.replicas.ban(peer))
+    def _note(self, answer: Answer) -> None:
+        contact = answer.share.contact
+        scrutiny = scrutiny_of(contact, self._verify, draw_lot())
+        if scrutiny is not Scrutiny.FULL:
+            self._trusted.add(contact)
+        if scrutiny is Scrutiny.NONE:
+            self._tally.add(rows_unchecked=len(answer.sums))
+        else:
+            self._claims.append(ExpertClaim.of(answer, scrutiny))
 
 
-def agree(claimed: NDArray[Any], truth: NDArray[Any], *, exactly: bool) -> bool:
-    """Whether two [rows, width] results are equal, or else within `TOLERANCE`."""
-    if exactly:
-        return claimed.tobytes() == truth.tobytes()
-    wide = truth.astype(np.float64)
-    return bool((abs(claimed - wide) <= TOLERANCE * abs(wide).max(axis=1, keepdims=True)).all())
+class _Witnessed:
+    def __init__(self, pending: PendingAnswers, note: Callable[[Answer], None]) -> None:
+        self._pending, self._note, self.cancel = pending, note, pending.cancel
+
+    def result(self, timeout: float) -> list[Answer]:
+        answers = self._pending.result(timeout)
+        for answer in answers:
+            self._note(answer)
+        return answers
+
+
+def _digest(sums: Sums) -> bytes:
+    return hashlib.sha256(np.ascontiguousarray(sums).data).digest()

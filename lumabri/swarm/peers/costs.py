@@ -4,21 +4,15 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from lumabri.swarm.peers.audits import Audits
 from lumabri.telemetry import Tally
 
 
 class Timing(NamedTuple):
-    compute_s: float  # as the peer reports it
-    queue_s: float  # likewise
-    path_s: float  # the usual round trip of a small call to it
+    """The first two are as the peer reports them."""
 
-
-def await_audits(tally: Tally, audits: Audits) -> None:
-    """`Audits.confirm`, in the middle of a reply."""
-    began = time.monotonic()
-    audits.confirm()
-    tally.add(audit_wait_s=time.monotonic() - began)
+    compute_s: float
+    queue_s: float
+    path_s: float  # This is the usual round trip of a small call to it.
 
 
 def charge(

@@ -7,40 +7,44 @@ from functools import partial
 from lumabri.engine.pack import Pack
 from lumabri.engine.run.layers import LocalLayers
 from lumabri.engine.seams import Carry, Experts, Feed, State
-from lumabri.swarm.spans.pipeline import Outcome
+from lumabri.swarm.spans.estimator import Estimator
 from lumabri.swarm.spans.plan import Leg
-from lumabri.swarm.spans.survey import Survey
+from lumabri.swarm.spans.stage import StageOutput
 from lumabri.swarm.spans.tape import row_count
 from lumabri.telemetry import Tally
 
 
 class LocalStage:
-    max_rows = 1024  # more than a pass has, so only a replay is cut
+    """`tally` is the one to which `experts` charge their waits for peers."""
+
+    max_rows = 1024  # This is more than a pass has, so only a replay is cut.
     streams = False
 
     def __init__(
-        self, leg: Leg, pack: Pack, experts: Experts, survey: Survey, tally: Tally
+        self, leg: Leg, pack: Pack, experts: Experts, estimator: Estimator, tally: Tally
     ) -> None:
         self.leg = leg
-        self._pack, self._survey, self._tally = pack, survey, tally
+        self._pack, self._estimator, self._tally = pack, estimator, tally
         self._layers = LocalLayers(pack, experts, leg.layers)
 
     def open(self) -> State:
         return self._layers.open()
 
-    def start(self, carry: Carry, feeds: Sequence[Feed]) -> Callable[[], Outcome]:
+    def start(
+        self, carry: Carry, feeds: Sequence[Feed], wake: Callable[[], None]
+    ) -> Callable[[], StageOutput]:
         return partial(self._run, carry, feeds)
 
     def close(self) -> None:
         for layer in self.leg.layers:
             self._pack.store.release(self._pack.dense_extent(layer))
 
-    def _run(self, carry: Carry, feeds: Sequence[Feed]) -> Outcome:
+    def _run(self, carry: Carry, feeds: Sequence[Feed]) -> StageOutput:
         began_s = self._own_clock_s()
         carry = self._layers.run(carry, feeds)
         if row_count(carry) == 1:
-            self._survey.record(self.leg, self._own_clock_s() - began_s)
-        return Outcome(carry)
+            self._estimator.record(self.leg, self._own_clock_s() - began_s)
+        return StageOutput(carry)
 
     def _own_clock_s(self) -> float:
         """It stands still during waits for remote experts."""

@@ -1,161 +1,141 @@
-"""Moves conversations through a row of stages, each of which runs some layers somewhere.
-
-A conversation keeps a tape of the rows that enter each stage, and a stage is fed whatever its tape
-has beyond what it has seen. That one rule is decoding, pipelined prefill, and also the replay that
-rebuilds a state which was lost, forgotten or moved.
-"""
+"""Moves tracks through a row of stages. Peers all work at once, and while this machine does."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from lumabri.engine.seams import Carry, Feed, State, between_layers
+from lumabri.engine.seams import Feed
 from lumabri.limits import MAX_SPAN_FEEDS
-from lumabri.swarm.peers.costs import Timing, charge
-from lumabri.swarm.spans.plan import Leg
+from lumabri.swarm.peers.costs import charge
+from lumabri.swarm.spans.plan import Route
+from lumabri.swarm.spans.remote_stage import Lost
+from lumabri.swarm.spans.stage import Stage, StageOutput
 from lumabri.swarm.spans.tape import Tape, end_to_end, part
+from lumabri.swarm.spans.track import Track
 from lumabri.telemetry import Tally
 
 PIPELINE_ROWS = 64
-"""The rows in a call when several holders can work at once. Fewer would reread more weights."""
+"""The rows in a call when several peers can work at once. Fewer would reread more weights."""
 
 
-class Outcome(NamedTuple):
-    carry: Carry | None  # None if it had forgotten something; its states' lengths say what is left
-    timing: Timing | None = None  # of a peer
+class Stretch(NamedTuple):
+    """What one call did for one track."""
 
-
-class Stage(Protocol):
-    """Like `Layers`, but a call can be left to run. One thread at a time uses it."""
-
-    leg: Leg
-    max_rows: int
-    streams: bool  # whether it reads its experts from disk again for each call
-
-    def open(self) -> State: ...
-
-    def start(self, carry: Carry, feeds: Sequence[Feed]) -> Callable[[], Outcome]:
-        """Set the call going, and return the function that waits for it, which may be dropped."""
-
-    def close(self) -> None: ...
-
-
-class Track:
-    """One conversation's progress along the stages."""
-
-    def __init__(self, tapes: dict[int, Tape]) -> None:
-        self.tapes = tapes  # by the layer that the rows enter
-        self.states: dict[Stage, State] = {}
-
-    def follow(self, stages: Sequence[Stage]) -> None:
-        """Keep what these stages can use, and begin what they lack."""
-        if list(self.states) == list(stages):
-            return
-        for stale in self.states.keys() - stages:
-            self.states.pop(stale).close()
-        self.states = {stage: self.states.get(stage) or stage.open() for stage in stages}
-        boundaries = (stages[0].leg.layers.start, *(stage.leg.layers.stop for stage in stages))
-        self.tapes = {layer: self.tapes.get(layer, Tape()) for layer in boundaries}
-
-    def rewind(self, length: int) -> None:
-        """Always exact, since a stage that has to forget more is fed the difference again."""
-        self.tapes = {layer: tape.cut(length) for layer, tape in self.tapes.items()}
-        for state in self.states.values():
-            state.rewind(length)
-
-    def close(self) -> None:
-        self.tapes = dict.fromkeys(self.tapes, Tape())
-        while self.states:
-            self.states.popitem()[1].close()
-
-
-class Piece(NamedTuple):
-    """What a stage made of a conversation's positions from `first` on."""
-
-    stage: Stage
     track: Track
-    first: int
-    carry: Carry
-
-
-Positions = dict[Track, range]
+    positions: range
+    fresh: Tape | None  # These rows went on. There are none in a replay for the state's sake.
 
 
 class _Call(NamedTuple):
-    stage: Stage
-    positions: Positions
-    wait: Callable[[], Outcome]
+    positions: dict[Track, range]
+    output: Callable[[], StageOutput | None]
+    sent_at: float
 
 
-def advance(stages: Sequence[Stage], tracks: Sequence[Track], tally: Tally) -> Iterator[Piece]:
-    """Feed the stages, all at once, until each track's last tape has caught up with its first.
+class Pipeline:
+    """It owns its stages. One thread at a time uses it."""
 
-    The tapes keep the progress made. So after a peer fails, call it again with other stages.
-    """
-    for track in tracks:
-        track.follow(stages)
-    holders = sum(stage.leg.remote for stage in stages)
-    pipelined = holders > 1 and not any(stage.streams for stage in stages)
-    # Peers are set going first, and waited for last, so that they work while this machine does.
-    stages = sorted(stages, key=lambda stage: stage.leg.remote)
-    while True:
-        work = {stage: due for stage in stages if (due := _due(stage, tracks, pipelined))}
-        if not work:
-            return
-        between_layers.get()()
-        yield from _round(work, tally)
+    def __init__(self, stages: Sequence[Stage], tally: Tally) -> None:
+        self.stages = list(stages)
+        self._tally = tally
+        self._calls: dict[Stage, _Call] = {}  # These are in flight to peers.
+        self._accounted_until = 0.0
+
+    @property
+    def route(self) -> Route:
+        return tuple(stage.leg for stage in self.stages)
+
+    def replace(self, stages: Sequence[Stage]) -> None:
+        """Every track must then `follow` the new stages."""
+        for stale in set(self.stages).difference(stages):
+            self._calls.pop(stale, None)
+            stale.close()
+        self.stages = list(stages)
+
+    def close(self) -> None:
+        self.replace([])
+
+    def step(
+        self, tracks: Sequence[Track], wake: Callable[[], None]
+    ) -> tuple[Stage, list[Stretch]] | None:
+        """End one call, and say what it did. Returns None if there is only waiting to do.
+
+        If a call fails here, its tracks get the error. If a peer fails, this raises `Lost`; the
+        tapes keep the progress made, so go on with other stages.
+        """
+        for stage in self.stages:
+            is_free = stage.leg.remote and stage not in self._calls
+            if is_free and (call := self._start(stage, tracks, wake)):
+                self._calls[stage] = call
+        for stage, call in self._calls.items():
+            if output := self._poll(stage, call):
+                return stage, _record(stage, call, output)
+        for stage in reversed(self.stages):
+            if not stage.leg.remote and (call := self._start(stage, tracks, wake)):
+                return stage, _record(stage, call, self._run_here(call))
+        return None
+
+    def _start(
+        self, stage: Stage, tracks: Sequence[Track], wake: Callable[[], None]
+    ) -> _Call | None:
+        """Feed the stage what it has yet to see, as far as that fits in one call."""
+        entry, room, positions = stage.leg.layers.start, self._room(stage), dict[Track, range]()
+        for track in (track for track in tracks if not track.error):
+            due = range(track.states[stage].length, track.tapes[entry].end)[:room]
+            if due and len(positions) < MAX_SPAN_FEEDS:
+                positions[track] = due
+                room -= len(due)
+        if not positions:
+            return None
+        rows = [track.tapes[entry].read(due.start, due.stop) for track, due in positions.items()]
+        feeds = [Feed(track.states[stage], len(due)) for track, due in positions.items()]
+        sent_at = time.monotonic()
+        return _Call(positions, stage.start(end_to_end(rows), feeds, wake), sent_at)
+
+    def _room(self, stage: Stage) -> int:
+        peers = sum(each.leg.remote for each in self.stages)
+        is_pipelined = peers > 1 and not any(each.streams for each in self.stages)
+        return min(stage.max_rows, PIPELINE_ROWS) if is_pipelined else stage.max_rows
+
+    def _poll(self, stage: Stage, call: _Call) -> StageOutput | None:
+        try:
+            output = call.output()
+        except Lost:
+            self._end(stage, StageOutput(None))  # The wait is charged even if the peer then fails.
+            raise
+        if output:
+            self._end(stage, output)
+        return output
+
+    def _end(self, stage: Stage, output: StageOutput) -> None:
+        """Time in which calls overlapped, or in which this machine worked, is not charged again."""
+        call, timings = self._calls.pop(stage), [output.timing] if output.timing else []
+        rows, blocked_at = sum(map(len, call.positions.values())), self._accounted_until
+        charge(self._tally, rows, timings, call.sent_at, max(blocked_at, call.sent_at))
+        self._accounted_until = time.monotonic()
+
+    def _run_here(self, call: _Call) -> StageOutput:
+        try:
+            return call.output() or StageOutput(None)
+        except Exception as error:
+            for track in call.positions:
+                track.error = error
+            return StageOutput(None)
+        finally:
+            self._accounted_until = time.monotonic()
 
 
-def _due(stage: Stage, tracks: Sequence[Track], pipelined: bool) -> Positions:
-    """What the stage has yet to see, as far as it fits in one call."""
-    layers = stage.leg.layers
-    positions: Positions = {}
-    room = min(stage.max_rows, PIPELINE_ROWS) if pipelined else stage.max_rows
-    for track in tracks:
-        state = track.states[stage]
-        # After a move, the next stage may need rows that this one made long ago.
-        state.rewind(track.tapes[layers.stop].end)
-        due = range(state.length, track.tapes[layers.start].end)[:room]
-        if due and len(positions) < MAX_SPAN_FEEDS:
-            positions[track] = due
-            room -= len(due)
-    return positions
-
-
-def _round(work: dict[Stage, Positions], tally: Tally) -> Iterator[Piece]:
-    """One call to each stage. The wait for a peer is charged even if the peer then fails."""
-    sent_at = blocked_at = time.monotonic()
-    calls = [_start(stage, positions) for stage, positions in work.items()]
-    timings, rows_sent = [], 0
-    try:
-        for call in calls:
-            if call.stage.leg.remote:
-                rows_sent += sum(map(len, call.positions.values()))
-            carry, timing = call.wait()
-            if timing:
-                timings.append(timing)
-            else:
-                blocked_at = time.monotonic()
-            if carry:
-                yield from _record(call, carry)
-    finally:
-        if rows_sent:
-            charge(tally, rows_sent, timings, sent_at, blocked_at)
-
-
-def _start(stage: Stage, positions: Positions) -> _Call:
-    entry = stage.leg.layers.start
-    rows = [track.tapes[entry].read(due.start, due.stop) for track, due in positions.items()]
-    feeds = [Feed(track.states[stage], len(due)) for track, due in positions.items()]
-    return _Call(stage, positions, stage.start(end_to_end(rows), feeds))
-
-
-def _record(call: _Call, carry: Carry) -> Iterator[Piece]:
-    exit, row = call.stage.leg.layers.stop, 0
+def _record(stage: Stage, call: _Call, output: StageOutput) -> list[Stretch]:
+    entry, exit, row, stretches = stage.leg.layers.start, stage.leg.layers.stop, 0, []
     for track, due in call.positions.items():
-        tape = track.tapes[exit]
-        if tape.end < due.stop:  # otherwise it was a replay, only for the sake of the state
-            fresh = part(carry, row + tape.end - due.start, row + len(due))
-            track.tapes[exit] = tape.extended(fresh)
-            yield Piece(call.stage, track, tape.end, fresh)
+        fresh = None
+        if output.carry and not track.error:
+            if (end := track.tapes[exit].end) < due.stop:
+                rows = part(output.carry, row + end - due.start, row + len(due))
+                track.tapes[exit] = track.tapes[exit].extended(rows)
+                fresh = Tape(end, end).extended(rows) if stage.leg.remote else None
+            if not stage.leg.remote:
+                track.tapes[entry] = track.tapes[entry].since(due.stop)
+        stretches.append(Stretch(track, due, fresh))
         row += len(due)
+    return stretches

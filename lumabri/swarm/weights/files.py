@@ -6,7 +6,9 @@ from lumabri.engine.pack import is_expert_file
 from lumabri.settings import Settings
 from lumabri.store.cache import CACHE_USER, Cache
 from lumabri.store.mirror import Mirror
+from lumabri.store.source import Extent
 from lumabri.swarm.peers.directory import Directory
+from lumabri.swarm.peers.table import PeerTable
 from lumabri.swarm.weights.maintainers import Maintainers
 from lumabri.swarm.weights.remote_bytes import RemoteBytes
 from lumabri.swarm.weights.versions import Trust
@@ -16,16 +18,34 @@ from lumabri.trust.version import Version
 _PREFETCH_BLOCKS = 32
 
 
+class SwarmMirror(Mirror):
+    """A mirror that is filled by the peers of `table`, which it owns."""
+
+    table: PeerTable
+    _upstream: RemoteBytes
+
+    def fetch(self, *extents: Extent) -> None:
+        """A stranger is asked for a whole file, where asking for a part would be telling."""
+        super().fetch(*map(self._widened, extents))
+
+    def _widened(self, extent: Extent) -> Extent:
+        if self.has(extent) or not self._upstream.would_tell(extent):
+            return extent
+        return Extent(extent.file, 0, self.sizes[extent.file])
+
+
 def open_model(
     directory: Directory,
     name: str | None,
     settings: Settings,
     tally: Tally,
     progress: Progress = no_progress,
-) -> Mirror:
+    *,
+    discreet: bool = False,
+) -> SwarmMirror:
     """Open the newest trusted version."""
     version = Trust(directory, settings).choose(name)
-    return open_version(directory, version, settings, tally, progress)
+    return open_version(directory, version, settings, tally, progress, discreet=discreet)
 
 
 def open_version(
@@ -36,12 +56,13 @@ def open_version(
     progress: Progress = no_progress,
     *,
     spare_origin: bool = False,
+    discreet: bool = False,
     user: str = CACHE_USER,
-) -> Mirror:
+) -> SwarmMirror:
     """Open and accept what `Trust` gave. Only its manifest is fetched, and only the first time.
 
-    With `spare_origin`, whatever a donor holds is fetched from a donor. The mirror remembers its
-    `user`, so that a donor can tell which old versions are its own to drop.
+    `spare_origin` and `discreet` are as for `Maintainers`. The mirror remembers its `user`, so that
+    a donor can tell which old versions are its own to drop.
     """
     prefetch = _PREFETCH_BLOCKS if settings.prefetch is None else settings.prefetch
 
@@ -50,11 +71,11 @@ def open_version(
 
     with ExitStack() as on_failure:
         cache = on_failure.enter_context(closing(Cache(settings, user)))
-        maintainers = on_failure.enter_context(
-            closing(Maintainers(directory, version, spare_origin))
-        )
+        table = on_failure.enter_context(closing(PeerTable(directory, version)))
+        maintainers = Maintainers(table, spare_origin=spare_origin, discreet=discreet)
         remote = RemoteBytes(maintainers, version.root, tally, cache.manifest(version.root))
         Trust(directory, settings).accept(version)
-        mirror = Mirror(version, cache, remote, ahead_blocks, progress)
+        mirror = SwarmMirror(version, cache, remote, ahead_blocks, progress)
+        mirror.table = table
         on_failure.pop_all()
     return mirror

@@ -5,33 +5,34 @@ import math
 import random
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import grpc
 
 from lumabri.bitset import Bitset
 from lumabri.errors import LumabriError, Unavailable
-from lumabri.limits import MAX_DEPARTED_PEERS
 from lumabri.rpc.dialer import Link
-from lumabri.rpc.status import error_of
-from lumabri.swarm.peers.directory import Directory
-from lumabri.swarm.peers.listing import Peer
+from lumabri.rpc.status import Overloaded, error_of
+from lumabri.swarm.peers.backoff import Fault
+from lumabri.swarm.peers.contact import Contact
+from lumabri.swarm.peers.table import PeerTable
+from lumabri.swarm.peers.waiting import (
+    CALL_PATIENCE_S,
+    LAST_PATIENCE_S,
+    MOVE_PATIENCE_S,
+    Stalled,
+    Wait,
+)
 from lumabri.tracker.holdings import Service
-from lumabri.trust.version import Version
-from lumabri.v1.maintainer_pb2_grpc import MaintainerStub as Stub
-
-__all__ = ["Lie", "Maintainers", "Stub"]
+from lumabri.v1.maintainer_pb2 import Chunk
+from lumabri.v1.maintainer_pb2_grpc import MaintainerStub
 
 log = logging.getLogger(__name__)
 
-_COMPARED = 8  # of a piece's holders, how many are dialled
+_COMPARED = 8  # So many of a piece's holders are dialled.
 _IDLE_LINKS = 32
-_REST_S = 10.0
-_REST_PER_WASTED_S = 10  # so that a peer which sits on calls takes a tenth of the time at most
-_PATIENCE_S = 4.0
 _RETRY_S = 0.5
 
 
@@ -39,178 +40,182 @@ class Lie(Exception):
     """A peer's answer contradicts the signed root."""
 
 
-class _Holder(NamedTuple):
-    peer: Peer
-    held: Bitset
-    donor: bool
+class Source(NamedTuple):
+    """A maintainer that has been chosen for a download."""
 
-
-@dataclass
-class _Contact:
-    link: Link | None = None
-    dialling: bool = False
-    calls: int = 0
-    block_s: float = 0  # the time to connect at first, and then that of recent blocks
-    failed_at: float = -math.inf
-    rests_until: float = -math.inf
-    failure: str = ""
-    lied: bool = False
-
-    def fail(self, failure: str, started: float) -> None:
-        """It becomes the last resort for a while."""
-        self.failed_at, self.failure = time.monotonic(), failure
-        wasted_s = self.failed_at - started
-        self.rests_until = self.failed_at + max(_REST_S, _REST_PER_WASTED_S * wasted_s)
+    stub: MaintainerStub
+    pieces: Bitset  # It holds these.
+    read: Callable[[Any, int], Iterator[Chunk]]  # It is given a call, and its size in bytes.
 
 
 class Maintainers:
-    """The peers that hold a version's root, under whatever signature. Any thread may ask."""
+    """The peers that hold a version's root, under whatever signature. Any thread may ask.
 
-    def __init__(self, directory: Directory, version: Version, spare_origin: bool = False) -> None:
-        self._directory = directory
-        self._version = version
-        self._spare_origin = spare_origin
-        self._contacts: defaultdict[bytes, _Contact] = defaultdict(_Contact)
-        self._listed: tuple[Peer, ...] = ()
-        self._changed = threading.Condition()
-        self._closed = threading.Event()
+    With `spare_origin`, whatever a donor holds is fetched from a donor. With `discreet`, what is
+    telling about a conversation is asked of peers that may see it, if any of those holds it.
+    """
+
+    def __init__(
+        self, table: PeerTable, *, spare_origin: bool = False, discreet: bool = False
+    ) -> None:
+        self._table, self._spare_origin, self._discreet = table, spare_origin, discreet
+        self._choosing = threading.Lock()
 
     def ask(
-        self, what: str, pieces: Bitset, stream: Callable[[Stub, Bitset], Iterator[bytes]]
+        self,
+        what: str,
+        pieces: Bitset,
+        download: Callable[[Source], Iterator[bytes]],
+        *,
+        is_telling: bool = False,
     ) -> Iterator[bytes]:
-        """Run `stream` on holders of any of `pieces`, in turn, until it yields something.
+        """Run `download` on holders of any of `pieces`, in turn, until it yields something.
 
-        It is given the holder's stub and set of pieces. Raises `Unavailable` within a bounded time.
+        Raises `Unavailable` within a bounded time.
         """
-        give_up_at, failure = math.inf, ""
+        give_up_at, failure, table = math.inf, "", self._table
         while True:
-            since = time.monotonic()
-            holders = self._holders(pieces)
-            while chosen := self._take(holders, since):
+            since, holders, ticket = time.monotonic(), self._holders(pieces), object()
+            while chosen := self._take(holders, since, ticket, is_telling):
                 answered = False
-                for part in self._call(*chosen, stream):
+                for part in self._download(*chosen, ticket, download, is_last=len(holders) == 1):
                     answered = True
                     yield part
                 if answered:
                     return
-            with self._changed:
-                failure = next((self._contacts[h.peer.key].failure for h in holders), failure)
-            if time.monotonic() > give_up_at or self._closed.wait(_RETRY_S):
+            failure = next((contact.bytes_backoff.reason for contact in holders), failure)
+            if time.monotonic() > give_up_at or not table.pause(_RETRY_S):
                 raise Unavailable(
-                    f"no peer can serve {what} of {self._version.name}; start its origin, or a "
+                    f"no peer can serve {what} of {table.version.name}; start its origin, or a "
                     f"donor that holds it{f' ({failure})' if failure else ''}"
                 )
-            # Patience starts here: a frozen peer may have taken long, and others come meanwhile.
-            give_up_at = min(give_up_at, time.monotonic() + _PATIENCE_S)
+            # Patience starts here, since a frozen peer may have taken long and others have come.
+            give_up_at = min(give_up_at, time.monotonic() + CALL_PATIENCE_S)
             try:
-                self._directory.refresh(self._version.name)
+                table.directory.refresh(table.version.name)
             except Unavailable as outage:
                 failure = str(outage)
 
-    def close(self) -> None:
-        self._closed.set()
-        with self._changed:
-            for contact in self._contacts.values():
-                _hang_up(contact)
-            self._changed.notify_all()
+    def would_tell(self, pieces: Bitset) -> bool:
+        """Whether asking for these pieces would tell something to a peer that must not know it."""
+        if not self._discreet:
+            return False
+        for contact in self._holders(pieces):
+            if contact.standing.may_compute and contact.files and not contact.bytes_backoff.fault:
+                pieces -= contact.files.held
+        return bool(pieces)
 
-    def _holders(self, pieces: Bitset) -> list[_Holder]:
-        holders, listed = [], self._directory.peers(self._version.name)
-        if listed is not self._listed:
-            self._relist(listed)
-        for peer in listed:
-            same = [holding for holding in peer.files if holding.version.root == self._version.root]
-            if same and same[0].held & pieces:
-                holders.append(_Holder(peer, same[0].held, same[0].quota_bytes > 0))
+    def close(self) -> None:
+        self._table.close()
+
+    def _holders(self, pieces: Bitset) -> list[Contact]:
+        self._table.refresh()
+        holders = [c for c in self._table.contacts.values() if c.files and c.files.held & pieces]
         return random.sample(holders, len(holders))
 
-    def _relist(self, listed: tuple[Peer, ...]) -> None:
-        """Keys are free, so only so many unlisted peers are kept, and liars before others."""
-        keys, contacts = {peer.key for peer in listed}, self._contacts
-        with self._changed:
-            self._listed = listed
-            gone = [k for k, c in contacts.items() if not (k in keys or c.calls or c.dialling)]
-            for key in sorted(gone, key=lambda key: contacts[key].lied)[:-MAX_DEPARTED_PEERS]:
-                _hang_up(contacts.pop(key))
-
-    def _take(self, holders: list[_Holder], since: float) -> tuple[_Holder, _Contact, Link] | None:
+    def _take(
+        self, holders: list[Contact], since: float, ticket: object, is_telling: bool
+    ) -> tuple[Contact, Link] | None:
         """The best holder that has not failed `since`. When dialled, the nearest answers first."""
-        with self._changed:
-            while not self._closed.is_set():
-                pairs = [(holder, self._contacts[holder.peer.key]) for holder in holders]
-                pairs = [(h, c) for h, c in pairs if not c.lied and c.failed_at < since]
-                if not pairs:
-                    break
-                best = min(self._tier(*pair, since) for pair in pairs)
-                pairs = [pair for pair in pairs if self._tier(*pair, since) == best]
-                pairs.sort(key=lambda pair: not (pair[1].link or pair[1].dialling))
-                for holder, contact in pairs[:_COMPARED]:
-                    if not (contact.link or contact.dialling):
-                        contact.dialling = True
-                        threading.Thread(
-                            target=self._dial, args=(holder.peer, contact), daemon=True
-                        ).start()
-                if ready := [(h, c, c.link) for h, c in pairs if c.link]:
-                    chosen = min(ready, key=lambda one: one[1].block_s * (one[1].calls + 1))
-                    chosen[1].calls += 1
-                    return chosen
-                self._changed.wait()
+        while not self._table.closed:
+            with self._choosing:
+                if not (best := self._best(holders, since, is_telling)):
+                    return None
+                for contact in best[:_COMPARED]:
+                    if not (contact.maintainer.link or contact.maintainer.dialling):
+                        contact.maintainer.dialling = True
+                        threading.Thread(target=self._dial, args=[contact], daemon=True).start()
+                if ready := [(c, link) for c in best if (link := c.maintainer.link)]:
+                    contact, link = min(ready, key=lambda pair: _turnaround_s(pair[0]))
+                    contact.maintainer.users.add(ticket)
+                    return contact, link
+            self._table.wait(partial(_any_dial_ended, best[:_COMPARED]), _RETRY_S)
         return None
 
-    def _tier(self, holder: _Holder, contact: _Contact, now: float) -> tuple[bool, bool]:
-        return now < contact.rests_until, self._spare_origin and not holder.donor
+    def _best(self, holders: list[Contact], since: float, is_telling: bool) -> list[Contact]:
+        def rank(contact: Contact) -> tuple[bool, ...]:
+            is_origin = not (contact.files and contact.files.is_donor)
+            is_stranger = self._discreet and not contact.standing.may_compute
+            resting = contact.bytes_backoff.resting
+            return resting, is_telling and is_stranger, self._spare_origin and is_origin
 
-    def _dial(self, peer: Peer, contact: _Contact) -> None:
+        untried = (contact for contact in holders if contact.bytes_backoff.failed_at < since)
+        ranks = {c: rank(c) for c in untried if not c.is_banned(Service.MAINTAINER)}
+        first = min(ranks.values(), default=None)
+        best = [contact for contact in ranks if ranks[contact] == first]
+        return sorted(best, key=lambda c: not (c.maintainer.link or c.maintainer.dialling))
+
+    def _dial(self, contact: Contact) -> None:
         started = time.monotonic()
         try:
-            contact.link = self._directory.connect(peer, Service.MAINTAINER)
-            contact.block_s = time.monotonic() - started
+            self._table.connect(contact, Service.MAINTAINER)
+            contact.speed.block.add(time.monotonic() - started)
         except LumabriError as error:
-            contact.fail(str(error), started)
+            contact.bytes_backoff.fail(Fault.DOWN, str(error))
         finally:
-            with self._changed:
-                contact.dialling = False
-                if self._closed.is_set():
-                    _hang_up(contact)
-                self._changed.notify_all()
+            contact.maintainer.dialling = False
+            self._table.notify()
 
-    def _call(
+    def _download(
         self,
-        holder: _Holder,
-        contact: _Contact,
+        contact: Contact,
         link: Link,
-        stream: Callable[[Stub, Bitset], Iterator[bytes]],
+        ticket: object,
+        download: Callable[[Source], Iterator[bytes]],
+        *,
+        is_last: bool,
     ) -> Iterator[bytes]:
-        who, started, parts, failure = f"peer {holder.peer.name}", time.monotonic(), 0, ""
+        who, started, parts = f"peer {contact.listing.name}", time.monotonic(), 0
+        patience_s = LAST_PATIENCE_S if is_last else MOVE_PATIENCE_S
+
+        def read(call: Any, size_bytes: int) -> Iterator[Chunk]:
+            return Wait(who, link, size_bytes).messages(call, lambda: patience_s)
+
+        pieces = contact.files.held if contact.files else Bitset()
         try:
-            for part in stream(Stub(link.channel), holder.held):
+            for part in download(Source(MaintainerStub(link.channel), pieces, read)):
                 parts += 1
                 yield part
+            if parts:
+                contact.bytes_backoff.recover()
+            else:
+                contact.bytes_backoff.fail(Fault.DOWN, f"{who} no longer holds it")
         except Lie as lie:
-            failure = f"{who} sent {str(lie) or 'bytes that the operator did not sign'}"
-            if not contact.lied:
-                contact.lied = True
-                log.warning("%s; dropped it", failure)
-        except grpc.RpcError as error:
-            failure = str(error_of(error, who))
-        except ValueError:  # what gRPC raises on a closed channel
-            if not self._closed.is_set():
-                raise
+            _drop(contact, f"{who} sent {str(lie) or 'bytes that the operator did not sign'}")
+        except grpc.RpcError as failure:
+            error = error_of(failure, who)
+            fault = Fault.LATE if isinstance(error, Overloaded) else Fault.DOWN
+            contact.bytes_backoff.fail(fault, str(error))
+        except Stalled as stall:
+            contact.bytes_backoff.fail(Fault.STALLED, str(stall))
+        except ValueError:  # This is how gRPC refuses a call on a closed channel.
+            contact.bytes_backoff.fail(Fault.DOWN, f"the connection to {who} was closed")
         finally:
-            with self._changed:
-                contact.calls -= 1
-                if parts:
-                    contact.block_s = (contact.block_s + (time.monotonic() - started) / parts) / 2
-                if failure:
-                    contact.fail(failure, started)
-                    if not contact.calls:
-                        _hang_up(contact)  # it may come back at another address
-                idle = (each for each in self._contacts.values() if each.link and not each.calls)
-                for slow in sorted(idle, key=lambda each: each.block_s)[_IDLE_LINKS:]:
-                    _hang_up(slow)
+            if parts:
+                contact.speed.block.add((time.monotonic() - started) / parts)
+            self._put_back(contact, ticket, failed=contact.bytes_backoff.failed_at >= started)
+
+    def _put_back(self, contact: Contact, ticket: object, *, failed: bool) -> None:
+        with self._choosing:
+            contact.maintainer.users.discard(ticket)
+            if failed and not contact.maintainer.users:
+                contact.maintainer.hang_up()  # It may come back at another address.
+            linked = (each for each in self._table.contacts.values() if each.maintainer.link)
+            idle = sorted((each for each in linked if not each.maintainer.users), key=_turnaround_s)
+            for slow in idle[_IDLE_LINKS:]:
+                slow.maintainer.hang_up()
 
 
-def _hang_up(contact: _Contact) -> None:
-    if contact.link:
-        contact.link.close()
-    contact.link = None
+def _turnaround_s(contact: Contact) -> float:
+    return contact.speed.block.value * (len(contact.maintainer.users) + 1)
+
+
+def _any_dial_ended(contacts: list[Contact]) -> bool:
+    return not all(contact.maintainer.dialling for contact in contacts)
+
+
+def _drop(contact: Contact, why: str) -> None:
+    if not contact.is_banned(Service.MAINTAINER):
+        log.warning("%s; dropped it", why)
+    contact.bytes_backoff.fail(Fault.STALLED, why)
+    contact.ban(Service.MAINTAINER)

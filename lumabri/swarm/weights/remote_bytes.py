@@ -8,14 +8,13 @@ from lumabri.limits import MAX_MANIFEST_BYTES, MAX_SET_MEMBERS
 from lumabri.store.blocks import block_hash, blocks_of, check_extent
 from lumabri.store.pieces import Pieces
 from lumabri.store.source import Extent
-from lumabri.swarm.weights.maintainers import Lie, Maintainers, Stub
+from lumabri.swarm.weights.maintainers import Lie, Maintainers, Source
 from lumabri.telemetry import Tally
 from lumabri.trust.manifest import BLOCK_BYTES, HASH_BYTES, File, Manifest, digest
 from lumabri.v1 import maintainer_pb2 as pb
+from lumabri.v1.maintainer_pb2_grpc import MaintainerStub
 
 _ANY_PIECE = Bitset.below(MAX_SET_MEMBERS)
-_CALL_TIMEOUT_S = 60  # a call that runs out of time after a block or more is just made again
-_BYTES_PER_TIMEOUT = 4 * BLOCK_BYTES
 
 
 class RemoteBytes:
@@ -49,28 +48,27 @@ class RemoteBytes:
         return self._fetch_whole(
             f"the hashes of {file.path}",
             self._pieces.of(file.path, range(file.block_count)),
-            lambda stub: stub.ReadHashes(
-                request, timeout=_CALL_TIMEOUT_S * (1 + size // _BYTES_PER_TIMEOUT)
-            ),
+            lambda stub: stub.ReadHashes(request),
             file.digest,
             size,
         )
 
     def blocks(self, file: File, blocks: range, hashes: bytes) -> Iterator[bytes]:
         """Each block in turn. When a peer fails or runs out, another goes on from there."""
-        at = blocks.start
+        at, is_experts = blocks.start, is_expert_file(file.path)
 
-        def stream(stub: Stub, held: Bitset) -> Iterator[bytes]:
+        def download(source: Source) -> Iterator[bytes]:
             nonlocal at
-            gaps = (n for n in range(at, blocks.stop) if not held & self._piece(file, n))
+            gaps = (n for n in range(at, blocks.stop) if not source.pieces & self._piece(file, n))
             stop = next(gaps, blocks.stop)
             offset, size = file.span(range(at, stop))
             request = pb.ReadRangeRequest(root=self.root, file=file.path, offset=offset, size=size)
             block = bytearray()
-            for chunk in stub.ReadRange(request, timeout=_CALL_TIMEOUT_S):
+            for chunk in source.read(source.stub.ReadRange(request), size):
                 data = chunk.data
-                expert_bytes = len(data) if is_expert_file(file.path) else 0
-                self._tally.add(bytes_fetched=len(data), expert_bytes_fetched=expert_bytes)
+                self._tally.add(
+                    bytes_fetched=len(data), expert_bytes_fetched=is_experts * len(data)
+                )
                 block += data
                 if at == stop or not data:
                     raise Lie
@@ -83,9 +81,13 @@ class RemoteBytes:
                 raise Lie
 
         while at < blocks.stop:
-            yield from self._maintainers.ask(
-                f"MiB {at} of {file.path}", self._piece(file, at), stream
-            )
+            what, piece = f"MiB {at} of {file.path}", self._piece(file, at)
+            yield from self._maintainers.ask(what, piece, download, is_telling=is_experts)
+
+    def would_tell(self, extent: Extent) -> bool:
+        """Which experts a chatter fetches says much about its conversation."""
+        pieces = self._pieces.of(extent.file, blocks_of(extent))
+        return is_expert_file(extent.file) and self._maintainers.would_tell(pieces)
 
     def close(self) -> None:
         self._maintainers.close()
@@ -98,7 +100,7 @@ class RemoteBytes:
         data = self._fetch_whole(
             "the manifest",
             _ANY_PIECE,
-            lambda stub: stub.ReadManifest(request, timeout=_CALL_TIMEOUT_S),
+            lambda stub: stub.ReadManifest(request),
             self.root,
             MAX_MANIFEST_BYTES,
         )
@@ -108,13 +110,13 @@ class RemoteBytes:
         self,
         what: str,
         pieces: Bitset,
-        call: Callable[[Stub], Iterator[pb.Chunk]],
+        call: Callable[[MaintainerStub], Iterator[pb.Chunk]],
         wanted: bytes,
         most_bytes: int,
     ) -> bytes:
-        def stream(stub: Stub, held: Bitset) -> Iterator[bytes]:
+        def download(source: Source) -> Iterator[bytes]:
             data = bytearray()
-            for chunk in call(stub):
+            for chunk in source.read(call(source.stub), most_bytes):
                 data += chunk.data
                 if len(data) > most_bytes:
                     raise Lie(f"more than the {most_bytes} bytes allowed")
@@ -122,4 +124,4 @@ class RemoteBytes:
                 raise Lie
             yield bytes(data)
 
-        return b"".join(self._maintainers.ask(what, pieces, stream))
+        return b"".join(self._maintainers.ask(what, pieces, download))

@@ -1,8 +1,11 @@
-"""How much of a model the swarm holds, by its peers' own account. A pure function."""
+"""How much of a model the swarm holds, by its peers' own account. These functions are pure."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
 
 from lumabri.bitset import Bitset
 from lumabri.swarm.peers.listing import Peer
@@ -77,7 +80,13 @@ def _coverage(claims: Sequence[tuple[int, Bitset]]) -> Coverage:
     if not claims:
         return Coverage()
     [(total, _)] = Counter(total for total, _ in claims).most_common(1)
-    once = twice = Bitset()
-    for held in (held for claimed_total, held in claims if claimed_total == total):
-        once, twice = once | held, twice | once & held
-    return Coverage(total, len(once), len(twice))
+    copies = count_copies(total, (held for claimed, held in claims if claimed == total))
+    return Coverage(total, int(np.count_nonzero(copies)), int(np.count_nonzero(copies > 1)))
+
+
+def count_copies(total: int, holdings: Iterable[Bitset]) -> NDArray[np.int32]:
+    """For each of so many pieces or experts, how many of the holdings have it."""
+    copies = np.zeros(total, np.int32)
+    for held in holdings:
+        copies += held.mask(total)
+    return copies

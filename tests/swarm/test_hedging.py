@@ -2,8 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lumabri.swarm.experts import remote_experts
-from lumabri.swarm.peers.replica import Replica
+from lumabri.swarm.peers import waiting
+from lumabri.swarm.peers.executors import Executors
 from tests.support.experts_suite import random_call
 from tests.support.swarm import wait_until
 
@@ -11,7 +11,7 @@ from tests.support.swarm import wait_until
 @pytest.fixture(autouse=True)
 def _no_failover(monkeypatch):
     """Only a hedge can get these replies past a silent peer."""
-    monkeypatch.setattr(remote_experts, "SILENCE_S", 3600)
+    monkeypatch.setattr(waiting, "CALL_PATIENCE_S", 3600)
 
 
 def test_a_frozen_donor_costs_one_hedge_and_is_used_again_when_it_thaws(cast, local_reply):
@@ -51,29 +51,32 @@ def test_an_invalid_answer_does_not_win(cast):
     assert chatter.calls(cast.whole) == 0
 
 
-def test_the_loser_is_cancelled(cast):
+def test_the_loser_is_cancelled(cast, monkeypatch):
     for half in cast.halves:
         half.behave("far")
     chatter = cast.chatter(cast.rogues, hedge_ms=20)
-    loser, rides = chatter.replica(cast.whole), []
-    send = loser.send
-    loser.send = lambda request: rides.append(send(request)) or rides[-1]
+    calls, honest = [], Executors.send
+
+    def send(executors, contact, request):
+        call = honest(executors, contact, request)
+        if contact.key == cast.whole.key and any(request.rows):
+            calls.append(call)
+        return call
+
+    monkeypatch.setattr(Executors, "send", send)
     cast.whole.behave("stall")
 
     chatter.swarm.experts.start(random_call(chatter.pack, rows=16))()
 
-    [ride] = [ride for ride in rides if any(ride.request.rows)]
-    assert ride.cancelled()
-    assert ride.stream.error
+    assert [call.cancelled() and bool(call.stream.error) for call in calls] == [True]
 
 
-def test_a_duplicate_that_loses_is_not_set_aside(cast, monkeypatch):
-    """Or a peer could escape its audits, by answering just after the delay."""
+def test_a_duplicate_that_loses_is_not_set_aside(cast):
+    """Or a peer could escape its checks, by answering just after the delay."""
     for half in cast.halves:
         half.behave("far")
     chatter = cast.chatter(cast.rogues, hedge_ms=1)
-    strikes, before = [], [half.activations for half in cast.halves]
-    monkeypatch.setattr(Replica, "strike", lambda replica, error: strikes.append(error))
+    before = [half.activations for half in cast.halves]
     cast.whole.behave("stall")
     for half in cast.halves:
         half.behave("far stall")
@@ -85,7 +88,7 @@ def test_a_duplicate_that_loses_is_not_set_aside(cast, monkeypatch):
 
     assert sums.result().any()
     assert chatter.calls(cast.whole) == 1
-    assert strikes == []
+    assert all(chatter.contact(half).experts_backoff.failed_at < 0 for half in cast.halves)
 
 
 def test_a_call_with_no_other_holder_is_not_hedged(cast, local_reply):
@@ -93,4 +96,4 @@ def test_a_call_with_no_other_holder_is_not_hedged(cast, local_reply):
     chatter = cast.chatter([cast.whole], hedge_ms=1)
     reply = chatter.reply()
     assert (reply.logits_sha256, reply.hedges) == (local_reply.logits_sha256, 0)
-    assert all(chatter.replica(half).link is None for half in cast.halves)
+    assert all(chatter.contact(half).executor.link is None for half in cast.halves)

@@ -1,0 +1,235 @@
+"""One request as the scheduler sees it: rows to feed, and outputs to hand to a reader.
+
+The output of a position is its logits, with the token drawn from them. It is first drawn, then
+released once that position is checked, and then read.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Collection
+from queue import SimpleQueue
+from typing import NamedTuple
+
+import numpy as np
+
+from lumabri.engine.generate.drafters import LookupDrafter
+from lumabri.engine.generate.sampler import Sampling
+from lumabri.engine.seams import EXACT_REWIND, Review, State
+from lumabri.errors import LumabriError
+from lumabri.kernels import Floats
+from lumabri.telemetry import Progress, no_progress
+
+CHUNK_ROWS = 512
+"""The most rows of one job in one pass."""
+
+_NO_TOKEN = -1
+
+
+class Token(NamedTuple):
+    id: int
+    logits: Floats  # These are from before any bias or penalty.
+    drawn_at: float  # This is on the clock of `time.perf_counter`.
+
+
+class Turn(NamedTuple):
+    """One job's rows in a pass."""
+
+    job: "Job"
+    state: State
+    rows: list[int]
+    guesses: int  # So many of the last rows are a draft.
+    wanted: int  # So many of the last rows need logits.
+
+
+class Job(ABC):
+    """The scheduler's thread owns a job. Its reader calls only `take`, `peek` and `cancel`."""
+
+    def __init__(self, ids: list[int], first: int, cache_key: str | None) -> None:
+        """Outputs are wanted from position `first` on. With no `cache_key`, nothing is reused."""
+        self.ids, self.cache_key = ids, cache_key
+        self.state: State | None = None
+        self.reused = 0
+        self.passes = 0  # So many are in flight.
+        self.turned_at = 0.0
+        self.checked = 0
+        self.end: str | None = None  # This says why no more will be drawn.
+        self.failure: Exception | None = None  # It counts only if what led to it is not refuted.
+        self.suspect = False  # It was in a pass that failed, so it has passes of its own for now.
+        self.halted = False  # It must take no new turn, since it is about to go back or fail.
+        self.setbacks = 0  # It has gone back so often since it last released anything.
+        self.cancelled = False
+        self.error: Exception | None = None
+        self._first = self._read = self._released = self._drawn = first
+        self._outputs: deque[Token] = deque()
+        self._sampling_open = self._over = False
+        self._news: SimpleQueue[None] = SimpleQueue()
+
+    # The reader's side
+
+    def take(self) -> Token | None:
+        """Wait for the next checked output. After a cancel, wait only for open spot checks."""
+        while True:
+            over = self._over  # Read first, since everything is released before it is set.
+            if self.error:
+                raise self.error
+            if self.unread and not self.cancelled:
+                self._read += 1
+                return self._outputs.popleft()
+            if over or (self.cancelled and not self._sampling_open):
+                return None
+            self._news.get()
+
+    def peek(self) -> list[int]:
+        """The tokens that are drawn and not yet read."""
+        return [token.id for token in self._outputs.copy()]
+
+    def cancel(self) -> None:
+        """It takes no lock, so a signal handler or a finalizer may call it."""
+        self.cancelled = True
+        self._news.put(None)
+
+    # The scheduler's side
+
+    @property
+    def unread(self) -> int:
+        return self._released - self._read
+
+    @property
+    def held(self) -> int:
+        """How many outputs are drawn, and wait for their check."""
+        return self._drawn - self._released
+
+    @property
+    def has_released(self) -> bool:
+        return self._released > self._first
+
+    @property
+    def fed(self) -> int:
+        return self.state.length if self.state else 0
+
+    @property
+    def prefilling(self) -> bool:
+        return self.state is None or self.fed < len(self.ids) - 1
+
+    def next_turn(self) -> Turn:
+        assert self.state
+        first = self.fed
+        rows = self.ids[first : first + CHUNK_ROWS]
+        draft = self._draft() if first == len(self.ids) - 1 else []
+        rows += draft
+        wanted = max(0, first + len(rows) - max(first, self._drawn))
+        return Turn(self, self.state, rows, len(draft), wanted)
+
+    @abstractmethod
+    def accept(self, turn: Turn, logits: Floats, pass_s: float) -> None:
+        """Take the logits of the rows that the turn wanted."""
+
+    def release(self, review: Review) -> None:
+        self.checked, self._sampling_open = review.checked, review.sampling
+        if (released := min(self._drawn, review.checked)) > self._released:
+            self._released, self.setbacks = released, 0
+            self._news.put(None)
+
+    def fail(self, error: Exception, *, suspect: bool = False) -> None:
+        if not self.failure:
+            self.failure, self.suspect = error, suspect
+
+    def go_back(self) -> None:
+        """Take back every output that has not been released."""
+        self.end = self.failure = None
+        for _ in range(self.held):
+            self._outputs.pop()
+        self._drawn = self._released
+        self.setbacks += 1
+        if self.state:
+            self.state.rewind(min(self.checked, self._released))
+
+    def finish(self, error: Exception | None = None) -> None:
+        self.error, self._over = error, True
+        self._news.put(None)
+
+    def _draft(self) -> list[int]:
+        return []
+
+    def _hold(self, token: int, logits: Floats) -> None:
+        self._outputs.append(Token(token, logits, time.perf_counter()))
+        self._drawn, self.suspect = self._drawn + 1, False
+
+
+class ReplayJob(Job):
+    """Gives the logits of a text that is known, from a new state."""
+
+    def __init__(self, ids: list[int], first: int) -> None:
+        super().__init__(ids, first, cache_key=None)
+
+    def accept(self, turn: Turn, logits: Floats, pass_s: float) -> None:
+        for row in logits:
+            self._hold(_NO_TOKEN, _finite(row))
+        if self._drawn == len(self.ids):
+            self.end = "length"
+
+
+class ReplyJob(Job):
+    """Draws tokens until one of `stop_ids`, or until there are `last_length` with the prompt."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        last_length: int,
+        sampling: Sampling,
+        stop_ids: Collection[int],
+        *,
+        speculate: bool,
+        cache_key: str,
+        progress: Progress = no_progress,
+    ) -> None:
+        super().__init__(prompt, len(prompt) - 1, cache_key)
+        self._prompt_length, self._last_length = len(prompt), last_length
+        self._sampling, self._stop_ids, self._progress = sampling, stop_ids, progress
+        self._drafter = LookupDrafter() if speculate else None
+
+    def next_turn(self) -> Turn:
+        self._report(self.fed)
+        return super().next_turn()
+
+    def accept(self, turn: Turn, logits: Floats, pass_s: float) -> None:
+        """Draw as if there were no draft. A guess that matches has its next logits ready."""
+        if not turn.wanted:
+            return
+        self._report(self._prompt_length)
+        draft = turn.rows[len(turn.rows) - turn.guesses :]
+        for row, guess in zip(logits, [*draft, _NO_TOKEN], strict=True):
+            token = self._sampling.draw(_finite(row), self.ids, self._prompt_length)
+            self.ids.append(token)
+            self._hold(token, row)
+            if token in self._stop_ids:
+                self.end = "stop"
+            elif len(self.ids) == self._last_length:
+                self.end = "length"
+            if self.end or token != guess:
+                break
+        turn.state.rewind(len(self.ids) - 1)
+        if self._drafter and len(turn.rows) == turn.wanted:
+            self._drafter.observe(turn.guesses, pass_s)
+
+    def go_back(self) -> None:
+        super().go_back()
+        del self.ids[self._drawn + 1 :]
+        if self._drafter:
+            self._drafter = LookupDrafter()  # The old one has indexed tokens that are now gone.
+
+    def _draft(self) -> list[int]:
+        room = min(EXACT_REWIND - 1, self._last_length - len(self.ids) - 1)
+        return self._drafter.propose(self.ids, room) if self._drafter else []
+
+    def _report(self, done: int) -> None:
+        """Only a prompt that takes several passes is worth a progress bar."""
+        if len(self.ids) == self._prompt_length > self.reused + CHUNK_ROWS:
+            self._progress("Reading the prompt", done, self._prompt_length)
+
+
+def _finite(logits: Floats) -> Floats:
+    if not np.isfinite(logits).all():
+        raise LumabriError("the model produced a non-finite logit; check the checkpoint")
+    return logits

@@ -1,0 +1,1 @@
+"""Repeating what peers claim, in batches behind the decoding, and settling who lied."""

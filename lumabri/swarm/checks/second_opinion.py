@@ -1,0 +1,91 @@
+"""Running expert calls again, without the peer that is being checked."""
+
+from collections.abc import Callable
+from functools import partial
+
+from lumabri.bitset import Bitset
+from lumabri.engine.seams import ExpertCall, Sums
+from lumabri.swarm.checks.checkers import ANSWERING, VOUCHED, Checkers, rank_checker
+from lumabri.swarm.experts.dispatch import Dispatch
+from lumabri.swarm.experts.exec_channel import ExecChannel
+from lumabri.swarm.experts.shares import Answer, Demand, add_up, deal
+from lumabri.swarm.peers.claims import Scrutiny
+from lumabri.swarm.peers.contact import Contact, Status
+from lumabri.swarm.spans.routing import Routing
+from lumabri.telemetry import Tally
+
+
+class NoChecker(Exception):
+    """Nobody is at hand to repeat a sample, which is worth neither a wait nor a download."""
+
+
+class SecondOpinion:
+    """An `Experts`. It tells `witness` of each answer that a peer gives."""
+
+    def __init__(
+        self,
+        claimant: Contact,
+        scrutiny: Scrutiny,
+        routing: Routing,
+        checkers: Checkers,
+        witness: Callable[[Answer], None] = lambda answer: None,
+    ) -> None:
+        self.tally = Tally()  # The reply does not wait for these calls, so they are counted apart.
+        self._claimant, self._scrutiny, self._witness = claimant, scrutiny, witness
+        self._routing, self._checkers, self._table = routing, checkers, routing.table
+        self._layout = routing.pack.experts
+
+    def start(self, call: ExpertCall) -> Callable[[], Sums]:
+        demand, executors = Demand.of(call), self._routing.executors
+        _, unvouched = deal(self._table, demand, partial(self._rank, worst=VOUCHED))
+        is_here = self._routing.estimator.is_on_disk
+        here = Bitset(e for e in unvouched if is_here(self._layout.extent(call.layer, e)))
+        asked, send = demand.only(demand.experts - here), ExecChannel(executors).future
+        return partial(self._finish, Dispatch(asked, self._rank, send, executors, self.tally), here)
+
+    def close(self) -> None:
+        """It owns nothing."""
+
+    def _rank(self, contact: Contact, worst: int | None = None) -> int | None:
+        rank = rank_checker(contact, self._claimant, self._scrutiny)
+        if rank is None or contact.status not in ANSWERING or (worst is not None and rank > worst):
+            return None
+        return 2 * rank + (contact.status is Status.LATE)
+
+    def _finish(self, dispatch: Dispatch, here: Bitset) -> Sums:
+        call = dispatch.demand.whole
+        dispatch.gather()
+        if dispatch.missing:
+            self._make_up(dispatch)
+        parts = [(answer.rows, answer.sums) for answer in dispatch.answers]
+        if here := here | dispatch.missing:
+            rows, own = Demand(call, here).as_call()
+            parts.append((rows, self._routing.local.start(own)()))
+        for answer in dispatch.answers:
+            self._witness(answer)
+        return add_up(parts, len(call.rows), self._layout.shape.width)
+
+    def _make_up(self, dispatch: Dispatch) -> None:
+        """Wait for a checker that is about to come, and then fetch whatever is still missing."""
+        if self._scrutiny is Scrutiny.SAMPLE:
+            raise NoChecker
+        layer = dispatch.demand.whole.layer
+
+        def expected() -> list[Contact]:
+            return [
+                contact
+                for contact, held in self._table.holders(layer)
+                if held & dispatch.missing and contact not in dispatch.rejections
+                if contact.is_expected
+                and rank_checker(contact, self._claimant, self._scrutiny) is not None
+            ]
+
+        def attempt() -> bool:
+            if any(contact.status is Status.READY for contact in expected()):
+                dispatch.retry()
+                dispatch.gather()
+            return not dispatch.missing
+
+        self._checkers.await_one(expected, attempt)
+        extents = (self._layout.extent(layer, expert) for expert in dispatch.missing)
+        self._checkers.fetch(extents, self._claimant)

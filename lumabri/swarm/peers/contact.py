@@ -1,0 +1,162 @@
+"""All that this process knows about one peer: its offer, links, speed, health and standing."""
+
+import enum
+import math
+import time
+from concurrent.futures import Future
+from typing import Any
+
+from lumabri.bitset import Bitset
+from lumabri.rpc.dialer import Link
+from lumabri.swarm.peers.backoff import Backoff, Fault
+from lumabri.swarm.peers.bans import Bans
+from lumabri.swarm.peers.listing import Peer
+from lumabri.swarm.peers.speed import Speed
+from lumabri.swarm.peers.standing import Standing
+from lumabri.swarm.peers.waiting import REPAIR_S
+from lumabri.tracker.holdings import ExpertHolding, FileHolding, Service
+
+
+class Status(enum.Enum):
+    """Whether a peer can be given expert calls. It is derived, so nothing can overwrite a ban."""
+
+    NEW = "not measured yet"
+    READY = "answering"
+    LATE = "late or overloaded, so a last resort until it passes a probe"
+    STALLED = "alive, but it left a call unanswered"
+    SPARE = "disconnected, since enough quicker peers hold its experts"
+    DOWN = "not answering"
+    REFUSED = "refused"
+    UNTRUSTED = "not allowed to see the conversation"
+    BANNED = "banned for a wrong result"
+
+
+class Connection:
+    """The link to one of a peer's services, and what is using it."""
+
+    def __init__(self) -> None:
+        self.link: Link | None = None
+        self.dialling = False
+        self.users: set[object] = set()  # These are open streams and downloads.
+
+    @property
+    def in_use(self) -> bool:
+        return self.dialling or bool(self.users)
+
+    def hang_up(self) -> None:
+        link, self.link = self.link, None
+        if link:
+            link.close()
+
+
+class Contact:
+    """Any thread may use it. Only a `PeerTable` makes one, and keeps its listing fresh."""
+
+    def __init__(self, number: int, listing: Peer, bans: Bans) -> None:
+        self.number, self.name = number, f"peer {number}"
+        self.key, self.id = listing.key, listing.key.hex()
+        self.listing = listing
+        self.is_listed = True
+        self.standing = Standing.STRANGER
+
+        # What it offers of our model.
+        self.files: FileHolding | None = None
+        self.holding: ExpertHolding | None = None
+        self.experts: dict[int, Bitset] = {}  # These are by layer.
+
+        self.speed = Speed()
+        self.maintainer, self.executor = Connection(), Connection()
+        # A peer may be fit for one kind of work and not for another.
+        self.bytes_backoff, self.experts_backoff = Backoff(), Backoff()
+        self.spans_backoff = Backoff()
+        self._bans = bans
+
+        # What calling its executor has shown.
+        self.skewed = False  # Its known answers differ from ours, and that was waived.
+        self.probed = False
+        self.probe_at = 0.0
+        self.needed_at = -math.inf  # A check wanted it then, so it is worth a connection.
+        self.calls = 0
+        self._calls_in_flight: dict[Future[Any], float] = {}
+
+    @property
+    def held(self) -> Bitset:
+        return self.holding.held if self.holding else Bitset()
+
+    @property
+    def whole_layers(self) -> Bitset:
+        """None of a skewed peer's, since no tolerance could check its drift over many layers."""
+        return self.holding.whole_layers if self.holding and not self.skewed else Bitset()
+
+    @property
+    def barred(self) -> bool:
+        """Whether it must be sent nothing of a conversation."""
+        return self.is_banned(Service.EXECUTOR) or not self.standing.may_compute
+
+    @property
+    def status(self) -> Status:
+        if self.is_banned(Service.EXECUTOR):
+            return Status.BANNED
+        if not self.standing.may_compute:
+            return Status.UNTRUSTED
+        if fault := self.experts_backoff.fault:
+            return Status[fault.name]
+        if not self.probed:
+            return Status.NEW
+        return Status.READY if self.executor.link else Status.SPARE
+
+    @property
+    def is_expected(self) -> bool:
+        """Whether it answers calls, or may be expected to within a few seconds."""
+        status = self.status
+        if status is Status.DOWN:
+            return time.monotonic() < self.experts_backoff.troubled_at + REPAIR_S
+        return status in (Status.NEW, Status.READY, Status.LATE, Status.SPARE)
+
+    @property
+    def excuse(self) -> str:
+        """Why it is not used, for an error message."""
+        why = self.status.value
+        if self.status is Status.UNTRUSTED:
+            why = self.standing.value
+        elif self.experts_backoff.fault is Fault.REFUSED:
+            why = self.experts_backoff.reason
+        return f"{self.name}: {why}"
+
+    @property
+    def awaited_s(self) -> float:
+        """For how long the oldest call to its executor has been in flight, or 0 if none is."""
+        now = time.monotonic()
+        return now - min(self._calls_in_flight.copy().values(), default=now)
+
+    def note_call(self, call: Future[Any]) -> None:
+        self._calls_in_flight[call] = time.monotonic()
+        call.add_done_callback(self._calls_in_flight.pop)
+
+    def connection(self, service: Service) -> Connection:
+        return self.executor if service is Service.EXECUTOR else self.maintainer
+
+    def is_banned(self, service: Service) -> bool:
+        return self._bans.has(self.key, service)
+
+    def ban(self, service: Service) -> None:
+        self._bans.add(self.key, service)
+        self.connection(service).hang_up()
+
+    def hang_up(self) -> None:
+        self.maintainer.hang_up()
+        self.executor.hang_up()
+
+    def offer(self, files: FileHolding | None, holding: ExpertHolding | None) -> bool:
+        """Take the tracker's news. Returns whether its experts have changed."""
+        before = self.holding and (self.holding.held, self.holding.per_layer)
+        changed = before != (holding and (holding.held, holding.per_layer))
+        self.files, self.holding = files, holding
+        if changed:
+            self.experts = holding.by_layer(holding.layers) if holding else {}
+            self.probe_soon()
+        return changed
+
+    def probe_soon(self) -> None:
+        self.probe_at = 0
+        self.experts_backoff.reconsider()

@@ -1,0 +1,104 @@
+"""Choosing a chatter's route, and changing it when a peer fails or a better one appears."""
+
+import logging
+import time
+
+from lumabri.engine.pack import Pack
+from lumabri.engine.seams import Experts, between_layers
+from lumabri.swarm.peers.contact import Contact
+from lumabri.swarm.peers.executors import Executors
+from lumabri.swarm.peers.waiting import REPAIR_S
+from lumabri.swarm.spans.estimator import Estimator
+from lumabri.swarm.spans.local_stage import LocalStage
+from lumabri.swarm.spans.plan import (
+    ALONE,
+    Estimates,
+    Leg,
+    Route,
+    fetch_s,
+    fits,
+    plan,
+    worth_moving,
+)
+from lumabri.swarm.spans.remote_stage import Lost, RemoteStage
+from lumabri.swarm.spans.stage import Stage
+from lumabri.telemetry import Tally
+
+_log = logging.getLogger(__name__)
+
+_LOOK_S = 0.1
+
+
+class Routing:
+    """Plans routes, and makes their stages. A leg that is `ALONE` runs the experts of `local`."""
+
+    def __init__(
+        self, pack: Pack, executors: Executors, estimator: Estimator, local: Experts
+    ) -> None:
+        self.pack, self.executors, self.estimator, self.local = pack, executors, estimator, local
+        self.table, self.layers = executors.table, range(pack.layer_count)
+
+    def first_route(self) -> Route:
+        route = self._plan(self.layers)
+        if self.estimator.spans_mode == "always" and not any(leg.remote for leg in route):
+            _log.warning("no peer runs whole layers yet, so they run here until one does")
+        return route
+
+    def better_route(self, current: Route, rows: int) -> Route | None:
+        """One that is worth replaying so many rows for, if there is any."""
+        estimates = self.estimator.estimates(current)
+        best = plan(estimates, self.layers)
+        if best and best != current and worth_moving(estimates, current, best, rows):
+            return best
+        return None
+
+    def route_around(self, lost: Lost, current: Route) -> Route:
+        """Only the lost leg is planned again, so the other peers keep their states."""
+        rest = tuple(leg for leg in current if leg != lost.leg)
+        detour = self._plan(lost.leg.layers, rest, lost.contact if lost.cut_off else None)
+        return tuple(sorted(rest + detour, key=lambda leg: leg.layers.start))
+
+    def stages(
+        self, route: Route, experts: Experts, tally: Tally, kept: list[Stage] | None = None
+    ) -> list[Stage]:
+        """Legs that run here come first, so that no stream is left open if fetching fails."""
+        made = {stage.leg: stage for stage in kept or ()}
+        for leg in sorted(set(route).difference(made), key=lambda leg: leg.remote):
+            if leg.remote:
+                made[leg] = self.remote_stage(leg, self.table.contacts[leg.place])
+            else:
+                runner = self.local if leg.place == ALONE else experts
+                made[leg] = LocalStage(leg, self.pack, runner, self.estimator, tally)
+        return [made[leg] for leg in route]
+
+    def remote_stage(self, leg: Leg, contact: Contact) -> RemoteStage:
+        return RemoteStage(leg, contact, self.pack.family, self.executors, self.estimator)
+
+    def _plan(self, layers: range, rest: Route = (), cut_off: Contact | None = None) -> Route:
+        """Dense weights that do not fit here are worth a wait for any peer to turn up.
+
+        A peer that was `cut_off` is worth as long as it would take to fetch its layers.
+        """
+        began = time.monotonic()
+        while True:
+            estimates = self.estimator.estimates(rest)
+            route = plan(estimates, layers, rest)
+            assert route  # Any layer can run here.
+            awaited = self._awaited(estimates, route)
+            if awaited and not fits(estimates, rest + route):
+                patience_s = REPAIR_S
+            else:
+                patience_s = min(fetch_s(estimates, route), REPAIR_S) if cut_off in awaited else 0
+            if time.monotonic() - began >= patience_s or not self.table.pause(_LOOK_S):
+                return route
+            between_layers.get()()
+
+    def _awaited(self, estimates: Estimates, route: Route) -> list[Contact]:
+        """The peers that are not usable just now, and offer a layer that `route` runs here."""
+        here = {layer for leg in route if not leg.remote for layer in leg.layers}
+        return [
+            contact
+            for contact in self.table.contacts.values()
+            if self.estimator.spans_mode != "never" and contact.id not in estimates.places
+            if not contact.barred and here.intersection(contact.whole_layers)
+        ]
