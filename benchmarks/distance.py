@@ -1,8 +1,7 @@
 """Granite across a distance: remote experts, spans and llama.cpp RPC, and what speculation adds.
 
-Every holder is a real process behind a delay line. Cases are interleaved, and every reply must
-have the bits of the others. The table is made without speculation. No chatter has a second holder
-of any layer, so nothing is audited.
+Every executor is a real process behind a delay line. Cases are interleaved, and every reply must
+have the bits of the others. The table is made without speculation, and nothing is checked.
 """
 
 import itertools
@@ -36,7 +35,7 @@ LINKS = {  # the round trip, and the chatter's uplink in bits a second
     "100": (0.1, None),
     "30/20": (0.03, 20e6),
 }
-EXPERTS, ONE, TWO, LLAMA = "Remote experts", "One holder", "Two holders", "llama.cpp RPC"
+EXPERTS, ONE, TWO, LLAMA = "Remote experts", "One span", "Two spans", "llama.cpp RPC"
 
 PROSE = "Tell the story of a lighthouse keeper who finds a message in a bottle."
 EDIT = '''Rename the variable `t` to `total` in this code. Reply with the whole code only.
@@ -57,7 +56,7 @@ PROMPTS = {"Editing code": EDIT, "Prose": PROSE}
 _SLOW_PROSE_TOKENS = 64  # with remote experts, where each takes most of a second
 PLACES = {  # for speculation: a label, and --spans
     "experts": ("Remote experts, 30 ms", "never"),
-    "span": ("One holder, 30 ms", "always"),
+    "span": ("One span, 30 ms", "always"),
     "local": ("One machine", None),
 }
 
@@ -79,17 +78,17 @@ class Bench(ExitStack):
         for line in self._lines:
             line.rtt_s, line.up.bits_s = LINKS[name]
 
-    def holder(self, layers):
+    def executor(self, layers):
         port = free_port()
         outside = f"127.0.0.1:{self.line_to(port + 2) - 2}"
         flags = ("--join", self._origin.address, "--model", self._pack, "--layers", layers)
         env = {"LUMABRI_THREADS": self.threads}
         return self._swarm.serve(*flags, "--port", port, "--advertise", outside, env=env)
 
-    def chatter(self, holders, spans, speculate=False):
-        trusted = ",".join(holder.key.hex() for holder in holders)
+    def chatter(self, executors, spans, speculate=False):
+        trusted = ",".join(executor.key.hex() for executor in executors)
         settings = Settings(
-            self._home, threads=self.threads, trusted_peers=trusted, speculate=speculate
+            self._home, threads=self.threads, trusted_peers=trusted, verify=0, speculate=speculate
         )
         address = self._origin.address
         return lumabri.connect(address, experts="remote", spans=spans, settings=settings)
@@ -141,7 +140,7 @@ def ask(model, question, tokens):
 
 
 def distance_tables(bench, whole, links, tokens, rounds):
-    halves = [bench.holder("0-11"), bench.holder("12-23")]
+    halves = [bench.executor("0-11"), bench.executor("12-23")]
     kinds = {EXPERTS: ([whole], "never"), ONE: ([whole], "always"), TWO: (halves, "always")}
     models = {name: bench.enter_context(bench.chatter(*kind)) for name, kind in kinds.items()}
     # 30 ms stands for the Internet, so that is the link to repeat.
@@ -240,7 +239,7 @@ def main(part, links, places, tokens, drafted_tokens, rounds, threads):
     console = Console(width=140)
     console.print(f"Granite q8 on {machine.processor()}, {threads} threads in each process")
     with Bench(threads) as bench:
-        whole = bench.holder("0-23")
+        whole = bench.executor("0-23")
         if part != "speculation":
             console.print(*distance_tables(bench, whole, links or list(LINKS), tokens, rounds))
         if part != "table":

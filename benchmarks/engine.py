@@ -22,7 +22,7 @@ import numpy as np
 
 import lumabri
 from benchmarks import chart, machine
-from benchmarks.replicas import Bench
+from benchmarks.executors import Bench
 from lumabri import kernels
 from lumabri.engine.model import Model
 from lumabri.engine.packing import ensure_pack

@@ -23,9 +23,9 @@ def test_it_places_and_routes_as_a_real_swarm_does(pack_dir, pack):
     simulation = simulated(pack, INSTANT, holds)
     predicted = simulation.predict(INSTANT, Link(0), "always")
     with DistantSwarm(pack_dir, holds, threads=1) as swarm, swarm.connect(0, "always") as model:
-        replicas = model.swarm.table.contacts
-        shares = [replicas[donor.key.hex()].held for donor in swarm.donors]
-        assert shares == [donor.offer.held.bits for donor in simulation.donors.values()]
+        contacts = model.swarm.table.contacts
+        shares = [contacts[donor.key.hex()].held for donor in swarm.donors]
+        assert shares == [donor.offer.held for donor in simulation.donors.values()]
 
         def legs(route):
             return [(leg.layers, leg.remote) for leg in route]

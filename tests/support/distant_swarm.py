@@ -22,7 +22,6 @@ class DistantSwarm(ExitStack):
         folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         swarm, self._lines, self.donors = self.enter_context(Swarm(folder)), [], []
         self._origin = swarm.serve("--model", pack, "--no-exec")
-        self._settings = Settings(swarm.new_home(), threads=threads, speculate=False, ram_gb=RAM_GB)
         env = {"LUMABRI_THREADS": threads, "LUMABRI_RAM_GB": RAM_GB}
         for hold in holds:
             port = free_port()
@@ -30,6 +29,14 @@ class DistantSwarm(ExitStack):
             flags = "--join", self._origin.address, "--model", pack, "--hold", hold, "--port", port
             outside = f"127.0.0.1:{line.port - 2}"
             self.donors.append(swarm.serve(*flags, "--advertise", outside, env=env))
+        self._settings = Settings(
+            swarm.new_home(),
+            threads=threads,
+            speculate=False,
+            ram_gb=RAM_GB,
+            trusted_peers=",".join(donor.key.hex() for donor in self.donors),
+            verify=0,  # The simulation leaves checking out.
+        )
 
     def connect(self, rtt_s, spans):
         for line in self._lines:

@@ -7,6 +7,7 @@ import subprocess
 import threading
 import time
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import lumabri
 from lumabri.engine.fixture.random_pack import write_random_pack
@@ -51,6 +52,11 @@ class Rig(ExitStack):
                 self.peers[name] = server.wait_until_ready()
         return self
 
+    @property
+    def vouched(self):
+        """The machines are one household's, so their results are only sampled."""
+        return ",".join(peer.key.hex() for peer in self.peers.values())
+
     def sweep(self):
         footprint.drop_unmapped(self.folder.rglob("*.safetensors"))
 
@@ -75,6 +81,7 @@ class Rig(ExitStack):
         env = {"LUMABRI_THREADS": self.threads}
         if way:
             experts, spans, _ = WAYS[way]
+            env["LUMABRI_TRUSTED_PEERS"] = self.vouched
             flags |= {
                 "tracker": self.peers["Origin"].invitation,
                 "experts": experts,
@@ -101,6 +108,7 @@ class Rig(ExitStack):
             return lumabri.load(self.pack, settings=settings)
         experts, spans, _ = WAYS[way]
         invitation = self.peers["Origin"].invitation
+        settings = replace(settings, trusted_peers=self.vouched)
         return lumabri.connect(invitation, experts=experts, spans=spans, settings=settings)
 
     def disk_read_bytes(self):

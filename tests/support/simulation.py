@@ -14,18 +14,16 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from lumabri.swarm.experts.choice import PEER_COST_S, Holder, choose
-from lumabri.swarm.peers.replica import Replica, Status, Terms
-from lumabri.swarm.spans.survey import Survey
-
 from lumabri.bitset import Bitset
 from lumabri.engine.pack import Pack
 from lumabri.engine.pack.layout import ENDS_FILE
 from lumabri.peer.compute.budget import HoldOptions, Room, budget, dense_costs, whole_layers
 from lumabri.peer.role import FILE_RAM_SHARE
-from lumabri.rpc.expert_wire import Codec
 from lumabri.rpc.span_wire import Boundary
+from lumabri.swarm.peers.choice import PEER_COST_S, Candidate, choose
+from lumabri.swarm.peers.contact import Contact, Status
 from lumabri.swarm.peers.listing import Peer
+from lumabri.swarm.spans.estimator import Estimator
 from lumabri.swarm.spans.plan import HERE, Leg, plan
 from lumabri.tracker.holdings import ExpertHolding
 from lumabri.tracker.placement import assign_experts
@@ -79,6 +77,12 @@ class _Donor(NamedTuple):
     def experts_s(self, size_bytes):
         resident = min(self.limits.resident / max(len(self.offer.held), 1), 1)
         return self.machine.read_s(size_bytes, resident)
+
+
+class _ReadyContact(Contact):
+    """A peer that has answered its probes."""
+
+    status, barred = Status.READY, False
 
 
 class Simulation:
@@ -166,21 +170,19 @@ class Simulation:
     def _table(self, link):
         """What a chatter's table of peers would hold, once it had probed them all."""
         shape, by_layers = self.layout.shape, defaultdict(list)
-        terms = Terms(self.layout, Codec(shape.width, shape.row_bytes), {}, allow_skew=False)
-        table = SimpleNamespace(replicas={}, holders=by_layers.__getitem__)
+        table = SimpleNamespace(contacts={}, holders=by_layers.__getitem__)
         for key, donor in self.donors.items():
             held = donor.offer.by_layer(self.layout.layers)
             whole = whole_layers(self.pack, held, donor.room, donor.limits).resident
             holding = replace(donor.offer, whole_layers=whole)
             listing = Peer(key, (), (), (holding,))
-            replica = table.contacts[key.hex()] = Replica(len(table.contacts), listing, terms)
-            replica.relist(listing, holding)
-            replica.status = Status.READY
+            contact = table.contacts[key.hex()] = _ReadyContact(len(table.contacts), listing, None)
+            contact.offer(None, holding)
             compute_s = donor.experts_s(self._active_bytes)
             elapsed_s = link.path_s(shape.row_bytes, 4 * shape.width) + compute_s
-            replica.pace.record(self.layout.top_k, elapsed_s, compute_s)
-            for layer, experts in replica.by_layer.items():
-                by_layers[layer].append((replica, experts))
+            contact.speed.record_call(self.layout.top_k, elapsed_s, compute_s)
+            for layer, experts in contact.experts.items():
+                by_layers[layer].append((contact, experts))
         return table
 
     def _route(self, table, chatter, spans):
@@ -188,10 +190,10 @@ class Simulation:
         here = Leg(layers, HERE)
         if spans == "never":
             return (here,)
-        survey = Survey(self.pack, table, "remote", chatter.ram_bytes, always=spans == "always")
+        estimator = Estimator(self.pack, table, chatter.ram_bytes, experts="remote", spans=spans)
         for _ in range(_SAMPLES):
-            survey.record(here, chatter.read_s(sum(self._dense_bytes)))
-        return plan(survey.estimates(), layers)
+            estimator.record(here, chatter.read_s(sum(self._dense_bytes)))
+        return plan(estimator.estimates(), layers)
 
     def _span_s(self, leg):
         donor = self.donors[bytes.fromhex(leg.place)]
@@ -200,16 +202,16 @@ class Simulation:
         return dense_s + donor.experts_s(mixtures * self._active_bytes)
 
     def _call_s(self, table, layer, link, draw):
-        """One token's wait for a layer's experts, whose holders work at the same time."""
+        """One token's wait for a layer's experts, whose executors work at the same time."""
         layout, shape = self.layout, self.layout.shape
-        needed = Bitset(draw.sample(range(layout.count), layout.top_k)).bits
-        holders = (
-            Holder(r.listing.key, held, r.pace.predict_s) for r, held in table.holders(layer)
+        needed = Bitset(draw.sample(range(layout.count), layout.top_k))
+        candidates = (
+            Candidate(contact.key, held, contact.speed.predict_call_s)
+            for contact, held in table.holders(layer)
         )
-        parts = choose(needed, layout.top_k, holders)
+        parts = choose(needed, layout.top_k, candidates)
         compute_s = max(
-            self.donors[key].experts_s(experts.bit_count() * shape.size_bytes)
-            for key, experts, _ in parts
+            self.donors[key].experts_s(len(experts) * shape.size_bytes) for key, experts, _ in parts
         )
         path_s = link.path_s(len(parts) * shape.row_bytes, len(parts) * 4 * shape.width)
         return path_s + compute_s + PEER_COST_S * (len(parts) - 1)

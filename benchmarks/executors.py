@@ -1,8 +1,8 @@
-"""What distant, slow and frozen replicas cost, and what one executor gives four chatters.
+"""What distant, slow and frozen executors cost, and what one executor gives four chatters.
 
-Real donors each hold every expert. The chatter uses the default settings, 2% audits included,
-and trusts only the donors of each case. Cases are interleaved, and every reply must have the
-same bits.
+Real donors each hold every expert. The chatter uses the default settings, and vouches for
+the donors of each case alone, so it samples their results. Cases are interleaved,
+and every reply must have the same bits.
 """
 
 import itertools
@@ -83,13 +83,13 @@ def compare(chatters, tokens, rounds):
 
 def choice_rows(bench, near, far, rounds):
     beside_near = {
-        "one near replica": bench.chatter(near),
+        "one near executor": bench.chatter(near),
         "  and one 30 ms away": bench.chatter(near, far),
         "  and one ten times slower": bench.chatter(near, bench.slow_donor()),
     }
     yield from compare(beside_near, tokens=12, rounds=rounds)
     beside_far = {
-        "one replica 30 ms away": bench.chatter(far),
+        "one executor 30 ms away": bench.chatter(far),
         "  and one 2 ms away": bench.chatter(far, bench.donor(0.002)),
     }
     yield from compare(beside_far, tokens=6, rounds=max(1, rounds // 6))
