@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
+from lumabri.chat.privacy import PrivacyNotice
 from lumabri.engine.text.events import Answer, Event
 from lumabri.engine.text.messages import Message
 from lumabri.telemetry import Progress
@@ -53,18 +54,24 @@ class ChatModel(Protocol):
 class LumabriModel:
     """`options` are those of `Model.chat`."""
 
-    def __init__(self, model: "Model", options: Mapping[str, Any], progress: Progress) -> None:
+    def __init__(
+        self, model: "Model", options: Mapping[str, Any], progress: Progress, privacy: PrivacyNotice
+    ) -> None:
+        self._privacy = privacy
+        privacy.update(model.swarm)
         self._model, self._options, self._progress = model, options, progress
         self.name, self.swarm = model.name, model.swarm
         place = "on a swarm" if model.swarm else "on this machine"
         self.description = f"{model.quant} · {model.context:,} tokens of context · {place}"
 
     def begin_reply(self, messages: list[Message]) -> PendingReply:
+        self._privacy.update(self.swarm)
         reply = self._model.chat(
             messages, drop_oldest=True, progress=self._progress, **self._options
         )
 
         def finish() -> FinishedReply:
+            self._privacy.update(self.swarm)  # A member may have joined during the reply.
             summary = reply.summary()
             ending, tokens = summary.finish_reason or "cancelled", len(summary.token_ids)
             record = asdict(summary)

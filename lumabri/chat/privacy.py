@@ -1,20 +1,35 @@
-"""What encryption cannot hide, said once for each swarm."""
+"""What encryption cannot hide: a peer that computes can read the conversation."""
 
 import logging
-from collections.abc import Iterable
-from pathlib import Path
-from urllib.parse import quote
+from typing import TYPE_CHECKING
 
-from lumabri.disk import disk_errors, write_whole
+from lumabri.telemetry import Notice
 
-_log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from lumabri.swarm.connect import Swarm
+
+log = logging.getLogger(__name__)
+
+_VOUCHED = "The origin and vouched peers can read this conversation when they compute for you."
+_MEMBERS = (
+    "Other members of this swarm can read this conversation when they compute for you. "
+    "--experts local keeps it on this machine."
+)
 
 
-def warn_once(home: Path, trackers: Iterable[str]) -> None:
-    """An empty file in `home/warned` stands for each tracker that has had its warning."""
-    marks = [home / "warned" / quote(tracker, safe="")[-255:] for tracker in trackers]
-    if not all(mark.exists() for mark in marks):
-        _log.warning("Peers that compute for you can read this conversation.")
-        with disk_errors(home):
-            for mark in marks:
-                write_whole(mark, b"")
+class PrivacyNotice:
+    """Says once who can read a conversation, and again if that comes to be more people."""
+
+    def __init__(self, uses_peers: bool) -> None:
+        self._uses_peers = uses_peers
+        self._standings: set[str] = set()
+        self._notice = Notice(log)
+
+    def update(self, swarm: "Swarm | None") -> None:
+        if swarm is None or not self._uses_peers:
+            return
+        self._standings |= {peer.standing for peer in swarm.view().peers if "compute" in peer.roles}
+        if "member" in self._standings:
+            self._notice.say(_MEMBERS)
+        elif "vouched" in self._standings:
+            self._notice.say(_VOUCHED)

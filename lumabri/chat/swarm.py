@@ -54,14 +54,15 @@ def _table(peers: Sequence[PeerView], width: int) -> Table:
     columns: dict[str, Callable[[PeerView], str]] = {
         "Peer": lambda peer: str(peer.number),
         "Roles": lambda peer: "+".join(peer.roles),
+        "Trust": lambda peer: peer.standing,
         "Path": lambda peer: peer.path or "-",
         "Latency": lambda peer: "-" if peer.latency_ms is None else f"{peer.latency_ms:.1f} ms",
         "Status": lambda peer: peer.status,
         "Experts": lambda peer: f"{peer.experts:,}",
         "Calls": lambda peer: f"{peer.calls:,}",
     }
-    headers = list(columns)[: max(2, width // 9)]  # A narrow screen loses the last ones.
-    words = ("Roles", "Path", "Status")
+    headers = list(columns)[: max(2, width // 10)]  # A narrow screen loses the last ones.
+    words = ("Roles", "Trust", "Path", "Status")
     table = Table(
         *(Column(name, justify="left" if name in words else "right") for name in headers),
         box=None,

@@ -16,7 +16,7 @@ from lumabri.chat.current_model import CurrentModel
 from lumabri.chat.display import Display, JsonDisplay
 from lumabri.chat.keyboard import INTERRUPTED
 from lumabri.chat.models import ChatModel, ColibriModel, LumabriModel
-from lumabri.chat.privacy import warn_once
+from lumabri.chat.privacy import PrivacyNotice
 from lumabri.chat.receipts import save_receipt
 from lumabri.chat.transcript import Transcript
 from lumabri.chat.turn import take_turn
@@ -58,8 +58,9 @@ def run(
         display = _display(options, stack.enter_context(show_progress(plain=options.plain)))
         if not extras.uses_engine:
             choice = choice.with_consent()
+        privacy = PrivacyNotice(choice.uses_peers)
         current = stack.enter_context(
-            CurrentModel(functools.partial(_open, choice, options, extras, display))
+            CurrentModel(functools.partial(_open, choice, options, extras, display, privacy))
         )
         on_open()
         if extras.role not in (None, "chat"):
@@ -131,7 +132,12 @@ def _display(options: ChatOptions, bars: Bars) -> Display:
 
 @contextmanager
 def _open(
-    choice: ModelChoice, options: ChatOptions, extras: Extras, display: Display, name: str | None
+    choice: ModelChoice,
+    options: ChatOptions,
+    extras: Extras,
+    display: Display,
+    privacy: PrivacyNotice,
+    name: str | None,
 ) -> Iterator[ChatModel]:
     """The model of the flags, or the one called `name` in the same place."""
     if name and choice.local is not None:
@@ -145,9 +151,7 @@ def _open(
                 model = stack.enter_context(_engine(choice, options, extras, display))
             else:
                 opened = stack.enter_context(choice.open(display.progress))
-                model = LumabriModel(opened, options.sampling, display.progress)
-        if model.swarm and choice.uses_peers:
-            warn_once(choice.settings.home, map(str, model.swarm.directory.addresses))
+                model = LumabriModel(opened, options.sampling, display.progress, privacy)
         yield model
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from lumabri.chat.privacy import warn_once
+from lumabri.chat.privacy import PrivacyNotice
 from lumabri.chat.report import checks, count
 from lumabri.cli.shared.chat_options import sampling_flags
 from lumabri.cli.shared.options import ModelChoice, model_options
@@ -104,13 +104,13 @@ def _verify_all(
     receipts: list[Receipt], choice: ModelChoice, given: dict[str, Any]
 ) -> Iterator[tuple["Model", "Verdict", Counts]]:
     """A chat may have switched models, so each run of receipts with one root opens its own."""
+    privacy = PrivacyNotice(choice.uses_peers)
     with show_progress() as progress:
         for _, group in groupby(receipts, lambda receipt: receipt.model_root):
             run = list(group)
             with _choice_for(run, choice).with_consent().open(progress) as model:
-                if model.swarm and choice.uses_peers:
-                    warn_once(choice.settings.home, map(str, model.swarm.directory.addresses))
                 for receipt in run:
+                    privacy.update(model.swarm)
                     before = model.tally.read()
                     verdict = model.verify(receipt, progress, **given)
                     yield model, verdict, model.tally.read() - before

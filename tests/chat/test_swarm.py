@@ -21,7 +21,7 @@ def test_each_kind_of_coverage_has_its_own_shape():
     coverage = [(8, 2), (8, 1), (3, 0), (0, 0)]
     lines = show([peer(1, 7)], [LayerView(n, 8, *c) for n, c in enumerate(coverage, 3)], 80)
     assert lines[0] == "[red]m\ufffd · 1 peer · 19 of 32 experts covered"
-    assert " ".join(lines[3].split()) == "1 disk+compute relay 30.2 ms ready 384 7"
+    assert " ".join(lines[3].split()) == "1 disk+compute member relay 30.2 ms ready 384 7"
     assert lines[-2:] == ["██ ▆▆ ▃▃ __", " 3  4  5  6"]
 
 

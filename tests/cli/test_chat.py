@@ -158,12 +158,12 @@ def test_a_script_stops_at_an_unknown_command(pack_dir, run):
 def test_a_swarm_chat_shows_its_peers_and_switches_models(origin):
     flags = ("chat", "--tracker", origin.invitation, "--model", "first", "--experts", "remote")
     with Terminal(*flags, *SEEDED) as chat:
-        assert re.search(r"tok/s · 1 peer · ", chat.enter("Hello"))
+        assert re.search(r"tok/s · 1 peer · (sampled, the rest )?taken on trust", chat.enter("Hello"))
         assert chat.text.count("can read this conversation") == 1
         assert re.search(r"Round trips .*Peers' compute .*Local", chat.enter("/stats"), re.DOTALL)
         chat.type("/swarm\r")
         chat.wait_for("press any key")
-        assert re.search(r"\d +disk\+compute +direct +[\d.]+ ms", chat.text)
+        assert re.search(r"\d +disk\+compute +vouched +direct +[\d.]+ ms", chat.text)
         assert "▆▆ covered once" in chat.text
         assert origin.key.hex()[:8] not in chat.text
         chat.type("q")
@@ -175,3 +175,18 @@ def test_a_swarm_chat_shows_its_peers_and_switches_models(origin):
         assert chat.text.count("can read this conversation") == 1
         chat.type("/quit\r")
         assert chat.exit_status() == 0
+
+
+def test_the_chat_says_who_reads_it_and_that_a_member_s_results_were_checked(pack_dir, tmp_path):
+    with Swarm(tmp_path, defaults=True) as swarm:
+        origin = swarm.serve("--model", pack_dir, "--layers", "0,1")
+        flags = ("chat", "--tracker", origin.invitation, "--spans", "never", *SEEDED)
+        with Terminal(*flags, "--experts", "remote") as chat:
+            chat.wait_for_prompt()
+            assert "The origin and vouched peers can read" in chat.text
+            swarm.serve("--join", origin.invitation, "--layers", "2,3")
+            assert re.search("2 peers · sampled, the rest taken on trust", chat.enter("Hello"))
+            assert re.search(r"Sampled +[\d,]+ rows.*\nOn trust +[\d,]+ rows", chat.enter("/stats"))
+            chat.enter("Again")
+            assert chat.text.count("Other members of this swarm can read") == 1
+            assert chat.text.count("can read this conversation") == 2

@@ -54,7 +54,6 @@ def test_the_second_start_is_enter_enter(origin, config):
         listening = {c.laddr.ip for c in donor.net_connections() if c.status == "LISTEN"}
         assert {ip.removeprefix("::ffff:") for ip in listening} == {"127.0.0.1"}
         assert TOKEN not in start.raw + " ".join(donor.cmdline())
-        assert "can read this conversation" not in start.text
         start.wait_for_prompt()
         start.type("\x04")
         assert start.exit_status() == 0
