@@ -36,7 +36,7 @@ _INHERITED = ("LUMABRI_THREADS", "LUMABRI_ISA", "LUMABRI_DATE", "LUMABRI_VERIFY"
 def command(model: str, options: ChatOptions) -> None:
     """Start two peers with half of the experts each, and chat through them.
 
-    Without a terminal, ask one question and exit.
+    All that they compute is checked here. Without a terminal, ask one question and exit.
     """
     chat.exit_on_signals()
     own = Settings.load()
@@ -70,6 +70,8 @@ def command(model: str, options: ChatOptions) -> None:
             click.echo(f">>> {_QUESTION}", err=True)
             options = replace(options, prompt=_QUESTION)
         settings = Settings.load(_environment(homes / "chatter"), tracker=invitation)
+        if settings.verify is None:  # By default, the origin's half would only be sampled.
+            settings = replace(settings, verify=100)
         chat.run(ModelChoice(settings, experts="remote"), options, Extras(), home=home)
 
 

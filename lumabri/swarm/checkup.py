@@ -159,10 +159,12 @@ class _ModelSteps:
         peers = self._reachable([p for p in self._peers if p.key in allowed], Service.EXECUTOR)
         held = take_census(self._version, peers).experts.held
         if held < (total := len(self._pack.experts.layers) * self._pack.experts.count):
-            raise Unavailable(
+            shortfall = (
                 f"trusted peers that answer run {held} of {total} experts, so the rest would "
                 "be fetched and run here; start more compute donors (--hold auto)"
             )
+            excuses = [c.excuse for c in table.contacts.values() if c.barred and c.holding]
+            raise Unavailable("; ".join([shortfall, *excuses[:3]]))
         return f"{len(peers)} answering executor(s) run all {total} experts"
 
     def _ram(self) -> str:

@@ -2,11 +2,12 @@
 
 import pytest
 
+import lumabri
 from tests.support.swarm import Swarm
 from tests.support.terminal import Terminal
 
 QUESTION = "Let them compute for this chat?"
-ROWS = "lumabri_expert_rows_total"
+REMEDY = "LUMABRI_TRUSTED_PEERS=anyone"
 REMOTE = ("--experts", "remote", "--max-new", 2)
 
 
@@ -24,15 +25,19 @@ def _no_consent(monkeypatch):
     monkeypatch.delenv("LUMABRI_TRUSTED_PEERS")
 
 
+def work_done(swarm):
+    return sum(swarm.donor.metric(f"lumabri_{kind}_rows_total") for kind in ("expert", "span"))
+
+
 def test_yes_lets_a_stranger_compute(swarm):
-    before = swarm.donor.metric(ROWS)
+    before = work_done(swarm)
     with Terminal("chat", "--tracker", swarm.origin.address, *REMOTE, "--prompt", "Hi") as chat:
         chat.wait_for(QUESTION)
-        assert swarm.donor.metric(ROWS) == before
+        assert work_done(swarm) == before
         chat.answer(QUESTION, "y")
         assert chat.exit_status() == 0, chat.text
         assert chat.text.count(QUESTION) == 1
-    assert swarm.donor.metric(ROWS) > before
+    assert work_done(swarm) > before
 
 
 def test_verify_asks_too(swarm, pack_dir, tmp_path):
@@ -41,6 +46,31 @@ def test_verify_asks_too(swarm, pack_dir, tmp_path):
     with Terminal("verify", tmp_path / "receipt", *flags) as verify:
         verify.answer(QUESTION, "y")
         assert verify.exit_status() == 0, verify.text
+
+
+@pytest.mark.parametrize("answer", ["", "n"])
+def test_no_is_the_default_and_sends_nothing(swarm, answer):
+    before = work_done(swarm)
+    with Terminal("chat", "--tracker", swarm.origin.address, *REMOTE, "--prompt", "Hi") as chat:
+        chat.answer(QUESTION, answer)
+        assert chat.exit_status() == 1
+        assert REMEDY in chat.raw.partition("error:")[2]
+    assert work_done(swarm) == before
+
+
+def test_pipes_and_python_are_never_asked(swarm):
+    before, tracker = work_done(swarm), swarm.origin.invitation
+    piped = swarm.run("chat", "--tracker", tracker, *REMOTE, "--prompt", "Hi", stdin="y\n")
+    assert (piped.returncode, piped.stdout) == (1, "")
+    assert REMEDY in piped.stderr
+    assert QUESTION not in piped.stderr
+    with (
+        pytest.raises(lumabri.Unavailable, match=REMEDY),
+        lumabri.connect(tracker, experts="remote") as model,
+    ):
+        list(model.chat([{"role": "user", "content": "Hi"}], max_new=2))
+    assert swarm.chat("--tracker", tracker, "--spans", "auto")["rows_sent"] == 0
+    assert work_done(swarm) == before
 
 
 def test_the_guided_start_asks_too(swarm):

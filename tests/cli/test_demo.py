@@ -17,7 +17,8 @@ def test_without_a_terminal_it_answers_one_question_as_a_local_run_would(checkpo
     local = run("chat", "--local", checkpoint, "--prompt", question, *flags, env=env)
     reply = json.loads(demo.stdout)
     assert reply["logits_sha256"] == json.loads(local.stdout)["logits_sha256"]
-    assert reply["round_trips"] > 0 == reply["expert_bytes_fetched"]
+    assert reply["round_trips"] > 0
+    assert reply["rows_checked"] > 0 == reply["rows_unchecked"]
 
 
 def test_a_bad_instruction_set_is_named_before_packing(checkpoint, tmp_path):
@@ -32,7 +33,7 @@ def test_each_peer_runs_half_and_neither_outlives_the_chat(checkpoint):
         demo.wait_for_prompt()
         demo.type("\x03")
         demo.wait_for("Ctrl-D or /quit")
-        assert "2 peers" in demo.enter("Hello")
+        assert "2 peers · checked" in demo.enter("Hello")
         demo.type("/swarm\r")
         demo.wait_for("press any key")
         total = int(re.search(r"(\d+) of \1 experts covered", demo.text)[1])

@@ -83,6 +83,7 @@ def test_fingerprint(origin, monkeypatch):
 def test_coverage_counts_only_trusted_peers(origin):
     found = failure(origin.invitation, LUMABRI_TRUSTED_PEERS=STRANGER.hex())
     assert found.startswith("coverage: trusted peers that answer run 0 of")
+    assert found.endswith(": not in LUMABRI_TRUSTED_PEERS")
 
 
 def test_ram_and_disk(origin, monkeypatch):
