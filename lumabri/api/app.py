@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect
 from lumabri.api.bodies import DiscardUnread, Json
 from lumabri.api.core import Core
 from lumabri.api.errors import ApiError
-from lumabri.api.guard import Guard
+from lumabri.api.guard import AccessGuard
 from lumabri.api.keys import Keys
 from lumabri.api.openai.routes import openai_routes
 from lumabri.errors import BadInput, LumabriError
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 def create_app(core: Core, keys: Keys) -> FastAPI:
     app = FastAPI(openapi_url=None)  # its own pages would load scripts from other hosts
-    app.add_middleware(Guard, keys=keys)
+    app.add_middleware(AccessGuard, keys=keys)
     app.add_middleware(DiscardUnread)
     for kind in (LumabriError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)

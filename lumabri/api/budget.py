@@ -31,7 +31,7 @@ _RETRY_S = 0.02  # Room also appears when a prompt proves shared, or the cache d
 
 
 @dataclass(eq=False)
-class Claim:
+class Reservation:
     """One reply's share of the budget."""
 
     most_bytes: int
@@ -40,7 +40,7 @@ class Claim:
 
 
 class MemoryBudget:
-    """First come, first served. `claim` and `longest` are for any thread, the rest for the loop."""
+    """First come, first served. Only `reserve` and `longest` may be called off the loop."""
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self._model, self._size = model, model.state_size()
@@ -51,8 +51,8 @@ class MemoryBudget:
         self._unchecked_bytes = unchecked_rows * self._size.logit_row_bytes
         self._tape_row_bytes = 0
         self._follow_route()
-        self._running: set[Claim] = set()
-        self._waiting: dict[Claim, Callable[[], None]] = {}
+        self._running: set[Reservation] = set()
+        self._waiting: dict[Reservation, Callable[[], None]] = {}
         self._retry: asyncio.TimerHandle | None = None
         self._notice = Notice(log)
 
@@ -76,7 +76,7 @@ class MemoryBudget:
             lengths, True, key=lambda n: self._alone_bytes(n, logprobs) > self.size_bytes
         )
 
-    def claim(self, prompt: int, max_new: int | None, logprobs: int | None) -> Claim:
+    def reserve(self, prompt: int, max_new: int | None, logprobs: int | None) -> Reservation:
         """For a prompt of this many tokens. Without `max_new`, the reply may be as long as fits."""
         self._follow_route()
         longest = self.longest(logprobs)
@@ -88,17 +88,17 @@ class MemoryBudget:
                 f"{longest}; shorten the prompt, lower max_tokens, or raise LUMABRI_API_GB",
                 "context_length_exceeded",
             )
-        return Claim(self._reply_bytes(length, length - prompt, logprobs), length - prompt)
+        return Reservation(self._reply_bytes(length, length - prompt, logprobs), length - prompt)
 
-    def enqueue(self, claim: Claim, start: Callable[[], None]) -> None:
+    def enqueue(self, reservation: Reservation, start: Callable[[], None]) -> None:
         """Call `start` once there is room, which may be now."""
-        self._waiting[claim] = start
+        self._waiting[reservation] = start
         self._admit()
 
-    def release(self, claim: Claim) -> None:
+    def release(self, reservation: Reservation) -> None:
         """Whether it runs, waits, or has been released already."""
-        self._running.discard(claim)
-        self._waiting.pop(claim, None)
+        self._running.discard(reservation)
+        self._waiting.pop(reservation, None)
         self._admit()
 
     def describe(self) -> dict[str, int]:
@@ -111,12 +111,12 @@ class MemoryBudget:
     def _admit(self) -> None:
         if self._retry:
             self._retry.cancel()
-        for claim in list(self._waiting):
-            # Alone, any claim fits, or it would not have been made.
-            if self._running and self._taken_bytes() + claim.most_bytes > self.size_bytes:
+        for reservation in list(self._waiting):
+            # Alone, any reservation fits, or it would not have been made.
+            if self._running and self._taken_bytes() + reservation.most_bytes > self.size_bytes:
                 break
-            self._running.add(claim)
-            self._waiting.pop(claim)()
+            self._running.add(reservation)
+            self._waiting.pop(reservation)()
         if self._waiting:
             self._notice.say(
                 f"requests wait their turn in {self._describe()}; to run more at once, "
@@ -126,15 +126,17 @@ class MemoryBudget:
 
     def _taken_bytes(self) -> int:
         """What is in use, and what the running replies may add to it."""
-        promised = sum(claim.most_bytes - self._paged_bytes(claim) for claim in self._running)
+        promised = sum(
+            reservation.most_bytes - self._paged_bytes(reservation) for reservation in self._running
+        )
         # Cached conversations also hold recurrences and tapes, which are not in pages.
         bounded = sum(cache.most_bytes(self._model.context) for cache in self._bounded_caches)
         cached = _CACHED_CONVERSATIONS * bounded + self._model.context * self._tape_row_bytes
         return page_bytes_in_use() + promised + cached + self._unchecked_bytes
 
-    def _paged_bytes(self, claim: Claim) -> int:
-        """The part of a claim that has become pages. Layers on a peer may yet come back here."""
-        length = 0 if self._tape_row_bytes else claim.length
+    def _paged_bytes(self, reservation: Reservation) -> int:
+        """What has become pages, of a reservation. Layers on a peer may yet come back here."""
+        length = 0 if self._tape_row_bytes else reservation.length
         return sum(cache.settled_bytes(length) for cache in self._caches)
 
     def _alone_bytes(self, length: int, logprobs: int | None = None) -> int:

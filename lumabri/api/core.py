@@ -15,7 +15,7 @@ from fastapi import Request
 
 from lumabri import kernels
 from lumabri.api.bodies import Json, Uploads, parse_body
-from lumabri.api.budget import Claim, MemoryBudget
+from lumabri.api.budget import MemoryBudget, Reservation
 from lumabri.api.errors import ApiError
 from lumabri.engine.model import Model, Options
 from lumabri.engine.prompts import Prompt
@@ -69,13 +69,16 @@ class Core:
         self, request: Request, translate: Callable[[Json], Translation[_Writer]]
     ) -> tuple[_Writer, AsyncIterator[Item]]:
         """Wait for the reply's first item, so that an early failure still gets its HTTP status."""
-        translation, claim = await self._prepare(request, translate)
+        translation, reservation = await self._prepare(request, translate)
         if self._stopping:
             raise _stopping_error()
         options = translation.options.copy()
-        options.update({"max_new": claim.max_new, "cache_key": request.user})
+        options.update({"max_new": reservation.max_new, "cache_key": request.user})
         exchange = _Exchange(
-            request, self.budget, claim, lambda: self.model.reply(translation.prompt, **options)
+            request,
+            self.budget,
+            reservation,
+            lambda: self.model.reply(translation.prompt, **options),
         )
         self._exchanges.add(exchange)
         exchange.over.add_done_callback(lambda _: self._exchanges.remove(exchange))
@@ -89,7 +92,7 @@ class Core:
 
     async def _prepare(
         self, request: Request, translate: Callable[[Json], Translation[_Writer]]
-    ) -> tuple[Translation[_Writer], Claim]:
+    ) -> tuple[Translation[_Writer], Reservation]:
         async with self._uploads.receive(request) as body:
             if self.request_count >= MAX_REQUESTS:
                 message = f"{MAX_REQUESTS} requests are running or waiting; try again shortly"
@@ -107,32 +110,38 @@ class Core:
 
     def _translate(
         self, body: bytearray, translate: Callable[[Json], Translation[_Writer]]
-    ) -> tuple[Translation[_Writer], Claim] | ApiError:
+    ) -> tuple[Translation[_Writer], Reservation] | ApiError:
         """A refusal comes back as a new error, since a traceback would keep the parsed body."""
         try:
             translation = translate(parse_body(body))
             length, options = len(translation.prompt.ids), translation.options
-            claim = self.budget.claim(length, options.get("max_new"), options.get("logprobs"))
+            reservation = self.budget.reserve(
+                length, options.get("max_new"), options.get("logprobs")
+            )
         except (ApiError, BadInput) as error:
             refusal = ApiError.of(error)
             return ApiError(refusal.status, str(refusal), refusal.code, refusal.param)
-        return translation, claim
+        return translation, reservation
 
 
 class _Exchange:
-    """One request and its response. Its claim lasts until the client has it all, or has left."""
+    """One request and its response. Its reservation lasts until the client has all or has left."""
 
     def __init__(
-        self, request: Request, budget: MemoryBudget, claim: Claim, start: Callable[[], Reply]
+        self,
+        request: Request,
+        budget: MemoryBudget,
+        reservation: Reservation,
+        start: Callable[[], Reply],
     ) -> None:
-        self._budget, self._claim, self._start_reply = budget, claim, start
+        self._budget, self._reservation, self._start_reply = budget, reservation, start
         self._loop = asyncio.get_running_loop()
         self._items: asyncio.Queue[Item | BaseException] = asyncio.Queue()
         self._reply_ended = asyncio.Event()
         self._thread: ReplyThread | None = None
         self._reply: Reply | None = None
         self.over = asyncio.create_task(self._watch(request))
-        budget.enqueue(claim, self._start_thread)
+        budget.enqueue(reservation, self._start_thread)
 
     async def next(self) -> Item:
         item = await self._items.get()
@@ -152,7 +161,7 @@ class _Exchange:
         if self._thread:
             self._thread.cancel()
         else:
-            self._budget.release(self._claim)
+            self._budget.release(self._reservation)
             self._put(_stopping_error())
 
     async def _watch(self, request: Request) -> None:
@@ -160,7 +169,7 @@ class _Exchange:
         await request.receive()
         self.cancel()
         await self._reply_ended.wait()
-        self._budget.release(self._claim)
+        self._budget.release(self._reservation)
 
     def _start_thread(self) -> None:
         try:
@@ -177,7 +186,7 @@ class _Exchange:
         """This runs on the reply's thread."""
         if self._reply and isinstance(item, Event):
             # The last token has not been fed yet.
-            self._claim.length = len(self._reply.prompt_ids) + len(self._reply.token_ids) - 1
+            self._reservation.length = len(self._reply.prompt_ids) + len(self._reply.token_ids) - 1
         else:
             self._reply = None
         with suppress(RuntimeError):  # The loop has closed, and nobody is listening.

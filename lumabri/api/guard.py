@@ -39,7 +39,7 @@ def identify(path: str, headers: Headers, keys: Keys) -> str:
     return user
 
 
-class Guard:
+class AccessGuard:
     """Middleware that sets `request.user`, or refuses before a byte of the body is read."""
 
     def __init__(self, app: ASGIApp, keys: Keys) -> None:

@@ -59,7 +59,7 @@ class _Connection(H11Protocol):
         return self.cycle is None or self.cycle.response_complete or self.cycle.more_body
 
 
-class Server(uvicorn.Server):
+class HttpServer(uvicorn.Server):
     def __init__(self, core: Core, keys: Keys) -> None:
         allow_many_connections()
         self._core = core

@@ -34,7 +34,7 @@ def command(choice: ModelChoice, port: int, listen: str) -> None:
         show_progress() as progress,
         choice.open(progress) as model,
     ):
-        http = server.Server(Core(model, choice.settings), keys)
+        http = server.HttpServer(Core(model, choice.settings), keys)
         url = f"http://{Address(host, socket.getsockname()[1])}"
         click.echo(f"{model.name} is ready: the page is {url} and the API is {url}/v1")
         if choice.uses_peers:

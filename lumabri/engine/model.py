@@ -17,7 +17,7 @@ from lumabri.engine.receipt import Receipt
 from lumabri.engine.reply import Reply
 from lumabri.engine.seams import Layers
 from lumabri.engine.state_size import StateSize
-from lumabri.engine.text.format import Format
+from lumabri.engine.text.format import ChatFormat
 from lumabri.engine.text.messages import (
     check_date,
     check_text,
@@ -78,7 +78,7 @@ class Model:
         self._generator = Generator(pack, layers, context, settings.speculate)
         self.context = self._generator.context
         try:
-            self._format = Format(pack.store, pack.family_name, pack.config)
+            self._format = ChatFormat(pack.store, pack.family_name, pack.config)
         except BaseException:
             self._generator.close()
             raise

@@ -8,7 +8,7 @@ from typing import Any
 from lumabri.engine.errors import ContextFull
 from lumabri.engine.generate.generation import list_ids
 from lumabri.engine.generate.sampler import check_whole
-from lumabri.engine.text.format import Format
+from lumabri.engine.text.format import ChatFormat
 from lumabri.engine.text.messages import (
     Conversation,
     check_date,
@@ -37,7 +37,7 @@ class Prompt:
 class Prompts:
     """Makes one model's prompts. Any thread may use it."""
 
-    def __init__(self, text_format: Format, context: int, date: str | None) -> None:
+    def __init__(self, text_format: ChatFormat, context: int, date: str | None) -> None:
         self._format, self._context, self._date = text_format, context, date
 
     def conversation(

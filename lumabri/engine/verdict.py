@@ -26,7 +26,7 @@ from lumabri.engine.options import (
 from lumabri.engine.receipt import Json, Receipt
 from lumabri.engine.text.controls import QUOTE
 from lumabri.engine.text.events import Answer, Event, Reasoning, ToolCall
-from lumabri.engine.text.format import Format
+from lumabri.engine.text.format import ChatFormat
 from lumabri.engine.text.reader import Reader
 from lumabri.engine.text.vocabulary import Decoder, Vocabulary
 from lumabri.errors import BadInput
@@ -67,7 +67,7 @@ def verify(
     receipt: Receipt,
     given: Mapping[str, Any],
     generator: Generator,
-    text_format: Format,
+    text_format: ChatFormat,
     vocab_size: int,
     progress: Progress,
 ) -> Verdict:
@@ -153,7 +153,7 @@ def _describe(wrong: list[WrongToken], total: int, vocabulary: Vocabulary) -> st
 
 
 def _spell(ids: list[int], vocabulary: Vocabulary) -> str:
-    """The prompt as `Format.write` would give it, with a name for each id that spells nothing."""
+    """The prompt as `ChatFormat.write` gives it, with a name for each id that spells nothing."""
     decoder = Decoder(vocabulary)
     parts = [
         decoder.step(token) if vocabulary.piece(token) else f"{decoder.flush()}<token {token}>"
@@ -169,7 +169,9 @@ def _joined(events: Iterable[Event], kind: type[Answer | Reasoning]) -> str:
 class _Reading:
     """What a receipt's tokens say, read as the reply itself read them."""
 
-    def __init__(self, receipt: Receipt, text_format: Format, stop: list[str], prompt: str) -> None:
+    def __init__(
+        self, receipt: Receipt, text_format: ChatFormat, stop: list[str], prompt: str
+    ) -> None:
         self._receipt = receipt
         is_chat = receipt.date is not None
         functions = (tool["function"] for tool in receipt.tools or [])

@@ -35,7 +35,7 @@ _DIALS_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     step: str
     passed: bool
     detail: str
@@ -45,7 +45,7 @@ Steps = list[tuple[str, Callable[[], str]]]
 """Each says what it found, or raises `LumabriError` with the remedy."""
 
 
-def check_up(settings: Settings) -> Iterator[Finding]:
+def check_up(settings: Settings) -> Iterator[Diagnosis]:
     """A step is tried only if those that it builds on have passed."""
     yield from _in_turn([("key", lambda: f"this peer is {load_identity(settings).public.hex()}")])
     yield from _in_turn([("fingerprint", partial(_kernels, settings))])
@@ -60,14 +60,14 @@ def check_up(settings: Settings) -> Iterator[Finding]:
             yield from _ModelSteps(stack.enter_context(Directory(settings)), stack).findings()
 
 
-def _in_turn(steps: Steps) -> Iterator[Finding]:
+def _in_turn(steps: Steps) -> Iterator[Diagnosis]:
     for name, step in steps:
         try:
             detail = step()
         except LumabriError as error:
-            yield Finding("port" if isinstance(error, WrongPort) else name, False, str(error))
+            yield Diagnosis("port" if isinstance(error, WrongPort) else name, False, str(error))
             return
-        yield Finding(name, True, detail)
+        yield Diagnosis(name, True, detail)
 
 
 def _kernels(settings: Settings) -> str:
@@ -111,7 +111,7 @@ class _ModelSteps:
         self._mirror: Mirror
         self._peers: list[Peer] = []
 
-    def findings(self) -> Iterator[Finding]:
+    def findings(self) -> Iterator[Diagnosis]:
         for finding in _in_turn([("key", self._signature), ("coverage", self._pieces)]):
             yield finding
         if finding.passed and is_pack(self._mirror.sizes):

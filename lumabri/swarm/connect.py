@@ -21,7 +21,7 @@ from lumabri.swarm.peers.waiting import REPAIR_S
 from lumabri.swarm.snapshot import snapshot
 from lumabri.swarm.spans.estimator import Estimator
 from lumabri.swarm.spans.plan import ALONE
-from lumabri.swarm.spans.routing import Routing
+from lumabri.swarm.spans.routing import RoutePlanner
 from lumabri.swarm.view import SwarmView
 from lumabri.swarm.weights.files import open_model
 from lumabri.telemetry import Progress, Tally, no_progress
@@ -79,7 +79,7 @@ def open_swarm(
         runner: Experts = local
         if experts != "local":
             runner = RemoteExperts(executors, local if experts == "auto" else None, settings, tally)
-        routing = Routing(pack, executors, estimator, local)
+        routing = RoutePlanner(pack, executors, estimator, local)
         layers = stack.enter_context(closing(SwarmLayers(routing, runner, settings.verify, tally)))
         stack.callback(table.close)  # This runs first, and ends the calls that the rest await.
         name, opened = mirror.version.name, stack.pop_all()

@@ -58,8 +58,10 @@ def take_census(version: Version, peers: Sequence[Peer]) -> Census:
             members.append(
                 Member(
                     key=peer.key.hex(),
-                    addresses=[str(route.address) for route in peer.routes if not route.relayed],
-                    relayed=any(route.relayed for route in peer.routes),
+                    addresses=[
+                        str(endpoint.address) for endpoint in peer.endpoints if not endpoint.relayed
+                    ],
+                    relayed=any(endpoint.relayed for endpoint in peer.endpoints),
                     pieces=len(files.held) if files else 0,
                     experts=len(experts.held) if experts else 0,
                 )

@@ -24,7 +24,7 @@ from lumabri.swarm.peers.claims import Claim, Scrutiny, scrutiny_of
 from lumabri.swarm.spans.pipeline import Pipeline, Stretch
 from lumabri.swarm.spans.plan import Leg, Route
 from lumabri.swarm.spans.remote_stage import Lost, RemoteStage
-from lumabri.swarm.spans.routing import Routing
+from lumabri.swarm.spans.routing import RoutePlanner
 from lumabri.swarm.spans.tape import end_to_end, part
 from lumabri.swarm.spans.track import Track
 from lumabri.swarm.state import SwarmState
@@ -42,7 +42,7 @@ class SwarmLayers:
     """Layers that run `HERE` use `experts`. `verify` is the setting."""
 
     def __init__(
-        self, routing: Routing, experts: Experts, verify: float | None, tally: Tally
+        self, routing: RoutePlanner, experts: Experts, verify: float | None, tally: Tally
     ) -> None:
         self._routing, self._experts, self._verify, self._tally = routing, experts, verify, tally
         self._checkers = Checkers(routing, verify, tally)

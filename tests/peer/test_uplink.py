@@ -112,8 +112,8 @@ def test_a_capped_download_comes_in_steps_and_is_right(market, tmp_path, paced):
 
 def maintainer_of(market, settings, relayed=False):
     directory = market.enter_context(Directory(settings))
-    [peer] = wait_until(lambda: [p for p in directory.peers("model") if len(p.routes) > 1])
-    peer = replace(peer, routes=tuple(r for r in peer.routes if r.relayed == relayed))
+    [peer] = wait_until(lambda: [p for p in directory.peers("model") if len(p.endpoints) > 1])
+    peer = replace(peer, endpoints=tuple(r for r in peer.endpoints if r.relayed == relayed))
     link = market.enter_context(closing(directory.connect(peer, Service.MAINTAINER)))
     request = ReadRangeRequest(root=peer.files[0].version.root, **WHOLE._asdict())
     return lambda: MaintainerStub(link.channel).ReadRange(request)

@@ -4,7 +4,7 @@ import base64
 import json
 from contextlib import closing, contextmanager
 
-from lumabri.engine.text.format import Format
+from lumabri.engine.text.format import ChatFormat
 from lumabri.engine.text.messages import Conversation, check_messages, check_tools
 from lumabri.engine.text.reader import Reader
 from lumabri.store.folder import Folder
@@ -44,7 +44,9 @@ def open_format(folder, files, family="olmoe", config=None):
     for name, content in files.items():
         text = content if isinstance(content, str) else json.dumps(content)
         (folder / "model" / name).write_text(text)
-    with closing(Format(Folder(folder / "model", folder / "home"), family, config or {})) as format:
+    with closing(
+        ChatFormat(Folder(folder / "model", folder / "home"), family, config or {})
+    ) as format:
         yield format
 
 

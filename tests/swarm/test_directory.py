@@ -37,7 +37,7 @@ def test_it_follows_peers_as_they_join_change_and_leave(nodes):
     assert directory.peers("tiny") == ()
     peer = nodes.peer(tracker, role=(maintainer := FakeMaintainer()))
     listed = wait_until(
-        lambda: (peers := directory.peers("tiny")) and peers[0].routes[1:] and peers
+        lambda: (peers := directory.peers("tiny")) and peers[0].endpoints[1:] and peers
     )
     assert directory.versions() == (version(),)
     directory.refresh("tiny")
@@ -102,7 +102,9 @@ def test_a_public_tracker_cannot_steer_us_home(host, dialled):
     """On the parser alone: nothing is dialled."""
     offer = wire.offer_to_wire(Offer(host, {Service.MAINTAINER: 22}))
     peer = read_peer(pb.Peer(key=bytes(32), offer=offer), Address("origin", 1), "8.8.8.8")
-    assert [route.address for route in peer.routes] == [Address(dialled, 22)] * bool(dialled)
+    assert [endpoint.address for endpoint in peer.endpoints] == [Address(dialled, 22)] * bool(
+        dialled
+    )
 
 
 def test_census_counts_replicas_and_passes_over_a_misstated_size():

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from lumabri.engine.seams import Experts
 
 
-class Cache(Protocol):
+class BlockCache(Protocol):
     """What one block remembers of one conversation.
 
     `copy.deepcopy` must work on it. Whatever grows with the conversation belongs in
@@ -30,7 +30,7 @@ class Cache(Protocol):
         """Go back to a position that `reach` allows."""
 
 
-C = TypeVar("C", bound=Cache)
+C = TypeVar("C", bound=BlockCache)
 T = TypeVar("T")
 
 

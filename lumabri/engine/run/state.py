@@ -2,13 +2,13 @@
 
 import copy
 
-from lumabri.engine.run.batch import Cache
+from lumabri.engine.run.batch import BlockCache
 
 
 class LocalState:
     def __init__(self) -> None:
         self.length = 0
-        self.caches: dict[object, Cache] = {}
+        self.caches: dict[object, BlockCache] = {}
 
     @property
     def size_bytes(self) -> int:

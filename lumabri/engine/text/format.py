@@ -28,7 +28,7 @@ class Unsupported(BadInput):
         self.option = option
 
 
-class Format:
+class ChatFormat:
     """Writes prompts, and knows the publisher's stop tokens and sampling."""
 
     def __init__(self, files: ByteSource, family: str, config: Mapping[str, Any]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from lumabri.engine.text.controls import MARK, QUOTE
 from lumabri.engine.text.dialect import Part, Schemas
 from lumabri.engine.text.events import Answer, Event, Reasoning, ToolCall
-from lumabri.engine.text.format import Format
+from lumabri.engine.text.format import ChatFormat
 from lumabri.engine.text.vocabulary import Decoder
 
 
@@ -29,12 +29,12 @@ class Reader:
 
     def __init__(
         self,
-        format: Format,
+        format: ChatFormat,
         stop: Sequence[str] = (),
         prompt: str | None = None,
         schemas: Schemas | None = None,
     ) -> None:
-        """`prompt` is from `Format.write`. Without it, the reply continues raw text."""
+        """`prompt` is from `ChatFormat.write`. Without it, the reply continues raw text."""
         self.stopped = False  # by one of the stop strings
         self.vocabulary = format.vocabulary
         self._controls = format.vocabulary.controls

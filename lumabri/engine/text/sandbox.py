@@ -22,7 +22,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 
-class _Generation(Extension):
+class _GenerationTag(Extension):
     """`{% generation %}` tells trainers which text is the assistant's. Here it changes nothing."""
 
     tags = {"generation"}  # noqa: RUF012
@@ -46,7 +46,7 @@ def _raise_exception(message: str) -> NoReturn:
 def _compile(source: str) -> Template:
     """The dialect of Jinja that transformers defines, and that templates are written for."""
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     environment.filters["tojson"] = _tojson
     return environment.from_string(source, {"raise_exception": _raise_exception})

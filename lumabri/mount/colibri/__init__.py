@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lumabri.engine.text.controls import CUT, QUOTE
-from lumabri.engine.text.format import Format, read_json
+from lumabri.engine.text.format import ChatFormat, read_json
 from lumabri.engine.text.messages import Conversation, Message, check_date, check_messages
 from lumabri.errors import BadInput
 from lumabri.mount.colibri.kinds import choose_kind
@@ -102,7 +102,9 @@ def open_engine(
         environment = {**environment, **kind.environment(folder, context)}
         write_prompt: Callable[[list[Message]], bytes] = _write_messages
         if not kind.takes_messages:
-            text_format = stack.enter_context(closing(Format(files, config["model_type"], config)))
+            text_format = stack.enter_context(
+                closing(ChatFormat(files, config["model_type"], config))
+            )
             write_prompt = _template_writer(text_format, settings.date)
 
         process = EngineProcess([str(binary), str(cap or _CAP), *kind.arguments], environment)
@@ -126,7 +128,7 @@ def _read_config(files: ByteSource) -> dict[str, Any]:
     )
 
 
-def _template_writer(text_format: Format, date: str | None) -> Callable[[list[Message]], bytes]:
+def _template_writer(text_format: ChatFormat, date: str | None) -> Callable[[list[Message]], bytes]:
     def write(messages: list[Message]) -> bytes:
         prompt = text_format.write(Conversation(messages, [], check_date(date)))
         # The engine tokenises for itself. Only a character inside it, here a zero-width space,

@@ -16,7 +16,7 @@ Reply = TypeVar("Reply")
 
 
 @dataclass(eq=False)
-class _Claim:
+class _Reservation:
     source: str
     size_bytes: int
 
@@ -24,26 +24,26 @@ class _Claim:
 class RamPool:
     """Lends bytes in the order in which they are asked for. Any thread may call it.
 
-    One source gets at most `source_share` of the pool. A claim for more counts as that much, so
-    that it is served in the end, but never beside another from its source.
+    One source gets at most `source_share` of the pool. A reservation for more counts as that much,
+    so that it is served in the end, but never beside another from its source.
     """
 
     def __init__(self, size_bytes: int, source_share: float = 1) -> None:
         self.size_bytes, self._source_bytes = size_bytes, int(source_share * size_bytes)
         self._changed = threading.Condition(threading.Lock())
-        self._waiting: list[_Claim] = []
+        self._waiting: list[_Reservation] = []
         self._lent_bytes: Counter[str] = Counter()  # by source
         self._free_bytes = size_bytes
 
     @contextmanager
     def take(self, source: str, size_bytes: int, patience_s: float | None = None) -> Iterator[None]:
         """Raises `Overloaded` if the bytes do not come free within `patience_s`."""
-        claim = _Claim(source, min(size_bytes, self._source_bytes))
+        reservation = _Reservation(source, min(size_bytes, self._source_bytes))
         with self._changed:
-            self._waiting.append(claim)
-            granted = self._changed.wait_for(lambda: self._is_due(claim), patience_s)
-            self._waiting.remove(claim)
-            self._count(source, claim.size_bytes if granted else 0)
+            self._waiting.append(reservation)
+            granted = self._changed.wait_for(lambda: self._is_due(reservation), patience_s)
+            self._waiting.remove(reservation)
+            self._count(source, reservation.size_bytes if granted else 0)
         if not granted:
             raise Overloaded(
                 "this executor has no RAM for another call; use another, try again shortly, "
@@ -53,16 +53,16 @@ class RamPool:
             yield
         finally:
             with self._changed:
-                self._count(source, -claim.size_bytes)
+                self._count(source, -reservation.size_bytes)
 
-    def _is_due(self, claim: _Claim) -> bool:
-        """A claim that waits only for its own source's share holds up no other source."""
+    def _is_due(self, reservation: _Reservation) -> bool:
+        """A reservation that waits only for its own source's share holds up no other source."""
         held_up = set()
         for first in self._waiting:
             if self._lent_bytes[first.source] + first.size_bytes > self._source_bytes:
                 held_up.add(first.source)
             elif first.source not in held_up:
-                return first is claim and claim.size_bytes <= self._free_bytes
+                return first is reservation and reservation.size_bytes <= self._free_bytes
         return False
 
     def _count(self, source: str, size_bytes: int) -> None:

@@ -21,7 +21,7 @@ from lumabri.swarm.experts.verification import ExpertClaim
 from lumabri.swarm.peers.claims import Claim, Finding, Unsettled
 from lumabri.swarm.peers.contact import Contact
 from lumabri.swarm.spans.plan import Leg
-from lumabri.swarm.spans.routing import Routing
+from lumabri.swarm.spans.routing import RoutePlanner
 from lumabri.telemetry import Tally
 
 _log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Check:
 class Checker:
     """It calls `on_news`, from its own thread, when some checks are done."""
 
-    def __init__(self, routing: Routing, checkers: Checkers, tally: Tally) -> None:
+    def __init__(self, routing: RoutePlanner, checkers: Checkers, tally: Tally) -> None:
         self.on_news: Callable[[], None] = lambda: None
         self._tally = tally
         self._experts = ExpertChecks(routing, checkers)

@@ -19,7 +19,7 @@ from lumabri.swarm.peers.contact import Contact, Status
 from lumabri.swarm.peers.standing import Standing
 from lumabri.swarm.peers.waiting import REPAIR_S
 from lumabri.swarm.spans.plan import HERE, Route
-from lumabri.swarm.spans.routing import Routing
+from lumabri.swarm.spans.routing import RoutePlanner
 from lumabri.telemetry import Notice, Tally
 from lumabri.tracker.holdings import Service
 
@@ -47,7 +47,7 @@ def rank_checker(checker: Contact, claimant: Contact, scrutiny: Scrutiny) -> int
 class Checkers:
     """`verify` is the setting. Any thread may use it."""
 
-    def __init__(self, routing: Routing, verify: float | None, tally: Tally) -> None:
+    def __init__(self, routing: RoutePlanner, verify: float | None, tally: Tally) -> None:
         self._routing, self._verify, self._tally = routing, verify, tally
         self._table, self._pack, self._estimator = routing.table, routing.pack, routing.estimator
         self._fetched: set[Extent] = set()

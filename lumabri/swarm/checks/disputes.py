@@ -9,14 +9,14 @@ from lumabri.errors import BadInput, LumabriError
 from lumabri.swarm.checks.checkers import Checkers
 from lumabri.swarm.checks.expert_checks import ExpertChecks
 from lumabri.swarm.checks.second_opinion import SecondOpinion
-from lumabri.swarm.experts.shares import Answer
+from lumabri.swarm.experts.shares import ShareAnswer
 from lumabri.swarm.experts.verification import ExpertClaim
 from lumabri.swarm.peers.backoff import Fault
 from lumabri.swarm.peers.claims import Claim, Scrutiny, Unsettled
 from lumabri.swarm.spans.plan import ALONE, Leg, Route
 from lumabri.swarm.spans.remote_stage import Lost
 from lumabri.swarm.spans.replay import replay_once
-from lumabri.swarm.spans.routing import Routing
+from lumabri.swarm.spans.routing import RoutePlanner
 from lumabri.swarm.spans.tape import Tape, same_bits
 
 
@@ -33,7 +33,7 @@ class Dispute:
         claim: Claim,
         leg: Leg,
         outputs: Tape,
-        routing: Routing,
+        routing: RoutePlanner,
         checkers: Checkers,
         expert_checks: ExpertChecks,
     ) -> None:
@@ -108,5 +108,5 @@ class Dispute:
         [stage] = self._routing.stages((leg,), self._experts, self._experts.tally)
         return replay_once(stage, inputs)
 
-    def _note_answer(self, answer: Answer) -> None:
+    def _note_answer(self, answer: ShareAnswer) -> None:
         self._expert_claims.append(ExpertClaim.of(answer, Scrutiny.FULL))

@@ -10,10 +10,10 @@ from lumabri.engine.seams import ExpertCall, Sums
 from lumabri.errors import BadInput, LumabriError
 from lumabri.swarm.checks.checkers import Checkers
 from lumabri.swarm.checks.second_opinion import NoChecker, SecondOpinion
-from lumabri.swarm.experts.shares import Answer, Demand, add_up
+from lumabri.swarm.experts.shares import Demand, ShareAnswer, add_up
 from lumabri.swarm.experts.verification import ExpertClaim
 from lumabri.swarm.peers.claims import Finding, Scrutiny, Unsettled
-from lumabri.swarm.spans.routing import Routing
+from lumabri.swarm.spans.routing import RoutePlanner
 from lumabri.tracker.holdings import Service
 
 _ROWS_PER_CALL = 512
@@ -26,11 +26,11 @@ class _Repeat(NamedTuple):
     claims: list[ExpertClaim]
     calls: list[ExpertCall]  # There is one for each claim.
     sums: Callable[[], Sums]  # They are of all the calls, end to end.
-    answers: list[Answer]  # These are the parts of the sums that came from peers.
+    answers: list[ShareAnswer]  # These are the parts of the sums that came from peers.
 
 
 class ExpertChecks:
-    def __init__(self, routing: Routing, checkers: Checkers) -> None:
+    def __init__(self, routing: RoutePlanner, checkers: Checkers) -> None:
         self._routing, self._checkers = routing, checkers
         self._width = routing.pack.experts.shape.width
 
@@ -72,7 +72,7 @@ class ExpertChecks:
     def _start(self, claims: list[ExpertClaim]) -> _Repeat:
         first, calls = claims[0], [claim.demand.as_call()[1] for claim in claims]
         fields = zip(*((call.rows, call.experts, call.gates) for call in calls), strict=True)
-        answers: list[Answer] = []
+        answers: list[ShareAnswer] = []
         opinion = SecondOpinion(
             first.contact, first.scrutiny, self._routing, self._checkers, answers.append
         )
@@ -114,7 +114,9 @@ class ExpertChecks:
             except LumabriError as error:
                 raise Unsettled(claim.contact, error) from None
 
-    def _judge_checker(self, answer: Answer, call: ExpertCall, rows: slice, row_count: int) -> None:
+    def _judge_checker(
+        self, answer: ShareAnswer, call: ExpertCall, rows: slice, row_count: int
+    ) -> None:
         """Judge what it said of `call`, which is those `rows` of all that it was repeating."""
         demand = Demand(call, Demand.of(call).experts & answer.share.demand.experts)
         if demand.experts:

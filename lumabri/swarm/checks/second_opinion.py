@@ -8,10 +8,10 @@ from lumabri.engine.seams import ExpertCall, Sums
 from lumabri.swarm.checks.checkers import ANSWERING, VOUCHED, Checkers, rank_checker
 from lumabri.swarm.experts.dispatch import Dispatch
 from lumabri.swarm.experts.exec_channel import ExecChannel
-from lumabri.swarm.experts.shares import Answer, Demand, add_up, deal
+from lumabri.swarm.experts.shares import Demand, ShareAnswer, add_up, deal
 from lumabri.swarm.peers.claims import Scrutiny
 from lumabri.swarm.peers.contact import Contact, Status
-from lumabri.swarm.spans.routing import Routing
+from lumabri.swarm.spans.routing import RoutePlanner
 from lumabri.telemetry import Tally
 
 
@@ -26,9 +26,9 @@ class SecondOpinion:
         self,
         claimant: Contact,
         scrutiny: Scrutiny,
-        routing: Routing,
+        routing: RoutePlanner,
         checkers: Checkers,
-        witness: Callable[[Answer], None] = lambda answer: None,
+        witness: Callable[[ShareAnswer], None] = lambda answer: None,
     ) -> None:
         self.tally = Tally()  # The reply does not wait for these calls, so they are counted apart.
         self._claimant, self._scrutiny, self._witness = claimant, scrutiny, witness

@@ -18,7 +18,7 @@ from lumabri.swarm.spans.pipeline import Pipeline
 from lumabri.swarm.spans.plan import ALONE, HERE, Estimates, Place, Route, plan
 from lumabri.swarm.spans.remote_stage import Lost, RemoteStage
 from lumabri.swarm.spans.replay import Replay, replay
-from lumabri.swarm.spans.routing import Routing
+from lumabri.swarm.spans.routing import RoutePlanner
 from lumabri.swarm.spans.tape import Tape
 from lumabri.swarm.spans.track import Track
 from lumabri.tracker.holdings import Service
@@ -92,7 +92,9 @@ class _Follower:
 
 
 class SpanChecks:
-    def __init__(self, routing: Routing, checkers: Checkers, expert_checks: ExpertChecks) -> None:
+    def __init__(
+        self, routing: RoutePlanner, checkers: Checkers, expert_checks: ExpertChecks
+    ) -> None:
         self._routing, self._checkers, self._expert_checks = routing, checkers, expert_checks
         self._followers: dict[RemoteStage, _Follower] = {}
 
@@ -242,7 +244,7 @@ def _disown(claimant: Contact, claims: Sequence[SpanClaim]) -> None:
     _find(claims, Finding.WRONG)
 
 
-def _doubt_upstream(lost: Lost, route: Route, routing: Routing) -> None:
+def _doubt_upstream(lost: Lost, route: Route, routing: RoutePlanner) -> None:
     """A checker that rejects its rows may have been given nonsense by the checker before it."""
     for leg in route if isinstance(lost.cause, BadInput) else ():
         contact = routing.table.contacts.get(leg.place)

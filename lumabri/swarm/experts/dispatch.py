@@ -10,7 +10,7 @@ from lumabri.bitset import Bitset
 from lumabri.errors import BadInput, LumabriError
 from lumabri.rpc.status import Overloaded
 from lumabri.swarm.experts.exec_channel import PendingAnswers
-from lumabri.swarm.experts.shares import Answer, Demand, Rank, Share, deal
+from lumabri.swarm.experts.shares import Demand, Rank, Share, ShareAnswer, deal
 from lumabri.swarm.peers.contact import Contact
 from lumabri.swarm.peers.costs import charge
 from lumabri.swarm.peers.executors import Executors, set_aside
@@ -36,7 +36,7 @@ class Dispatch:
         spread: bool = False,
     ) -> None:
         self.demand = demand
-        self.answers: list[Answer] = []
+        self.answers: list[ShareAnswer] = []
         self.missing = Bitset()  # No peer that is left holds these experts.
         self.rejections: dict[Contact, BadInput] = {}  # These peers called the demand malformed.
         self._rank, self._send, self._spread = rank, send, spread

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Protocol
 
 import grpc
 
-from lumabri.swarm.experts.shares import Answer, Share
+from lumabri.swarm.experts.shares import Share, ShareAnswer
 from lumabri.swarm.peers.costs import Timing
 from lumabri.swarm.peers.executors import Executors
 
@@ -19,7 +19,7 @@ from lumabri.swarm.peers.executors import Executors
 class PendingAnswers(Protocol):
     """The future of `Exec`. It has several answers if a hedge was shared among several peers."""
 
-    def result(self, timeout: float) -> list[Answer]: ...
+    def result(self, timeout: float) -> list[ShareAnswer]: ...
 
     def cancel(self, *, late: bool) -> None:
         """Unless it was `late`, the call is merely not needed, and no peer is blamed."""
@@ -33,12 +33,14 @@ class PendingShare:
         self._rows, call = share.demand.as_call()
         self.call = executors.send(share.contact, executors.codec.encode_call(call))
 
-    def result(self, timeout: float) -> list[Answer]:
+    def result(self, timeout: float) -> list[ShareAnswer]:
         reply, contact = self.call.result(timeout), self._share.contact
         contact.calls += 1
         self._executors.put_off_probe(contact, was_called=True)
         timing = Timing(reply.compute_us / 1e6, reply.queue_us / 1e6, contact.speed.latency.value)
-        return [Answer(self._share, self._rows, self._executors.codec.decode_sums(reply), timing)]
+        return [
+            ShareAnswer(self._share, self._rows, self._executors.codec.decode_sums(reply), timing)
+        ]
 
     def cancel(self, *, late: bool) -> None:
         self.call.cancel(late=late)

@@ -12,7 +12,7 @@ from typing import Any
 import grpc
 
 from lumabri.swarm.experts.exec_channel import PendingShare
-from lumabri.swarm.experts.shares import Answer, Rank, Share, deal
+from lumabri.swarm.experts.shares import Rank, Share, ShareAnswer, deal
 from lumabri.swarm.peers.table import PeerTable
 from lumabri.telemetry import Tally
 
@@ -50,7 +50,7 @@ class _Race:
         self._first, self._late_at, self._duplicate = first, late_at, duplicate
         self._rivals: list[PendingShare] = []
 
-    def result(self, timeout: float) -> list[Answer]:
+    def result(self, timeout: float) -> list[ShareAnswer]:
         """Raises the first call's error, unless the duplicate answers."""
         deadline = time.monotonic() + timeout
         if not self._rivals:

@@ -52,7 +52,7 @@ class Share(NamedTuple):
     usual_s: float
 
 
-class Answer(NamedTuple):
+class ShareAnswer(NamedTuple):
     share: Share
     rows: Rows
     sums: Sums

@@ -10,7 +10,7 @@ import numpy as np
 
 from lumabri.engine.seams import Sums
 from lumabri.swarm.experts.exec_channel import PendingAnswers
-from lumabri.swarm.experts.shares import Answer, Demand
+from lumabri.swarm.experts.shares import Demand, ShareAnswer
 from lumabri.swarm.peers.claims import Claim, Scrutiny, draw_lot, scrutiny_of
 from lumabri.swarm.peers.contact import Contact
 from lumabri.telemetry import Tally
@@ -26,7 +26,7 @@ class ExpertClaim(Claim):
     result: bytes | Sums
 
     @staticmethod
-    def of(answer: Answer, scrutiny: Scrutiny) -> "ExpertClaim":
+    def of(answer: ShareAnswer, scrutiny: Scrutiny) -> "ExpertClaim":
         (contact, demand, _), sums = answer.share, answer.sums
         result = sums.copy() if contact.skewed else _digest(sums)
         return ExpertClaim(
@@ -60,7 +60,7 @@ class Verification(grpc.UnaryUnaryClientInterceptor):
         self._claims, self._trusted = [], set()
         return taken
 
-    def _note(self, answer: Answer) -> None:
+    def _note(self, answer: ShareAnswer) -> None:
         contact = answer.share.contact
         scrutiny = scrutiny_of(contact, self._verify, draw_lot())
         if scrutiny is not Scrutiny.FULL:
@@ -72,10 +72,10 @@ class Verification(grpc.UnaryUnaryClientInterceptor):
 
 
 class _Witnessed:
-    def __init__(self, pending: PendingAnswers, note: Callable[[Answer], None]) -> None:
+    def __init__(self, pending: PendingAnswers, note: Callable[[ShareAnswer], None]) -> None:
         self._pending, self._note, self.cancel = pending, note, pending.cancel
 
-    def result(self, timeout: float) -> list[Answer]:
+    def result(self, timeout: float) -> list[ShareAnswer]:
         answers = self._pending.result(timeout)
         for answer in answers:
             self._note(answer)

@@ -74,14 +74,16 @@ class Directory:
     def connect(self, peer: Peer, service: Service) -> Link:
         """Try the peer's own addresses, and then the relays."""
         target = Target(peer_key=peer.key, service=tracker_pb2.Service.ValueType(service))
-        routes = sorted((r for r in peer.routes if r.service == service), key=lambda r: r.relayed)
-        timeout_s = _DIRECT_TIMEOUT_S if routes and routes[-1].relayed else CONNECT_TIMEOUT_S
+        endpoints = sorted(
+            (r for r in peer.endpoints if r.service == service), key=lambda r: r.relayed
+        )
+        timeout_s = _DIRECT_TIMEOUT_S if endpoints and endpoints[-1].relayed else CONNECT_TIMEOUT_S
         failures = []
-        for route in routes:
+        for endpoint in endpoints:
             try:
-                if route.relayed:
-                    return self._dialer.relayed(self._trackers[route.address].link, target)
-                return self._dialer.direct(route.address, target, timeout_s)
+                if endpoint.relayed:
+                    return self._dialer.relayed(self._trackers[endpoint.address].link, target)
+                return self._dialer.direct(endpoint.address, target, timeout_s)
             except LumabriError as error:
                 failures.append(error)
         if not failures:
@@ -128,11 +130,11 @@ class Directory:
 
 
 def _merge(lists: list[tuple[Peer, ...]]) -> tuple[Peer, ...]:
-    """A peer is as the first tracker lists it, with every tracker's routes."""
+    """A peer is as the first tracker lists it, with every tracker's endpoints."""
     merged: dict[bytes, Peer] = {}
     for peer in (peer for peers in lists for peer in peers):
         if first := merged.get(peer.key):
-            routes = tuple(dict.fromkeys(first.routes + peer.routes))
-            peer = replace(first, routes=routes)
+            endpoints = tuple(dict.fromkeys(first.endpoints + peer.endpoints))
+            peer = replace(first, endpoints=endpoints)
         merged[peer.key] = peer
     return tuple(merged.values())

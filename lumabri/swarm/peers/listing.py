@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Route:
+class Endpoint:
     """One way to a peer's service: its own address, or that of a tracker which relays."""
 
     service: Service
@@ -42,7 +42,7 @@ class Peer:
     """Only the key can be proved, by connecting. The rest is the peer's and tracker's word."""
 
     key: bytes
-    routes: tuple[Route, ...]
+    endpoints: tuple[Endpoint, ...]
     files: tuple[FileHolding, ...]
     experts: tuple[ExpertHolding, ...]
     site: bytes = b""  # It is the same for peers that a tracker sees at one address.
@@ -59,18 +59,20 @@ class Peer:
 
 
 def read_peer(entry: pb.Peer, tracker: Address, tracker_ip: str) -> Peer:
-    """An address that the tracker may not steer us to yields no route."""
+    """An address that the tracker may not steer us to yields no endpoint."""
     if len(entry.key) != KEY_BYTES:
         raise BadInput(f"a peer's key must have {KEY_BYTES} bytes")
-    offer, routes = wire.offer_from_wire(entry.offer), []
+    offer, endpoints = wire.offer_from_wire(entry.offer), []
     for service, port in offer.ports.items():
         if not offer.host or may_steer(tracker_ip, offer.host):
-            routes.append(Route(service, Address(offer.host or tracker_ip, port), relayed=False))
+            endpoints.append(
+                Endpoint(service, Address(offer.host or tracker_ip, port), relayed=False)
+            )
         if entry.relayed:
-            routes.append(Route(service, tracker, relayed=True))
+            endpoints.append(Endpoint(service, tracker, relayed=True))
     return Peer(
         entry.key,
-        tuple(routes),
+        tuple(endpoints),
         offer.files,
         offer.experts,
         site=entry.site[:SITE_BYTES],

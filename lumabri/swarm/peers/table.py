@@ -101,7 +101,7 @@ class PeerTable:
         for peer in listed:
             known = contacts.pop(peer.key.hex(), None)
             contact = contacts[peer.key.hex()] = known or self._admit(peer)
-            if peer.routes != contact.listing.routes:
+            if peer.endpoints != contact.listing.endpoints:
                 contact.probe_soon()
             contact.listing, contact.standing = peer, self._standings.of(peer)
             changed |= contact.offer(

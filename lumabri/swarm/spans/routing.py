@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 _LOOK_S = 0.1
 
 
-class Routing:
+class RoutePlanner:
     """Plans routes, and makes their stages. A leg that is `ALONE` runs the experts of `local`."""
 
     def __init__(

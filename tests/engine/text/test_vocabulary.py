@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lumabri.engine.text.events import Answer
-from lumabri.engine.text.format import Format
+from lumabri.engine.text.format import ChatFormat
 from lumabri.engine.text.ranks import RankVocabulary
 from lumabri.engine.text.vocabulary import Decoder, JsonVocabulary
 from lumabri.errors import BadInput
@@ -117,7 +117,7 @@ def granite(tmp_path_factory):
     folder = tmp_path_factory.mktemp("granite")
     snapshot_download(name, allow_patterns=["tokenizer*", "generation*"], local_dir=folder)
     home = tmp_path_factory.mktemp("home")
-    with closing(Format(Folder(folder, home), "granitemoe", {})) as format:
+    with closing(ChatFormat(Folder(folder, home), "granitemoe", {})) as format:
         yield format
 
 
