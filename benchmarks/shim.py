@@ -43,7 +43,7 @@ def warm(address, folder, size_bytes):
             (f"random in {most // MIB} MiB, file incomplete", most, most),
             (f"random in {most // MIB} MiB, file complete", size_bytes, most),
         ]:
-            mount.mirror.fetch(Extent("weights", 0, here))
+            mount.checked.check(Extent("weights", 0, here))
             os.sync()
             rounds = run_reader(folder, mount, "warm", folder / "model/weights", span)
             shim_ns, native_ns = map(median, zip(*rounds, strict=True))

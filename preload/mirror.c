@@ -1,5 +1,5 @@
-/* Reads the sparse data files. One rule keeps holes out: no byte is read or mapped before `fetch`
- * has seen its block marked present. */
+/* Reads the sparse data files. One rule keeps holes and damage out: no byte is read or mapped
+ * before `fetch` has seen its block marked present and checked. */
 #include <stdatomic.h>
 
 #include "shim.h"
@@ -8,12 +8,11 @@
  * open is lost in the noise, and pread keeps the model out of the program's resident memory. */
 #define SMALL_READ_BYTES (64 * 1024)
 
-/* The first block of the range that is not here, or -1. */
+/* The first block of the range that is not here or not yet checked, or -1. */
 static int64_t first_missing(const struct file *file, uint64_t offset, uint64_t size) {
     if (size == 0) return -1;
-    const _Atomic uint8_t *present = marks_of(file);
     for (uint64_t block = offset / BLOCK_BYTES; block * BLOCK_BYTES < offset + size; block++)
-        if (!atomic_load_explicit(&present[block], memory_order_acquire)) return (int64_t)block;
+        if (!is_readable(file, block)) return (int64_t)block;
     return -1;
 }
 

@@ -9,7 +9,7 @@
  *   the handle   is what `open` returns while blocks are missing. It is a directory. The kernel
  *                refuses to read, map or copy it, however it is asked and even for root, yet it
  *                keeps an offset for it, shared through dup, fork and exec like any other.
- *   the data     is the sparse file. The program gets it only once it has no holes.
+ *   the data     is the sparse file. The program gets it only once every block is here and checked.
  *
  * Whatever goes around the shim therefore gets an error, and the shim's whole work is to turn the
  * calls that it does know into successes. It recognises the three by inode number. So it parses no
@@ -56,7 +56,7 @@ const struct file *file_of_handle(int fd);
 const struct file *file_of_data_inode(ino_t inode);
 
 const uint8_t *table_bytes(uint64_t at);
-const _Atomic uint8_t *marks_of(const struct file *file);
+bool is_readable(const struct file *file, uint64_t block); /* here, and checked for damage */
 const char *mount_folder(void);
 time_t mount_time(void);
 const char *data_path(const struct file *file, char path[PATH_MAX]);

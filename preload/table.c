@@ -2,6 +2,7 @@
  *
  *   table                 the structs below
  *   present               the mirror's marks: a byte per block, zero while it is missing
+ *   checked               the same, but zero until the proxy has checked the block for damage
  *   handles/N, data/N     for file number N
  *   proxy                 the proxy's socket
  *
@@ -11,7 +12,7 @@
 
 #include "shim.h"
 
-#define MAGIC "LUMOUNT1" /* the last character is the format's version */
+#define MAGIC "LUMOUNT2" /* the last character is the format's version */
 
 struct inode {
     uint64_t number, device;
@@ -30,7 +31,7 @@ struct table {
 /* What this process has of its own. */
 struct mount {
     const struct table *table;
-    const _Atomic uint8_t *marks;
+    const _Atomic uint8_t *marks, *checked;
     char folder[PATH_MAX - 32];
     const uint8_t *_Atomic views[]; /* per file; see mirror.c */
 };
@@ -55,7 +56,9 @@ static void load(void) {
     if (!folder || strlen(folder) >= sizeof mount->folder) return;
     const struct table *table = map_part(folder, "table");
     const _Atomic uint8_t *marks = map_part(folder, "present");
-    if (table == MAP_FAILED || marks == MAP_FAILED || memcmp(table->magic, MAGIC, 8) != 0) return;
+    const _Atomic uint8_t *checked = map_part(folder, "checked");
+    if (table == MAP_FAILED || marks == MAP_FAILED || checked == MAP_FAILED) return;
+    if (memcmp(table->magic, MAGIC, 8) != 0) return;
 
     size_t size = sizeof *mount + table->file_count * sizeof *mount->views;
     struct mount *none = NULL, *mine = libc()->mmap(NULL, size, PROT_READ | PROT_WRITE,
@@ -63,6 +66,7 @@ static void load(void) {
     if (mine == MAP_FAILED) return;
     mine->table = table;
     mine->marks = marks;
+    mine->checked = checked;
     strcpy(mine->folder, folder);
     atomic_compare_exchange_strong(&mount, &none, mine);
 }
@@ -136,10 +140,14 @@ const struct file *file_of_handle(int fd) {
 static size_t number_of(const struct file *file) { return (size_t)(file - mount->table->files); }
 
 const uint8_t *table_bytes(uint64_t at) { return (const uint8_t *)mount->table + at; }
-const _Atomic uint8_t *marks_of(const struct file *f) { return mount->marks + f->first_block; }
 const char *mount_folder(void) { return mount->folder; }
 time_t mount_time(void) { return (time_t)mount->table->time; }
 const uint8_t *_Atomic *view_slot(const struct file *f) { return &mount->views[number_of(f)]; }
+
+bool is_readable(const struct file *file, uint64_t block) {
+    return atomic_load_explicit(&mount->marks[file->first_block + block], memory_order_acquire) &&
+           atomic_load_explicit(&mount->checked[file->first_block + block], memory_order_acquire);
+}
 
 const char *data_path(const struct file *file, char path[PATH_MAX]) {
     snprintf(path, PATH_MAX, "%s/data/%zu", mount->folder, number_of(file));

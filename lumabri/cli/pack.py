@@ -7,7 +7,8 @@ import click
 from lumabri import kernels
 from lumabri.cli.shared.options import quant_option
 from lumabri.cli.shared.progress import show_progress
-from lumabri.engine.packing import ensure_pack
+from lumabri.engine import packing
+from lumabri.errors import BadInput
 from lumabri.settings import Settings
 
 
@@ -24,13 +25,28 @@ from lumabri.settings import Settings
     is_flag=True,
     help="Delete each shard that this downloads once it is packed, even with room to keep it.",
 )
-def command(model: str, quant: str | None, out: Path | None, discard_shards: bool) -> None:
+@click.option(
+    "--accept-changes",
+    is_flag=True,
+    help="MODEL is a pack that you have edited: take its files as they are now.",
+)
+def command(
+    model: str, quant: str | None, out: Path | None, discard_shards: bool, accept_changes: bool
+) -> None:
     """Pack MODEL, a checkpoint's folder or a hub id, and print where the pack is.
 
-    Serving and chatting pack on first use, so this is only for doing it ahead of time.
+    Serving and chatting pack on first use, so this is for doing it ahead of time. A pack that
+    exists is checked, and its damaged files are packed again.
     """
+    if accept_changes and (quant or out or discard_shards):
+        raise BadInput("--accept-changes packs nothing; give it only the pack's folder")
     settings = Settings.load()
     kernels.configure(settings.isa, settings.threads)
     with show_progress() as progress:
-        folder = ensure_pack(model, quant, settings.home, progress, out=out, discard=discard_shards)
+        if accept_changes:
+            folder = packing.accept_changes(model, settings.home, progress)
+        else:
+            folder = packing.ensure_pack(
+                model, quant, settings.home, progress, out=out, discard=discard_shards, check=True
+            )
     click.echo(folder)

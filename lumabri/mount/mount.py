@@ -10,6 +10,7 @@ from pathlib import Path
 
 from lumabri.disk import disk_errors
 from lumabri.errors import LumabriError
+from lumabri.mount.checked import CheckedBlocks
 from lumabri.mount.proxy import serving
 from lumabri.mount.table import data_link, private_folder, published
 from lumabri.mount.vroot import claimed_vroot, entries
@@ -29,6 +30,7 @@ SHIM = Path(__file__).with_name("liblumabri.so")
 @dataclass(frozen=True)
 class Mount:
     mirror: Mirror
+    checked: CheckedBlocks
     vroot: Path
     environment: Mapping[str, str]
     """The user's, and what makes a program see the model in `vroot`."""
@@ -54,24 +56,25 @@ def mount_mirror(mirror: Mirror, settings: Settings, *, fetch_all: bool = False)
         with disk_errors(mirror.folder):
             shim = stack.enter_context(_shim_path())
             vroot = stack.enter_context(claimed_vroot(settings, mirror.root))
-            if fetch_all:
-                mirror.fetch(*(Extent(file, 0, size) for file, size in mirror.sizes.items()))
-                stack.enter_context(_undoing_writes(mirror, settings))
             private = stack.enter_context(private_folder(mirror))
+            checked = CheckedBlocks(mirror, private)
+            if fetch_all:
+                checked.check(*(Extent(file, 0, size) for file, size in mirror.sizes.items()))
+                stack.enter_context(_undoing_writes(mirror, settings))
             targets = {
                 file: data_link(private, number) if fetch_all else None
                 for number, file in enumerate(mirror.sizes)
             }
             stack.enter_context(entries(vroot, targets))
             stack.enter_context(published(private, mirror, vroot))
-            stack.enter_context(serving(mirror, private))
+            stack.enter_context(serving(mirror, checked, private))
         variables = {
             # Last, since a sanitizer or an allocator expects to be first.
             "LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {shim}".strip(),
             "LUMABRI_MOUNT": str(private),
             "LUMABRI_VROOT": str(vroot),
         }
-        yield Mount(mirror, vroot, _user_environment() | variables)
+        yield Mount(mirror, checked, vroot, _user_environment() | variables)
 
 
 def _user_environment() -> dict[str, str]:

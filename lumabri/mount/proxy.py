@@ -10,6 +10,7 @@ from pathlib import Path
 import grpc
 
 from lumabri.errors import BadInput, LumabriError
+from lumabri.mount.checked import CheckedBlocks
 from lumabri.rpc.status import code_of
 from lumabri.store.blocks import by_block, check_extent
 from lumabri.store.mirror import Mirror
@@ -25,8 +26,11 @@ _THREADS = 1024  # A call that waited for a thread would have no heartbeat.
 
 
 class _Proxy(MaintainerServicer):
-    def __init__(self, mirror: Mirror, fetchers: ThreadPoolExecutor) -> None:
+    def __init__(
+        self, mirror: Mirror, checked: CheckedBlocks, fetchers: ThreadPoolExecutor
+    ) -> None:
         self._mirror = mirror
+        self._checked = checked
         self._fetchers = fetchers
         self._failure = Notice(log)
 
@@ -47,17 +51,21 @@ class _Proxy(MaintainerServicer):
 
     def _fill(self, extent: Extent) -> Iterator[Chunk]:
         self._mirror.read_ahead(extent)
-        fetch = self._fetchers.submit(self._mirror.fetch, extent)
+        fetch = self._fetchers.submit(self._check, extent)
         while wait([fetch], _HEARTBEAT_S).not_done:
             yield Chunk()
         fetch.result()
+
+    def _check(self, extent: Extent) -> None:
+        self._checked.check(extent)
+        self._checked.check_ahead(extent)
 
     def _read(self, extent: Extent) -> Iterator[Chunk]:
         return (Chunk(data=self._mirror.read(part)) for part in by_block(extent))
 
 
 @contextmanager
-def serving(mirror: Mirror, folder: Path) -> Iterator[None]:
+def serving(mirror: Mirror, checked: CheckedBlocks, folder: Path) -> Iterator[None]:
     """Listen on `folder/proxy`. The folder's permissions are the only access control."""
     with ExitStack() as stack:
         # A socket's path has room for only 107 bytes, so the folder goes by a descriptor.
@@ -69,7 +77,8 @@ def serving(mirror: Mirror, folder: Path) -> Iterator[None]:
             ThreadPoolExecutor(_THREADS, thread_name_prefix="proxy"),
             options=[("grpc.http2.bdp_probe", 0)],
         )
-        add_MaintainerServicer_to_server(_Proxy(mirror, fetchers), server)  # type: ignore[abstract]
+        proxy = _Proxy(mirror, checked, fetchers)  # type: ignore[abstract]
+        add_MaintainerServicer_to_server(proxy, server)
         server.add_insecure_port(f"unix:/proc/self/fd/{descriptor}/proxy")
         server.start()
         stack.callback(lambda: server.stop(grace=None).wait())

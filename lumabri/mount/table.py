@@ -15,7 +15,7 @@ from lumabri.store.mirror import Mirror
 from lumabri.store.sparse import is_in_use
 from lumabri.v1.maintainer_pb2 import ReadRangeRequest
 
-_MAGIC = b"LUMOUNT1"
+_MAGIC = b"LUMOUNT2"
 _HEADER = struct.Struct("=8s3Q")  # magic, closed, time, file count
 _FILE = struct.Struct("=6Q")
 _INODE = struct.Struct("=4Q")
@@ -23,7 +23,7 @@ _INODE = struct.Struct("=4Q")
 
 @contextmanager
 def private_folder(mirror: Mirror) -> Iterator[Path]:
-    """Make the folder, with all but the table in it, and clear away those of killed runs.
+    """Make the folder, with all but the two tables in it, and clear away those of killed runs.
 
     It has a random name inside the mirror. So if the mirror is removed and made anew, a program
     that outlived its proxy has no path by which to read the new holes under the old marks.

@@ -33,6 +33,12 @@ def by_block(extent: Extent) -> Iterator[Extent]:
         yield Extent(file, start, min(offset + size, (block + 1) * BLOCK_BYTES) - start)
 
 
+def cut_out(extent: Extent, blocks: Iterable[bytes]) -> bytes:
+    """An extent's bytes, from those of the blocks that it touches."""
+    start = extent.offset % BLOCK_BYTES
+    return b"".join(blocks)[start : start + extent.size]
+
+
 def block_hash(hashes: bytes, block: int) -> bytes:
     return hashes[block * HASH_BYTES : (block + 1) * HASH_BYTES]
 

@@ -14,8 +14,9 @@ from lumabri.errors import LumabriError
 from lumabri.limits import MIB
 from lumabri.settings import Settings
 from lumabri.store.blocks import block_hash
+from lumabri.store.checksums import read_block
 from lumabri.store.index import ContentIndex
-from lumabri.store.sparse import SparseFiles, is_in_use
+from lumabri.store.sparse import CHECKSUMS_FILE, SparseFiles, is_in_use
 from lumabri.telemetry import Notice, Progress, no_progress
 from lumabri.trust.manifest import BLOCK_BYTES, File, Manifest, digest
 from lumabri.trust.version import Version, read_versions
@@ -160,9 +161,7 @@ class Cache:
         sound, damaged = [], []
         with files.opened(file.path) as descriptor:
             for block in present:
-                data = b""
-                with suppress(OSError):  # a bad sector is damage too
-                    data = os.pread(descriptor, BLOCK_BYTES, block * BLOCK_BYTES)
+                data = read_block(descriptor, block)
                 if digest(data) == (wanted := block_hash(hashes, block)):
                     sound.append((wanted, block * BLOCK_BYTES, len(data)))
                 else:
@@ -199,7 +198,8 @@ def _entry(folder: Path) -> CacheEntry:
 
 
 def _allocated(folder: Path) -> Iterator[int]:
-    for part in ("manifest", "present", "version", _USERS_FILE, "hashes/*", "files/**/*"):
+    tables = ("manifest", "present", "version", _USERS_FILE, CHECKSUMS_FILE)
+    for part in (*tables, "hashes/*", "files/**/*"):
         for path in folder.glob(part):
             with suppress(FileNotFoundError):
                 yield path.lstat().st_blocks * 512

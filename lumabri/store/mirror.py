@@ -1,5 +1,6 @@
 """The verified mirror: a model's files on this disk, filled as they are first used."""
 
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -8,18 +9,22 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from lumabri.disk import disk_errors, write_whole
-from lumabri.errors import Unavailable
-from lumabri.store.blocks import block_hash, blocks_of, check_extent, runs
+from lumabri.errors import LumabriError, Unavailable
+from lumabri.store.blocks import block_hash, blocks_of, check_extent, cut_out, runs
 from lumabri.store.cache import Cache
+from lumabri.store.checksums import FirstUse, block_checksum, checksum, read_block
 from lumabri.store.mapping import Mappings
 from lumabri.store.source import Extent
 from lumabri.store.sparse import CLOSED, MISSING
-from lumabri.telemetry import Progress, no_progress
-from lumabri.trust.manifest import BLOCK_BYTES, File, Manifest
+from lumabri.telemetry import Notice, Progress, no_progress
+from lumabri.trust.manifest import BLOCK_BYTES, File, Manifest, digest
 from lumabri.trust.version import Version
+
+log = logging.getLogger(__name__)
 
 _RUN_BLOCKS = 8
 _STREAMS = 4
+_MENDING_TRIES = 2  # the first may only join a download that had already written the block
 
 
 class Upstream(Protocol):
@@ -44,6 +49,8 @@ class _Download(NamedTuple):
 class Mirror:
     """A `Store` that looks for a block in its own files, in other mirrors, and then upstream.
 
+    A block that proves damaged on this disk is marked missing, and so is fetched again.
+
     It owns `cache` and `upstream`. `ahead_blocks` gives the most to read ahead in each file.
     """
 
@@ -66,6 +73,8 @@ class Mirror:
         self._files = cache.open(version, self.manifest)
         self.folder = self._files.folder
         self._mappings = Mappings(self._files.opened)
+        self._first_use = FirstUse(self.sizes, self._check_blocks)
+        self._damage = Notice(log)
         self._pool = ThreadPoolExecutor(_STREAMS, thread_name_prefix="mirror")
         self._hashes: dict[str, bytes] = {}
         self._hash_locks = {file: threading.Lock() for file in self.sizes}
@@ -75,7 +84,7 @@ class Mirror:
         self._closing = threading.Lock()
 
     def path(self, file: str) -> Path:
-        """The sparse file itself. Only the blocks that `present` lists may be read from it."""
+        """The sparse file itself. Only ranges that have been through `check` may be read."""
         check_extent(Extent(file, 0, 0), self.sizes)
         return self._files.path(file)
 
@@ -91,12 +100,21 @@ class Mirror:
     def read(self, extent: Extent) -> bytes:
         self.read_ahead(extent)
         self.fetch(extent)
-        with self._files.opened(extent.file) as data, open(data, "rb", closefd=False) as file:
-            file.seek(extent.offset)
-            return file.read(extent.size)
+        return cut_out(extent, self._mended_blocks(extent.file, blocks_of(extent)))
+
+    def read_stored(self, extent: Extent) -> bytes | None:
+        """As `read`, but None in place of fetching what is missing or damaged."""
+        if not self.has(extent):
+            return None
+        blocks = list(self._stored_blocks(extent.file, blocks_of(extent)))
+        return cut_out(extent, filter(None, blocks)) if all(blocks) else None
+
+    def check(self, *extents: Extent) -> None:
+        self.fetch(*extents)
+        self._first_use.check(extents)
 
     def map(self, extent: Extent) -> memoryview:
-        self.fetch(extent)
+        self.check(extent)
         self._files.check_intact(extent.file)
         return self._mappings.view(extent)
 
@@ -168,6 +186,51 @@ class Mirror:
             self._mappings.close()
             self._files.close()
             self._cache.close()
+
+    def _check_blocks(self, file: str, blocks: range) -> None:
+        for _ in self._mended_blocks(file, blocks):
+            pass
+
+    def _mended_blocks(self, file: str, blocks: range) -> Iterator[bytes]:
+        for block, data in zip(blocks, self._stored_blocks(file, blocks), strict=True):
+            yield data or self._fetch_again(file, block)
+
+    def _stored_blocks(self, file: str, blocks: range) -> Iterator[bytes | None]:
+        """The data of each block, or None for one that was damaged and is now missing."""
+        checksums = self._files.checksums(file, blocks)
+        with self._files.opened(file) as descriptor:
+            for index, block in enumerate(blocks):
+                data = read_block(descriptor, block)
+                if checksum(data) == block_checksum(checksums, index):
+                    yield data
+                elif digest(data) == block_hash(self.hashes(file), block):
+                    self._files.keep_checksum(file, block, data)
+                    yield data
+                else:
+                    self._files.forget(file, [block])
+                    self._damage.say(
+                        f"{file} of {self.version.name} was damaged on this disk; "
+                        "fetching that part again"
+                    )
+                    yield None
+
+    def _fetch_again(self, file: str, block: int) -> bytes:
+        blocks = range(block, block + 1)
+        for _ in range(_MENDING_TRIES):
+            try:
+                self._finish(file, blocks, self._start(file, blocks))
+            except Unavailable as error:
+                raise Unavailable(
+                    f"MiB {block} of {file} was damaged on this disk, and must be fetched again "
+                    f"from the swarm: {error}"
+                ) from None
+            (data,) = self._stored_blocks(file, blocks)
+            if data:
+                return data
+        raise LumabriError(
+            f"the disk does not keep what is written to {self.path(file)}; "
+            "point LUMABRI_CACHE at another disk"
+        )
 
     def _load_hashes(self, file: File) -> bytes:
         if hashes := self._files.hashes(file):

@@ -52,7 +52,7 @@ class Slice:
         return self._overhead_bytes + self._cost(pieces)
 
     def recount(self) -> None:
-        """Ask the disk again, since `lumabri cache verify` may have found damage."""
+        """Ask the disk again, since a read or `lumabri cache verify` may have found damage."""
         marks = b"".join(map(self.mirror.present, self.manifest.files))
         held, partial = self.pieces.tally(marks)
         # A damaged piece still takes its space, so it is the one to fetch again.
@@ -70,9 +70,9 @@ class Slice:
         return self.mirror.hashes(file)
 
     def read(self, extent: Extent) -> bytes:
-        if not self.mirror.has(extent):
+        if (data := self.mirror.read_stored(extent)) is None:
             raise Unavailable(f"this donor lacks that part of {extent.file}; ask another peer")
-        return self.mirror.read(extent)
+        return data
 
     def _sweep(self) -> None:
         """Free what a crash left written but unmarked, which the quota would not count."""

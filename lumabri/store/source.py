@@ -16,7 +16,8 @@ class ByteSource(Protocol):
     """Read-only files. Any thread may call any method.
 
     A method delivers exactly the right bytes or raises `LumabriError`: never fewer, never zeros
-    for what is missing. An unknown file, or a range past its end, is `BadInput`.
+    for what is missing, never what a disk has damaged. An unknown file, or a range past its end,
+    is `BadInput`.
     """
 
     @property
@@ -38,8 +39,14 @@ class Store(ByteSource, Protocol):
     def fetch(self, *extents: Extent) -> None:
         """Bring the ranges to this disk, and no block that they do not touch."""
 
+    def check(self, *extents: Extent) -> None:
+        """Fetch the ranges, and check each block for damage if this store has not done so yet.
+
+        `map` does this too. Doing it first for many ranges lets several cores share the work.
+        """
+
     def map(self, extent: Extent) -> memoryview:
-        """Fetch the range, and return a read-only view of it that outlives `close`.
+        """Check the range, and return a read-only view of it that outlives `close`.
 
         The view's address is its offset in the file, modulo the page size.
         """

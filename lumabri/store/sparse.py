@@ -4,10 +4,14 @@
     hashes/HEX    the hash lists fetched so far, each named by its digest
     files/PATH    the model's files, at their true sizes
     present       one byte for each block of the model: MISSING, DURABLE or WRITTEN
+    checksums-v1  the quick checksum of each block that has matched its hash, and else zeros
 
 A verified block is marked WRITTEN at once, and any process that shares the page cache may read
 it. About once a second, one `fdatasync` turns all such blocks DURABLE. A power cut can lose a
 WRITTEN block, so whoever opens a mirror that nobody else has open takes those marks back.
+
+A checksum only saves time: where it does not match, the block's hash decides. So the checksums
+are never synced, and may be lost or damaged without harm.
 """
 
 import fcntl
@@ -25,11 +29,13 @@ from pathlib import Path
 from lumabri.disk import disk_errors, locked, write_whole
 from lumabri.errors import LumabriError, Unavailable
 from lumabri.store.blocks import runs
+from lumabri.store.checksums import CHECKSUM_BYTES, checksum
 from lumabri.trust.manifest import BLOCK_BYTES, File, Manifest, digest
 
 log = logging.getLogger(__name__)
 
 MISSING, DURABLE, WRITTEN = b"\0", b"\1", b"\2"
+CHECKSUMS_FILE = "checksums-v1"
 CLOSED = "the model was closed; open it again"
 
 _SYNC_DELAY_S = 1.0
@@ -47,6 +53,7 @@ class SparseFiles:
         self._sync_lock = threading.Lock()
         self._unsynced: defaultdict[str, set[int]] = defaultdict(set)
         self._timer: threading.Timer | None = None
+        self._checksums_path = folder / CHECKSUMS_FILE
 
         table = self._table_path = folder / "present"
         size = manifest.block_count + 1  # one to spare, since an empty file cannot be mapped
@@ -92,6 +99,22 @@ class SparseFiles:
         marks = self.marks(file, blocks)
         return [block for block, mark in zip(blocks, marks, strict=True) if not mark]
 
+    def checksums(self, file: str, blocks: range) -> bytes:
+        """Those of these blocks, back to back. They may end early."""
+        with suppress(OSError), _descriptor(self._checksums_path, os.O_RDONLY) as table:
+            at = (self.manifest.first_block[file] + blocks.start) * CHECKSUM_BYTES
+            return os.pread(table, len(blocks) * CHECKSUM_BYTES, at)
+        return b""
+
+    def keep_checksum(self, file: str, block: int, data: bytes) -> None:
+        """Note the checksum of a block that the caller has verified."""
+        at = (self.manifest.first_block[file] + block) * CHECKSUM_BYTES
+        with (
+            suppress(OSError),
+            _descriptor(self._checksums_path, os.O_WRONLY | os.O_CREAT) as table,
+        ):
+            _write_at(table, checksum(data), at)
+
     @contextmanager
     def opened(self, file: str, flags: int = os.O_RDONLY) -> Iterator[int]:
         self.check_intact(file)
@@ -108,6 +131,7 @@ class SparseFiles:
         """Store a block that the caller has verified."""
         with self.opened(file, os.O_WRONLY) as descriptor:
             _write_at(descriptor, data, block * BLOCK_BYTES)
+        self.keep_checksum(file, block, data)
         with self._table_opened() as table:
             self._mark(table, file, [block], WRITTEN)
         with self._lock:
@@ -233,7 +257,7 @@ def is_in_use(folder: Path) -> bool:
 
 @contextmanager
 def _descriptor(path: Path, flags: int) -> Iterator[int]:
-    descriptor = os.open(path, flags)
+    descriptor = os.open(path, flags, 0o644)
     try:
         yield descriptor
     finally:

@@ -243,7 +243,8 @@ PACK_DAMAGE = {
 
 
 @pytest.mark.parametrize("message", PACK_DAMAGE)
-def test_a_damaged_pack_is_refused(pack_dir, tmp_path, message):
+def test_a_malformed_pack_is_refused_even_without_checksums(pack_dir, tmp_path, message):
     PACK_DAMAGE[message](folder := shutil.copytree(pack_dir, tmp_path / "pack"))
+    (folder / ".checksums").unlink()
     with pytest.raises(BadInput, match=message):
         local_generator(open_pack(folder))

@@ -30,8 +30,10 @@ class Heap:
     def map(self, extent):
         return memoryview(self.read(extent))
 
-    def fetch(self, *extents):
+    def check(self, *extents):
         pass
+
+    fetch = check
 
 
 def description(dice, data):

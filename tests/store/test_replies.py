@@ -55,9 +55,20 @@ def test_cold_warm_damaged_and_with_every_server_dead(swarm, model, tmp_path):
     chat(home=home)
     assert origin.metric(SENT) - sent == min(MIB, dense.stat().st_size)
 
+    for name in ("ends.safetensors", "tokenizer.json", "pack.json"):
+        flip_bit(dense.with_name(name), 40)
+    assert chat(home=home)["stderr"].count("was damaged on this disk") == 3
+    assert swarm.run("cache", "verify", home=home).returncode == 0
+
     origin.kill()
     chat(home=home, env={"LUMABRI_RAM_GB": 0})
     chat(home=home, env={"LUMABRI_CACHE": tmp_path / "another"})
+    for copy in (dense, *tmp_path.glob("another/v1/*/files/dense-001.safetensors")):
+        flip_bit(copy, 1000)
+    flags = ("--tracker", origin.address, "--experts", "local", "--prompt", "Hello")
+    offline = swarm.run("chat", *flags, home=home)
+    assert (offline.returncode, offline.stdout) == (1, "")
+    assert "MiB 0 of dense-001.safetensors was damaged on this disk" in offline.stderr
 
 
 def test_a_new_chatter_needs_only_donors(swarm, pack_dir):
@@ -68,7 +79,7 @@ def test_a_new_chatter_needs_only_donors(swarm, pack_dir):
     )
     for donor in [swarm.start("--join", tracker.address, "--donate", 1) for _ in range(3)]:
         donor.wait_until_ready()
-    size = sum(path.stat().st_size for path in pack_dir.iterdir())
+    size = sum(path.stat().st_size for path in pack_dir.glob("[!.]*"))
     assert size <= origin.metric(SENT) <= 1.2 * size
     origin.stop()
     chatting(swarm, tracker, expected)()

@@ -8,6 +8,7 @@ from lumabri.limits import MIB
 from lumabri.settings import Settings
 from lumabri.store.cache import Cache
 from lumabri.store.folder import Folder
+from lumabri.store.hash_memos import HashMemos, stamp_of
 from lumabri.store.mirror import Mirror
 from lumabri.store.source import Extent
 from lumabri.trust.keys import SecretKey
@@ -33,6 +34,14 @@ def flip_bit(path, offset):
         byte = file.read(1)[0]
         file.seek(offset)
         file.write(bytes([byte ^ 1]))
+
+
+def rot(path, offset, home):
+    """Flip a bit as a failing disk does, so that `home` sees no sign that the file was written."""
+    flip_bit(path, offset)
+    memos = HashMemos(home)
+    if memo := memos.last(path.resolve()):
+        memos.keep(path.resolve(), stamp_of(path.stat()), memo.hashes)
 
 
 def disk_usage(*folders):

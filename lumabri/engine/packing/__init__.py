@@ -10,6 +10,7 @@ from lumabri.engine.pack.layout import DESCRIPTION_FILE, PACK_VERSION, QUANTS
 from lumabri.engine.packing.shards import FolderShards, Shards
 from lumabri.errors import BadInput
 from lumabri.settings import typed_path
+from lumabri.store.checksum_list import DAMAGE_MARK, has_list, list_path
 from lumabri.telemetry import Progress, no_progress
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -38,14 +39,19 @@ def ensure_pack(
     *,
     out: Path | None = None,
     discard: bool = False,
+    check: bool = False,
 ) -> Path:
     """The folder of the pack for a checkpoint's folder or hub id, made on first use.
 
     A pack is its own pack. One made from a hub id opens again without the network.
+
+    A pack that exists is given checksums if it has none. It is read through and mended if `check`
+    is set, or if damage has been found in it.
     """
     folder = typed_path(source)
     if (folder / DESCRIPTION_FILE).is_file() and out is None:
         _check_quant(folder, quant)
+        _keep_up(folder, home, progress, check)
         return folder
     quant = (quant or "q8").lower()
     if quant not in QUANTS:
@@ -53,6 +59,7 @@ def ensure_pack(
     if out is None:
         out = home / "packs" / f"v{PACK_VERSION}" / f"{_label(source)}-{quant}"
         if out.exists():
+            _keep_up(out, home, progress, check, source, quant)
             return out
 
     # Imported here, so that a start with a pack at hand does not pay for them.
@@ -66,6 +73,16 @@ def ensure_pack(
     return out
 
 
+def accept_changes(source: str, home: Path, progress: Progress = no_progress) -> Path:
+    """Take a pack's files as they are now to be the right ones."""
+    from lumabri.engine.packing.upkeep import Upkeep
+
+    if not ((pack := typed_path(source)) / DESCRIPTION_FILE).is_file():
+        raise BadInput(f"{source} is not a pack; give the folder that has its {DESCRIPTION_FILE}")
+    Upkeep(pack, home, progress).accept_changes()
+    return pack
+
+
 def open_shards(source: str, progress: Progress = no_progress, discard: bool = False) -> Shards:
     if repo := _hub_id(source):
         from lumabri.engine.packing.hub import HubShards
@@ -74,6 +91,40 @@ def open_shards(source: str, progress: Progress = no_progress, discard: bool = F
             log.warning("%s is no folder here, so it is taken for a Hugging Face model", source)
         return HubShards(repo, progress, discard)
     return _open_folder(source)
+
+
+def _keep_up(
+    pack: Path, home: Path, progress: Progress, check: bool, source: str = "", quant: str = ""
+) -> None:
+    """`source` and `quant` say how a stored pack was made."""
+    unlisted = not has_list(pack, home) and _is_writable(list_path(pack, home))
+    check = check or bool(source and (pack / DAMAGE_MARK).exists())
+    if not (unlisted or check):
+        return
+
+    from lumabri.engine.packing.upkeep import Upkeep
+
+    def upkeep() -> Upkeep:
+        return Upkeep(pack, home, progress, quant, lambda: _checkpoint_of(pack, source))
+
+    if unlisted:
+        upkeep().add_checksums()
+    if check or (unlisted and source):
+        upkeep().mend()
+
+
+def _checkpoint_of(pack: Path, source: str) -> Path | None:
+    """A folder is as it was when it was packed, or the pack would have had another label."""
+    if not (repo := _hub_id(source)):
+        return typed_path(source) if source else None
+
+    from lumabri.engine.packing.hub import cached_revision
+
+    return cached_revision(repo, min((f.stat().st_mtime_ns for f in pack.iterdir()), default=0))
+
+
+def _is_writable(path: Path) -> bool:
+    return os.access(next(filter(os.path.exists, path.absolute().parents)), os.W_OK)
 
 
 def _open_folder(source: str) -> FolderShards:

@@ -1,11 +1,13 @@
 """The bytes of each file of a pack, in chunks of bounded size."""
 
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lumabri.engine.pack.layout import PACK_VERSION
 from lumabri.engine.pack.tensor_file import DTYPES
 from lumabri.engine.packing.checkpoint import Checkpoint
 from lumabri.engine.packing.plan import Plan
@@ -26,6 +28,16 @@ class Values(Protocol):
 
     def array(self, tensor: Tensor) -> NDArray[Any]:
         """A small tensor, or the part of it that `tensor` picks."""
+
+
+def description(plan: Plan) -> bytes:
+    fields = {
+        "version": PACK_VERSION,
+        "quant": plan.quant,
+        "experts": plan.experts.shape.format.name.lower(),
+        "config": plan.config,
+    }
+    return json.dumps(fields, indent=1, sort_keys=True).encode()
 
 
 def contents(plan: Plan, file: str, values: Values) -> Iterator[bytes | memoryview]:

@@ -104,6 +104,14 @@ class HubShards:
         return Bar
 
 
+def cached_revision(repo: str, before_ns: int) -> Path | None:
+    """The revision that the hub's cache had by some time, unless it had none or several."""
+    name = f"models--{repo.replace('/', '--')}"
+    configs = Path(huggingface_hub.constants.HF_HUB_CACHE, name).glob("snapshots/*/config.json")
+    earlier = [config for config in configs if config.lstat().st_mtime_ns <= before_ns]
+    return earlier[0].parent if len(earlier) == 1 else None
+
+
 @contextmanager
 def _hub_errors(repo: str) -> Iterator[None]:
     try:

@@ -1,10 +1,9 @@
 """Writing a pack so that an interrupted one resumes, and is never taken for a finished one.
 
 Files are made in a folder beside the destination. Each gets its name once it is durable, and the
-folder gets its name once all are.
+folder gets its name once all are. Checksums are taken from a file's bytes on their way to the disk.
 """
 
-import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -13,11 +12,14 @@ from pathlib import Path
 
 from lumabri.disk import disk_errors, locked, write_whole
 from lumabri.engine.pack.layout import DESCRIPTION_FILE, PACK_VERSION
-from lumabri.engine.packing.contents import Values, contents
+from lumabri.engine.packing.contents import Values, contents, description
 from lumabri.engine.packing.plan import Plan
 from lumabri.errors import BadInput, LumabriError
 from lumabri.kernels import NUMERICS_VERSION
+from lumabri.store.checksum_list import LIST_FILE, FileChecksums, write_list
+from lumabri.store.checksums import Checksummer
 from lumabri.telemetry import Progress
+from lumabri.trust.manifest import BLOCK_BYTES
 
 
 class PackWriter:
@@ -28,13 +30,14 @@ class PackWriter:
             raise BadInput(f"{out} already exists; choose another place, or delete it")
         self._plan, self.out, self._progress = plan, out, progress
         self._folder = unfinished(out) / "pack"
+        self._checksums = unfinished(out) / "checksums"
         self.scratch = unfinished(out) / "scratch"
 
         recipe = f"{source} {plan.quant} {PACK_VERSION} {NUMERICS_VERSION}".encode()
         stamp = unfinished(out) / "recipe"
         if not stamp.exists() or stamp.read_bytes() != recipe:
-            shutil.rmtree(self._folder, ignore_errors=True)
-            shutil.rmtree(self.scratch, ignore_errors=True)
+            for folder in (self._folder, self._checksums, self.scratch):
+                shutil.rmtree(folder, ignore_errors=True)
             write_whole(stamp, recipe)
         self._folder.mkdir(exist_ok=True)
 
@@ -47,18 +50,27 @@ class PackWriter:
         self.add(file, self._counted(contents(self._plan, file, values)))
 
     def add(self, file: str, chunks: Iterable[bytes | memoryview]) -> None:
-        write_whole(self._folder / file, chunks, draft=self._folder.parent / "draft")
+        def noting_checksums() -> Iterator[bytes | memoryview]:
+            yield from (made := Checksummer()).passing(chunks)
+            write_whole(self._checksums / file, made.checksums)
+
+        write_whole(self._folder / file, noting_checksums(), draft=self._folder.parent / "draft")
 
     def finish(self) -> None:
-        description = {
-            "version": PACK_VERSION,
-            "quant": self._plan.quant,
-            "experts": self._plan.experts.shape.format.name.lower(),
-            "config": self._plan.config,
-        }
-        self.add(DESCRIPTION_FILE, [json.dumps(description, indent=1, sort_keys=True).encode()])
+        self.add(DESCRIPTION_FILE, [description(self._plan)])
+        files = (path for path in self._folder.iterdir() if path.name[0] != ".")
+        write_list(self._folder / LIST_FILE, {path.name: self._listing(path) for path in files})
         self._folder.replace(self.out)
         shutil.rmtree(self._folder.parent)
+
+    def _listing(self, path: Path) -> FileChecksums:
+        if (self._checksums / path.name).exists():
+            return FileChecksums(path.stat().st_size, (self._checksums / path.name).read_bytes())
+        made = Checksummer()  # The work was begun by a release that took no checksums.
+        with path.open("rb") as file:
+            while block := file.read(BLOCK_BYTES):
+                made.add(block)
+        return FileChecksums(made.size, made.checksums)
 
     def _counted(self, chunks: Iterable[bytes | memoryview]) -> Iterator[bytes | memoryview]:
         for chunk in chunks:

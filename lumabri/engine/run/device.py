@@ -140,7 +140,7 @@ class DeviceExperts:
         addresses = self._addresses[layer]
         extents = {e: self._layout.extent(layer, e) for e in experts if not addresses[e]}
         if extents:
-            self._store.fetch(*extents.values())
+            self._store.check(*extents.values())
         for expert, extent in extents.items():
             weights = np.frombuffer(self._store.map(extent), np.uint8)
             with self._lock:

@@ -12,7 +12,7 @@ from lumabri.kernels import ExpertTable
 
 
 class LocalExperts:
-    """Fetches each expert on first use.
+    """Fetches and checks each expert on first use.
 
     With `ram_bytes`, the least recently used experts give their RAM back and are read from disk
     when next needed. Without it, that is left to the operating system.
@@ -78,7 +78,7 @@ class LocalExperts:
     def _map(self, layer: int, experts: Iterable[int]) -> None:
         new = sorted(set(experts) - self._mapped[layer])
         extents = [self._layout.extent(layer, expert) for expert in new]
-        self._store.fetch(*extents)
+        self._store.check(*extents)
         for expert, extent in zip(new, extents, strict=True):
             self._tables[layer].put(expert, self._store.map(extent))
         self._mapped[layer].update(new)

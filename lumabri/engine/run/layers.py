@@ -15,7 +15,7 @@ class LocalLayers:
     def __init__(self, pack: Pack, experts: Experts, span: range | None = None) -> None:
         self.span = range(pack.layer_count) if span is None else span
         self._experts = experts
-        pack.store.fetch(*map(pack.dense_extent, self.span))
+        pack.store.check(*map(pack.dense_extent, self.span))
         self._layers = [fuse(pack.layer(index), experts) for index in self.span]
 
     def open(self) -> LocalState:

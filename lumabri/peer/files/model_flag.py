@@ -3,10 +3,12 @@
 import re
 
 from lumabri import kernels
+from lumabri.engine.pack.layout import DESCRIPTION_FILE
 from lumabri.engine.packing import ensure_pack, is_checkpoint, model_name
 from lumabri.errors import BadInput
 from lumabri.limits import MAX_MODEL_NAME_BYTES
 from lumabri.settings import Settings, typed_path
+from lumabri.store.checksum_list import Damaged
 from lumabri.store.folder import Folder
 from lumabri.telemetry import Progress, no_progress
 
@@ -20,15 +22,26 @@ def model_folder(
 ) -> Folder:
     """What `--model` publishes: the pack of a checkpoint or hub id, or else the folder itself."""
     path = typed_path(source)
-    if not as_files and (quant or not path.is_dir() or is_checkpoint(path)):
-        kernels.configure(settings.isa, settings.threads)
-        try:
-            path = ensure_pack(source, quant, settings.home, progress)
-        except BadInput as error:
-            if not is_checkpoint(path):
-                raise
-            raise BadInput(f"{error} (or serve it to other engines, with --as-files)") from None
-    return Folder(path, settings.home, progress)
+    is_for_engine = is_checkpoint(path) or (path / DESCRIPTION_FILE).is_file()
+    if as_files or not (quant or not path.is_dir() or is_for_engine):
+        return Folder(path, settings.home, progress)
+    kernels.configure(settings.isa, settings.threads)
+    try:
+        return _hashed_pack(source, quant, settings, progress)
+    except Damaged:  # A stored pack is now marked as damaged, so this time it is mended first.
+        return _hashed_pack(source, quant, settings, progress)
+
+
+def _hashed_pack(source: str, quant: str | None, settings: Settings, progress: Progress) -> Folder:
+    try:
+        path = ensure_pack(source, quant, settings.home, progress)
+    except BadInput as error:
+        if not is_checkpoint(typed_path(source)):
+            raise
+        raise BadInput(f"{error} (or serve it to other engines, with --as-files)") from None
+    folder = Folder(path, settings.home, progress)
+    _ = folder.root
+    return folder
 
 
 def default_name(source: str) -> str:

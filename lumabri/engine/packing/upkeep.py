@@ -1,0 +1,175 @@
+"""Keeping a pack sound: giving it checksums if it has none, and repacking what is damaged."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from functools import cached_property
+from pathlib import Path
+
+from lumabri.disk import disk_errors, locked, write_whole
+from lumabri.engine.pack import Pack
+from lumabri.engine.packing.original import Original
+from lumabri.errors import BadInput
+from lumabri.store.checksum_list import (
+    DAMAGE_MARK,
+    Damaged,
+    FileChecksums,
+    damage_to,
+    has_list,
+    list_path,
+    read_list,
+    write_list,
+)
+from lumabri.store.checksums import Checksummer, checksum, read_block
+from lumabri.store.folder import Folder
+from lumabri.store.hash_memos import HashMemos
+from lumabri.store.listing import list_files
+from lumabri.telemetry import Progress
+from lumabri.trust.manifest import BLOCK_BYTES, digest
+
+log = logging.getLogger(__name__)
+
+
+class Upkeep:
+    """Never downloads. `find_checkpoint` gives the folder that the pack was made from, if known."""
+
+    def __init__(
+        self,
+        pack: Path,
+        home: Path,
+        progress: Progress,
+        quant: str = "",
+        find_checkpoint: Callable[[], Path | None] = lambda: None,
+    ) -> None:
+        self._pack, self._home, self._progress = pack, home, progress
+        self._quant, self._find_checkpoint = quant, find_checkpoint
+        self._memos = HashMemos(home)
+        with disk_errors(pack):
+            self._paths = list_files(pack, home)
+            self._sizes = {file: path.stat().st_size for file, path in self._paths.items()}
+        self._done_bytes, self._total_bytes = 0, sum(self._sizes.values())
+
+    def add_checksums(self) -> None:
+        """List what each file should be, on the best evidence. `mend` then makes it so.
+
+        The best is the hashes from when the pack was served or signed, and next its checkpoint.
+        """
+        with disk_errors(self._pack), locked(self._pack):
+            if has_list(self._pack, self._home):
+                return  # A neighbour made it meanwhile.
+            listed, changed = self._compare_with_hashes()
+            for file in changed:
+                if not self._original or file not in self._original.sizes:
+                    raise self._beyond_repair(file)
+            if self._original:
+                for file in sorted(self._original.sizes.keys() - listed.keys()):
+                    listed[file] = self._from_checkpoint(self._original, file)
+            else:
+                with closing(Folder(self._pack, self._home)) as files:
+                    Pack(files)  # It refuses what is plainly damaged.
+            unknown = {file: self._as_it_is(file) for file in self._paths if file not in listed}
+            write_list(list_path(self._pack, self._home), listed | unknown)
+        if any(file.endswith(".safetensors") for file in unknown):
+            log.warning(
+                "%s has no checksums, and nothing to check it against; it is taken as it is now, "
+                "and later damage will be noticed",
+                self._pack,
+            )
+
+    def accept_changes(self) -> None:
+        """Take the files as they are now to be the right ones."""
+        with disk_errors(self._pack), locked(self._pack):
+            listed = {file: self._as_it_is(file) for file in self._paths}
+            for path in self._paths.values():
+                self._memos.forget(path)
+            write_list(list_path(self._pack, self._home), listed)
+            (self._pack / DAMAGE_MARK).unlink(missing_ok=True)
+
+    def mend(self) -> None:
+        """Check every block, and repack each damaged file. Raises `Damaged` if one cannot be."""
+        with disk_errors(self._pack), locked(self._pack):
+            listed = self._read_or_remake_list()
+            damaged = [f for f in listed if f not in self._paths or self._as_it_is(f) != listed[f]]
+            for file in damaged:
+                self._repack(file, listed[file])
+            if (self._pack / DAMAGE_MARK).exists():
+                (self._pack / DAMAGE_MARK).unlink()
+
+    @cached_property
+    def _original(self) -> Original | None:
+        if folder := self._find_checkpoint():
+            with suppress(BadInput):  # Some of it has been deleted.
+                return Original(folder, self._quant)
+        return None
+
+    def _read_or_remake_list(self) -> dict[str, FileChecksums]:
+        try:
+            return read_list(self._pack, self._home)
+        except Damaged:
+            if not self._original:
+                raise self._beyond_repair("its list of checksums") from None
+        listed = {f: self._from_checkpoint(self._original, f) for f in self._original.sizes}
+        write_list(list_path(self._pack, self._home), listed)
+        return listed
+
+    def _repack(self, file: str, listed: FileChecksums) -> None:
+        if not (original := self._original) or file not in original.sizes:
+            raise self._beyond_repair(file)
+        made = Checksummer()
+
+        def chunks() -> Iterator[bytes | memoryview]:
+            for chunk in made.passing(original.contents(file)):
+                yield chunk
+                self._progress(f"Repacking {file}", made.size, original.sizes[file])
+            if (made.size, made.checksums) != listed:
+                raise self._beyond_repair(file)
+
+        path, kept = self._pack / file, ""
+        if path.is_file() and not file.endswith(".safetensors"):  # It may have been an edit.
+            write_whole(copy := self._pack / f".{file}.was", path.read_bytes())
+            kept = f"; the damaged one is now {copy.name}"
+        write_whole(path, chunks(), draft=self._pack / ".draft")
+        log.warning("%s was damaged, and has been repacked%s", path, kept)
+
+    def _beyond_repair(self, file: str) -> Damaged:
+        if not self._quant:
+            return damage_to(self._pack, self._home, f"{file} has changed")
+        return Damaged(
+            f"the pack {self._pack} is damaged: {file} has changed, and the checkpoint that it was "
+            "made from is not on this disk; delete the pack and start again (if you changed it on "
+            "purpose, run `lumabri pack --accept-changes` on the pack's folder)"
+        )
+
+    def _compare_with_hashes(self) -> tuple[dict[str, FileChecksums], list[str]]:
+        """The files that match the hashes last taken of them, and those that do not."""
+        sound, changed, all_newer = {}, [], True
+        for file, path in self._paths.items():
+            if not (memo := self._memos.last(path)):
+                continue
+            all_newer &= path.stat().st_mtime_ns > memo.written_ns
+            blocks = [(digest(data), checksum(data)) for data in self._blocks(file)]
+            if b"".join(of_block for of_block, _ in blocks) == memo.hashes:
+                sound[file] = FileChecksums(self._sizes[file], b"".join(c for _, c in blocks))
+            else:
+                changed.append(file)
+        # Where every file is newer than its hashes, and several differ, this is another pack.
+        return sound, [] if all_newer and len(changed) > 1 else changed
+
+    def _from_checkpoint(self, original: Original, file: str) -> FileChecksums:
+        made = Checksummer()
+        for chunk in made.passing(original.contents(file)):
+            self._advance(len(chunk))
+        return FileChecksums(made.size, made.checksums)
+
+    def _as_it_is(self, file: str) -> FileChecksums:
+        return FileChecksums(self._sizes[file], b"".join(map(checksum, self._blocks(file))))
+
+    def _blocks(self, file: str) -> Iterator[bytes]:
+        with self._paths[file].open("rb") as opened:
+            for block in range(-(-self._sizes[file] // BLOCK_BYTES)):
+                yield (data := read_block(opened.fileno(), block))
+                self._advance(len(data))
+
+    def _advance(self, size_bytes: int) -> None:
+        self._done_bytes = min(self._done_bytes + size_bytes, self._total_bytes)
+        self._progress("Checking the pack", self._done_bytes, self._total_bytes)

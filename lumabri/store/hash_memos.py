@@ -1,0 +1,54 @@
+"""The hash lists of files on this disk, kept so that a restart need not hash them again."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from lumabri.disk import disk_errors, write_whole
+from lumabri.trust.manifest import HASH_BYTES, digest
+
+
+class Memo(NamedTuple):
+    hashes: bytes
+    written_ns: int
+
+
+class HashMemos:
+    """A memo starts with a digest that stops matching if either it or the file's stamp changes.
+
+    A file goes by its real path.
+    """
+
+    def __init__(self, home: Path) -> None:
+        self._folder = home / "hashes" / "v1"
+
+    def recall(self, file: Path, stamp: bytes) -> bytes | None:
+        """The file's hash list, if it has not been written to since it was hashed."""
+        with suppress(OSError):
+            memo = self._path(file).read_bytes()
+            if memo[:HASH_BYTES] == digest(stamp + memo[HASH_BYTES:]):
+                return memo[HASH_BYTES:]
+        return None
+
+    def last(self, file: Path) -> Memo | None:
+        """What was last hashed at this path, whatever has happened there since."""
+        with suppress(OSError):
+            path = self._path(file)
+            return Memo(path.read_bytes()[HASH_BYTES:], path.stat().st_mtime_ns)
+        return None
+
+    def keep(self, file: Path, stamp: bytes, hashes: bytes) -> None:
+        with disk_errors(self._folder):
+            write_whole(self._path(file), [digest(stamp + hashes), hashes])
+
+    def forget(self, file: Path) -> None:
+        self._path(file).unlink(missing_ok=True)
+
+    def _path(self, file: Path) -> Path:
+        return self._folder / digest(os.fsencode(file)).hex()
+
+
+def stamp_of(stat: os.stat_result) -> bytes:
+    """Every write changes ctime, even one that puts mtime back."""
+    return f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}\n".encode()
