@@ -16,7 +16,8 @@ from lumabri.rpc.status import error_of
 from lumabri.v1.relay_pb2 import Frame, Target
 from lumabri.v1.relay_pb2_grpc import RelayStub
 
-_MIN_FRAME_BYTES = 32 * KIB
+# TLS hands over only whole records, of up to 16 KiB, so a smaller frame would arrive no sooner.
+_MIN_FRAME_BYTES = 15 * KIB
 _RECENT_S = 5.0
 _FRAMES_IN_RECENT_BYTES = 512
 
