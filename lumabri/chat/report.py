@@ -18,10 +18,11 @@ def count(number: int, noun: str) -> str:
 
 def checks(counts: Counts) -> str:
     """What became of the peers' results. It says "checked" only if every one of them was."""
+    any_checked = counts.rows_checked or counts.lies
     if counts.rows_unchecked:
-        words = "sampled, the rest taken on trust" if counts.rows_checked else "taken on trust"
+        words = "sampled, the rest taken on trust" if any_checked else "taken on trust"
     else:
-        words = "checked" if counts.rows_checked else "no checks"
+        words = "checked" if any_checked else "no checks"
     if counts.lies:
         words += f", {count(counts.lies, 'wrong result')} caught and replaced"
     return words

@@ -11,6 +11,7 @@ import pytest
 import lumabri
 from tests.support.api import serve_api
 from tests.support.conversations import DATE
+from tests.support.rogue import Rogue
 from tests.support.swarm import LUMABRI, Swarm, free_port
 from tests.support.terminal import Terminal
 
@@ -158,7 +159,9 @@ def test_a_script_stops_at_an_unknown_command(pack_dir, run):
 def test_a_swarm_chat_shows_its_peers_and_switches_models(origin):
     flags = ("chat", "--tracker", origin.invitation, "--model", "first", "--experts", "remote")
     with Terminal(*flags, *SEEDED) as chat:
-        assert re.search(r"tok/s · 1 peer · (sampled, the rest )?taken on trust", chat.enter("Hello"))
+        assert re.search(
+            r"tok/s · 1 peer · (sampled, the rest )?taken on trust", chat.enter("Hello")
+        )
         assert chat.text.count("can read this conversation") == 1
         assert re.search(r"Round trips .*Peers' compute .*Local", chat.enter("/stats"), re.DOTALL)
         chat.type("/swarm\r")
@@ -190,3 +193,15 @@ def test_the_chat_says_who_reads_it_and_that_a_member_s_results_were_checked(pac
             chat.enter("Again")
             assert chat.text.count("Other members of this swarm can read") == 1
             assert chat.text.count("can read this conversation") == 2
+
+
+def test_a_caught_lie_leaves_the_local_reply_on_the_screen(pack_dir, swarm):
+    with Terminal("chat", "--local", pack_dir, *SEEDED) as chat:
+        expected, _ = chat.enter("Hello").rsplit("\n\n", 1)
+    origin = swarm.serve("--model", pack_dir, "--no-exec")
+    Rogue(swarm, "--join", origin.address, "--hold", 64, fault="wrong").wait_until_ready()
+    with Terminal("chat", "--tracker", origin.invitation, "--spans", "never", *SEEDED) as chat:
+        shown, footer = chat.enter("Hello").rsplit("\n\n", 1)
+    assert shown.endswith(f"\n{expected}")
+    assert "gave a wrong result" in shown
+    assert "1 wrong result caught and replaced" in footer

@@ -10,6 +10,7 @@ import pytest
 import lumabri
 from tests.support.api import serve_api
 from tests.support.conversations import TOOLS
+from tests.support.rogue import Rogue
 from tests.support.swarm import Swarm
 
 SAMPLED = ("--temperature", 1.1, "--top-k", 40, "--max-new", 12, "--seed", 3)
@@ -114,6 +115,16 @@ def test_a_swarm_verifies_under_its_own_name_for_the_model(pack_dir, saved, tmp_
         result = swarm.run("verify", "-", *flags, stdin=other)
         assert result.returncode == 1
         assert "the swarm offers renamed with the root" in result.stderr
+
+
+def test_a_lying_peer_cannot_change_a_verdict(pack_dir, saved, swarm):
+    origin = swarm.serve("--model", pack_dir, "--no-exec")
+    Rogue(swarm, "--join", origin.address, "--hold", 64, fault="wrong").wait_until_ready()
+    result = swarm.run(
+        "verify", saved, "--tracker", origin.invitation, "--spans", "never", "--json"
+    )
+    verdict = json.loads(result.stdout)
+    assert (verdict["verified"], verdict["lies"]) == (True, 1)
 
 
 @pytest.mark.granite
