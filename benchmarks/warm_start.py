@@ -28,7 +28,7 @@ def run(command, home, *words):
     started = time.perf_counter()
     result = subprocess.run(
         [*command, *map(str, words)],
-        env=environment(home, own_code(command) | {"LUMABRI_THREADS": None}),
+        env=environment(home, own_code(command) | {"LUMABRI_THREADS": None}, defaults=True),
         capture_output=True,
         text=True,
     )
@@ -84,7 +84,8 @@ def main():
         compare("Local pack", sides, local, ("--local", options.model), options)
 
         serve = ("serve", "--model", pack, "--no-exec", "--listen", "127.0.0.1", "--port", "0")
-        origin = Server([*release, *serve], local, own_code(release), Path(scratch, "origin.log"))
+        log = Path(scratch, "origin.log")
+        origin = Server([*release, *serve], local, own_code(release), log, defaults=True)
         try:
             source = ("--tracker", origin.wait_until_ready().invitation, "--experts", "local")
             for prompt in (("--max-new", 1), (*STORY, "--max-new", options.tokens)):
