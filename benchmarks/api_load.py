@@ -15,7 +15,7 @@ from tests.support.api import Api, serve_api
 from tests.support.bad_requests import BAD_REQUESTS, COMPLETIONS
 from tests.support.models import GRANITE, LASTING_HOME
 
-CAP_BYTES = 10**9
+CAPPED = "prlimit", f"--data={10**9}"  # This counts all private memory, but not mapped weights.
 
 
 class Watch:
@@ -85,7 +85,7 @@ def main() -> None:
     flags = "--local", ensure_pack(options.model, "q8", LASTING_HOME)
     env = {"LUMABRI_THREADS": ""}
     with tempfile.TemporaryDirectory() as scratch:
-        with serve_api(Path(scratch), *flags, env=env, cap=CAP_BYTES) as api:
+        with serve_api(Path(scratch), *flags, env=env, prefix=CAPPED) as api:
             refusals(api)
         with serve_api(Path(scratch), *flags, env=env) as api:
             one_prefix(api, options.requests, options.prefix)

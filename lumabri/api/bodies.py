@@ -21,28 +21,48 @@ from lumabri.limits import (
 
 Json = dict[str, Any]
 
+_BLOCK_BYTES = 4096  # Shorter chunks are joined, or their overhead would outweigh them.
 
-def parse_body(body: bytearray) -> Json:
-    if count_json_values(body) > MAX_JSON_VALUES:
-        raise ApiError(400, f"the body has over {MAX_JSON_VALUES} JSON values; send fewer")
-    try:
-        fields = from_json(body, allow_inf_nan=False)
-    except ValueError as error:
-        raise ApiError(400, f"the body is not JSON: {error}; send one JSON object") from None
-    if not isinstance(fields, dict):
-        raise ApiError(400, "the body is not an object; send one JSON object")
-    return fields
+
+class Body:
+    """It is kept in small blocks, since large buffers that grow side by side fragment the heap."""
+
+    def __init__(self) -> None:
+        self.size_bytes = 0
+        self._blocks = [b""]
+
+    @property
+    def is_large(self) -> bool:
+        return self.size_bytes > MAX_SMALL_BODY_BYTES
+
+    def extend(self, chunk: bytes) -> None:
+        self.size_bytes += len(chunk)
+        is_full = len(self._blocks[-1]) >= _BLOCK_BYTES
+        self._blocks.append(chunk if is_full else self._blocks.pop() + chunk)
+
+    def clear(self) -> None:
+        self._blocks = [b""]
+
+    def parse(self) -> Json:
+        """This can be done once."""
+        text = b"".join(self._blocks)
+        self.clear()
+        if count_json_values(text) > MAX_JSON_VALUES:
+            raise ApiError(400, f"the body has over {MAX_JSON_VALUES} JSON values; send fewer")
+        try:
+            fields = from_json(text, allow_inf_nan=False)
+        except ValueError as error:
+            raise ApiError(400, f"the body is not JSON: {error}; send one JSON object") from None
+        if not isinstance(fields, dict):
+            raise ApiError(400, "the body is not an object; send one JSON object")
+        return fields
 
 
 class _Upload:
     def __init__(self) -> None:
-        self.body = bytearray()
-        self.deadline: asyncio.Timeout | None = None  # only while it waits for its client
+        self.body = Body()
+        self.deadline: asyncio.Timeout | None = None  # It is set while the client is awaited.
         self.displaced = False
-
-    @property
-    def is_large(self) -> bool:
-        return len(self.body) > MAX_SMALL_BODY_BYTES
 
 
 class Uploads:
@@ -55,15 +75,15 @@ class Uploads:
         self._large: dict[_Upload, None] = {}  # The one that has been silent longest is first.
 
     @asynccontextmanager
-    async def receive(self, request: Request) -> AsyncIterator[bytearray]:
+    async def receive(self, request: Request) -> AsyncIterator[Body]:
         """The whole body, which is emptied on leaving."""
         _check_size(int(request.headers.get("content-length", 0)))
         upload, chunks = _Upload(), request.stream()
         try:
             while chunk := await self._next_chunk(upload, chunks):
-                upload.body += chunk
-                _check_size(len(upload.body))
-                if upload.is_large:
+                upload.body.extend(chunk)
+                _check_size(upload.body.size_bytes)
+                if upload.body.is_large:
                     self._make_room(upload)
             yield upload.body
         finally:
@@ -87,7 +107,7 @@ class Uploads:
     def _make_room(self, upload: _Upload) -> None:
         self._large.pop(upload, None)
         self._large[upload] = None
-        while sum(len(each.body) for each in self._large) > MAX_UPLOAD_BYTES:
+        while sum(each.body.size_bytes for each in self._large) > MAX_UPLOAD_BYTES:
             stalest = next((each for each in self._large if each.deadline), None)
             if stalest is None or stalest.deadline is None:
                 raise _too_many()

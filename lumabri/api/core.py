@@ -14,7 +14,7 @@ from typing import Generic, TypeVar
 from fastapi import Request
 
 from lumabri import kernels
-from lumabri.api.bodies import Json, Uploads, parse_body
+from lumabri.api.bodies import Body, Json, Uploads
 from lumabri.api.budget import MemoryBudget, Reservation
 from lumabri.api.errors import ApiError
 from lumabri.engine.model import Model, Options
@@ -23,7 +23,7 @@ from lumabri.engine.reply import Reply, Summary
 from lumabri.engine.reply_thread import Cancellation, ReplyThread
 from lumabri.engine.text.events import Event
 from lumabri.errors import BadInput
-from lumabri.limits import MAX_REQUESTS, MAX_SMALL_BODY_BYTES
+from lumabri.limits import MAX_REQUESTS
 from lumabri.settings import Settings
 
 Item = Event | Summary
@@ -97,8 +97,7 @@ class Core:
             if self.request_count >= MAX_REQUESTS:
                 message = f"{MAX_REQUESTS} requests are running or waiting; try again shortly"
                 raise ApiError(429, message, "rate_limit_exceeded")
-            is_large = len(body) > MAX_SMALL_BODY_BYTES
-            workers = self._large_worker if is_large else self._small_workers
+            workers = self._large_worker if body.is_large else self._small_workers
             self._translating += 1
             try:
                 result = await asyncio.wrap_future(workers.submit(self._translate, body, translate))
@@ -109,11 +108,11 @@ class Core:
         return result
 
     def _translate(
-        self, body: bytearray, translate: Callable[[Json], Translation[_Writer]]
+        self, body: Body, translate: Callable[[Json], Translation[_Writer]]
     ) -> tuple[Translation[_Writer], Reservation] | ApiError:
         """A refusal comes back as a new error, since a traceback would keep the parsed body."""
         try:
-            translation = translate(parse_body(body))
+            translation = translate(body.parse())
             length, options = len(translation.prompt.ids), translation.options
             reservation = self.budget.reserve(
                 length, options.get("max_new"), options.get("logprobs")

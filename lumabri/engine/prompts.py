@@ -76,7 +76,7 @@ class Prompts:
         """A prompt of at most `longest` tokens. Each check is cheap beside the step after it."""
         # A message or a tool is at least one token.
         parts = (*conversation.messages, *conversation.tools)
-        sizes = [len(repr(part)) for part in parts]
+        sizes = list(map(_count_chars, parts))
         least = sum(max(1, size // MAX_MESSAGE_CHARS_PER_TOKEN) for size in sizes)
         if least > self._context:
             length = f"{sum(sizes)} characters in {len(parts)} messages and tools"
@@ -125,3 +125,12 @@ class Prompts:
         if len(ids) > longest:
             raise ContextFull(f"{len(ids)} tokens", self._context)
         return ids
+
+
+def _count_chars(value: Any) -> int:
+    """About the length of its JSON, without the copy that writing that would make."""
+    if isinstance(value, dict):
+        return 2 + sum(len(key) + 4 + _count_chars(item) for key, item in value.items())
+    if isinstance(value, list):
+        return 2 + sum(map(_count_chars, value))
+    return len(str(value)) + 2

@@ -11,6 +11,8 @@ import pytest
 
 import lumabri
 from lumabri.api import budget
+from lumabri.engine.generate import prefixes, scheduler
+from lumabri.engine.seams import EXACT_REWIND
 from lumabri.limits import MAX_REQUESTS
 from tests.support.api import serve_api, write_wide
 from tests.support.footprint import peak_bytes
@@ -120,3 +122,9 @@ def test_the_default_is_half_of_spare_ram_or_what_one_context_needs(
         size_bytes = budget.MemoryBudget(model, settings).size_bytes
     # A context and the cache are 8,192 tokens of 32 KiB each.
     assert size_bytes / 1e9 == pytest.approx(budget_gb, abs=0.01)
+
+
+def test_the_budget_counts_what_the_scheduler_keeps():
+    assert budget._CACHED_CONVERSATIONS == prefixes._KEPT
+    assert budget._UNCHECKED_LOGIT_ROWS == scheduler._HELD_TOKENS_IN_ALL
+    assert budget._UNREAD_LOGIT_ROWS >= scheduler._LEAD_TOKENS + EXACT_REWIND

@@ -22,7 +22,8 @@ CAP_BYTES = 10**9
 
 @pytest.fixture(scope="module")
 def api(pack_dir, tmp_path_factory):
-    with serve_api(tmp_path_factory.mktemp("api"), "--local", pack_dir, cap=CAP_BYTES) as api:
+    capped = "prlimit", f"--as={CAP_BYTES}"
+    with serve_api(tmp_path_factory.mktemp("api"), "--local", pack_dir, prefix=capped) as api:
         yield api
         assert peak_bytes(api.process.pid) < 0.6 * CAP_BYTES
 

@@ -47,16 +47,12 @@ class Api:
 
 
 @contextmanager
-def serve_api(home, *flags, key=None, env=None, cap=None):
-    """On leaving, it must stop cleanly, and have logged no traceback.
-
-    With `cap`, the kernel refuses it more than so many bytes of private memory, touched or not.
-    """
+def serve_api(home, *flags, key=None, env=None, prefix=()):
+    """On leaving, it must stop cleanly, and have logged no traceback."""
     env = {"LUMABRI_DATE": DATE, "LUMABRI_API_KEY": key or ""} | (env or {})
     home.mkdir(exist_ok=True)
     log = home / "api.log"
-    limited = ["prlimit", f"--data={cap}"] if cap else []
-    command = [*limited, *LUMABRI, "api", "--port", "0", *map(str, flags)]
+    command = [*prefix, *LUMABRI, "api", "--port", "0", *map(str, flags)]
     with (
         log.open("wb") as errors,
         subprocess.Popen(

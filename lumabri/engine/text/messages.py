@@ -9,7 +9,7 @@ from typing import Any
 
 from lumabri.engine.text.json_size import count_json_values
 from lumabri.errors import BadInput
-from lumabri.limits import MAX_CONVERSATION_BYTES, MAX_JSON_VALUES, MAX_NESTING
+from lumabri.limits import MAX_CONVERSATION_BYTES, MAX_JSON_VALUES, MAX_NESTING, MIB
 from lumabri.settings import iso_date
 
 Message = dict[str, Any]
@@ -47,7 +47,9 @@ def check_text(text: str) -> str:
     if not isinstance(text, str):
         raise BadInput(f"the text is {text!r:.40}; give a string")
     try:
-        size_bytes = len(text.encode())
+        # In slices, since encoding takes up to four bytes a character while it works.
+        slices = (text[at : at + MIB] for at in range(0, len(text), MIB))
+        size_bytes = len(text) if text.isascii() else sum(len(part.encode()) for part in slices)
     except UnicodeEncodeError:
         raise BadInput("the text is not valid Unicode; send it as UTF-8") from None
     if size_bytes > MAX_CONVERSATION_BYTES:

@@ -53,6 +53,9 @@ def _compile(source: str) -> Template:
 
 
 def _serve(source: str, memory_bytes: int, cpu_s: float, prompt_chars: int) -> None:
+    inherited_bytes, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if inherited_bytes != resource.RLIM_INFINITY:  # A limit can be lowered, but not raised.
+        memory_bytes = min(memory_bytes, inherited_bytes)
     resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_PROF, cpu_s)  # nothing handles its signal, so it kills
