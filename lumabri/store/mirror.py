@@ -218,7 +218,7 @@ class Mirror:
         blocks = range(block, block + 1)
         for _ in range(_MENDING_TRIES):
             try:
-                self._finish(file, blocks, self._start(file, blocks))
+                self.fetch(Extent(file, *self.manifest.files[file].span(blocks)))
             except Unavailable as error:
                 raise Unavailable(
                     f"MiB {block} of {file} was damaged on this disk, and must be fetched again "
