@@ -63,7 +63,7 @@ test-gpu: build $(VENV)/installed-cuda
 SEED ?= 0
 
 soak: build
-	CHAOS_SEED=$(SEED) CHAOS_MINUTES=$(or $(MINUTES),20) $(PYTEST) -s tests/chaos
+	CHAOS_SEED=$(SEED) CHAOS_MINUTES=$(or $(MINUTES),20) LIAR_REPLIES=200 $(PYTEST) -s tests/chaos
 
 fuzz: build
 	FUZZ_SEED=$(SEED) FUZZ_SECONDS=$(or $(SECONDS_EACH),10) $(PYTEST) -s tests/fuzz tests/mount/test_http2.py

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 HONEST = ("origin", "front", "back", "placed")  # executors
 EXECUTORS = (*HONEST, "liar")
-SERVERS = ("tracker", *EXECUTORS, "shelf")
-STRANGERS = ("liar", "shelf")  # in no list of trusted peers, and so free to change keys
+SERVERS = ("tracker", *EXECUTORS, "disk")
+FICKLE = ("liar", "disk")  # these may come back under another key
 
 _DEATHS = ("killed", "stopped", "restarted")
 
@@ -15,10 +15,6 @@ class Episode(NamedTuple):
 
     faults: list[tuple]
     until: str | None = None  # it lasts until some chatter has met this
-
-    @property
-    def lies(self):
-        return any(name == "liar" and how == "behaving" for name, how, *_ in self.faults)
 
 
 def _far(*names):
@@ -33,10 +29,10 @@ def every_kind(dice):
     relay = Episode([(name, "cut_off") for name in EXECUTORS])
     episodes = [
         Episode([*_far(*HONEST), ("liar", "behaving", "wrong")], until="lie"),
-        Episode([*_far("origin"), ("shelf", "behaving", "corrupt")], until="corruption"),
+        Episode([*_far("origin"), ("disk", "behaving", "corrupt")], until="corruption"),
         Episode([("tracker", "killed"), ("origin", "killed"), ("back", "restarted")]),
-        Episode([(name, "reborn") for name in STRANGERS]),
-        Episode([(name, "frozen") for name in ("tracker", *HONEST)], until="Unavailable"),
+        Episode([(name, "reborn") for name in FICKLE]),
+        Episode([(name, "frozen") for name in SERVERS], until="Unavailable"),
     ]
     return [relay, *dice.sample(episodes, len(episodes)), relay]
 
@@ -46,7 +42,7 @@ def at_random(dice, immortal):
     faults = []
     for name in dice.sample(SERVERS, dice.randint(1, 4)):
         ways = [("frozen",), ("cut_off",), ("delayed", dice.choice([0.01, 0.05, 0.2]))]
-        deaths = (*_DEATHS, "reborn") if name in STRANGERS else _DEATHS
+        deaths = (*_DEATHS, "reborn") if name in FICKLE else _DEATHS
         ways += [(death,) for death in deaths if name not in immortal]
         ways += [("behaving", fault) for fault in _misdeeds(name)]
         faults.append((name, *dice.choice(ways)))
@@ -56,4 +52,4 @@ def at_random(dice, immortal):
 def _misdeeds(name):
     misdeeds = ["overloaded", "rejects", "stall"] if name in EXECUTORS else []
     misdeeds += ["wrong", "flip"] * 4 if name == "liar" else []
-    return misdeeds + (["corrupt"] * 4 if name in ("origin", "shelf") else [])
+    return misdeeds + (["corrupt"] * 4 if name in ("origin", "disk") else [])

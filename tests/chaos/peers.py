@@ -13,18 +13,19 @@ _RTT_S = 0.002
 
 class _Quiet(Rogue):
     def log(self):
-        return super().log().replace("activation\n", "")
+        return super().log().replace("activation\n", "").replace("lie\n", "")
 
 
 class Peer:
     """It keeps its address, and its key unless `reborn`. Each fault heals when its block ends."""
 
-    def __init__(self, swarm, services, *flags):
+    def __init__(self, swarm, services, *flags, env=None):
         self._swarm, self._services, self._home = swarm, services, swarm.new_home()
         self._port, self._outer_port = free_port(), free_port()
         self.address = f"127.0.0.1:{self._outer_port}"
         self.keys = set()  # all that it has been ready with, in hex
         self._flags = (*flags, "--port", self._port, "--advertise", self.address)
+        self._env = env
         self._connect()
         self._start()
 
@@ -41,8 +42,8 @@ class Peer:
         return False
 
     def close(self):
-        while self._lines:
-            self._lines.pop().close()
+        while self.lines:
+            self.lines.popitem()[1].close()
 
     @contextmanager
     def killed(self):
@@ -78,10 +79,10 @@ class Peer:
 
     @contextmanager
     def delayed(self, rtt_s):
-        for line in self._lines:
+        for line in self.lines.values():
             line.rtt_s = rtt_s
         yield
-        for line in self._lines:
+        for line in self.lines.values():
             line.rtt_s = _RTT_S
 
     @contextmanager
@@ -99,10 +100,10 @@ class Peer:
         self.server.behave("honest")
 
     def _start(self):
-        self.server = _Quiet(self._swarm, *self._flags, home=self._home)
+        self.server = _Quiet(self._swarm, *self._flags, env=self._env, home=self._home)
 
     def _connect(self):
-        self._lines = [
-            DelayLine(("127.0.0.1", self._port + n), _RTT_S, port=self._outer_port + n)
+        self.lines = {
+            n: DelayLine(("127.0.0.1", self._port + n), _RTT_S, port=self._outer_port + n)
             for n in self._services
-        ]
+        }

@@ -1,5 +1,7 @@
 """Four chatters and seven servers, all real processes, while the servers fail in every way.
 
+The swarm is private, and whom the chatters trust and check is left to the defaults.
+
 CHAOS_SEED picks the faults and the conversations; their timing is the machine's. CHAOS_MINUTES
 adds random episodes until so much time has passed.
 """
@@ -17,7 +19,7 @@ import lumabri
 from lumabri.engine.fixture import write_fixture
 from lumabri.engine.packing import ensure_pack
 from lumabri.settings import Settings
-from tests.chaos.episodes import HONEST, at_random, every_kind
+from tests.chaos.episodes import at_random, every_kind
 from tests.chaos.gauges import Gauges
 from tests.chaos.peers import BYTES, EXPERTS, TRACKER, Peer
 from tests.chaos.users import HANG_S, User
@@ -27,6 +29,7 @@ SEED = int(os.environ.get("CHAOS_SEED", 0))
 SOAK_S = 60 * float(os.environ.get("CHAOS_MINUTES", 0))
 PAUSE_S = 0.7 if SOAK_S else 0.03  # after each token, so that a soak leaves the machine usable
 
+TOKEN = "chaos"
 FAMILY = "qwen3_5_moe"  # its spans keep both keys and recurrent state
 
 
@@ -38,10 +41,14 @@ class Chaos(ExitStack):
 
     def start(self, folder, pack_dir):
         self.push(self._show_logs)
-        lines, swarm = self.enter_context(ExitStack()), self.enter_context(Swarm(folder))
+        lines, swarm = (
+            self.enter_context(ExitStack()),
+            self.enter_context(Swarm(folder, defaults=True)),
+        )
 
         def serve(name, services, *flags):
-            self.peers[name] = lines.enter_context(closing(Peer(swarm, services, *flags)))
+            peer = Peer(swarm, services, *flags, env={"LUMABRI_TOKEN": TOKEN})
+            self.peers[name] = lines.enter_context(closing(peer))
             return self.peers[name]
 
         tracker = serve("tracker", [TRACKER], "--tracker-only")
@@ -52,20 +59,19 @@ class Chaos(ExitStack):
         serve("back", [EXPERTS], *join, "--layers", "2")
         serve("placed", [EXPERTS], *join, "--hold", 18)
         serve("liar", [EXPERTS], *join, "--stride", "1:0")
-        serve("shelf", [BYTES], *join, "--donate", 1)
+        serve("disk", [BYTES], *join, "--donate", 1)
         self._wait_for_servers()
 
         settings = Settings(swarm.new_home(), threads=1, speculate=False)
         local = self.enter_context(lumabri.load(pack_dir, settings=settings))
-        honest = [self.peers[name].server.key.hex() for name in HONEST]
         for name, options in {
-            "experts": dict(experts="remote", spans="never", trusted=honest, hedge_ms=300),
-            "spans": dict(experts="auto", spans="always", trusted=honest, verify=30),
-            "audited experts": dict(experts="auto", spans="never", trusted=None, spread=1),
-            "audited spans": dict(experts="remote", spans="always", trusted=None),
+            "experts": dict(experts="remote", spans="never", hedge_ms=300),
+            "spans": dict(experts="auto", spans="always"),
+            "fickle experts": dict(experts="auto", spans="never", fickle=True, spread=1),
+            "fickle spans": dict(experts="remote", spans="always", fickle=True),
         }.items():
             dice = random.Random(f"{SEED} {name}")
-            options |= {"tracker": tracker.address, "pause_s": PAUSE_S}
+            options |= {"tracker": tracker.address, "token": TOKEN, "pause_s": PAUSE_S}
             user = User(name, swarm.new_home(), local, dice, **options)
             self.users.append(self.enter_context(closing(user)))
         self._wait_for_each("sound_turns", 1)
@@ -81,8 +87,6 @@ class Chaos(ExitStack):
         """No fault heals before every chatter has ended a turn that it began under all of them."""
         print(f"{self.elapsed_s:5.0f} s  {episode.faults}", flush=True)
         before = self.met()
-        for user in self.users:
-            user.lied_to = episode.lies
         with ExitStack() as faults:
             for name, how, *arguments in episode.faults:
                 time.sleep(self._dice.uniform(0, 0.3))
@@ -138,7 +142,7 @@ def test_every_reply_is_right_or_a_clear_error_and_nothing_hangs_or_leaks(tmp_pa
             chaos.play(episode)
         while chaos.elapsed_s < SOAK_S:
             # A leak shows only in a process that lives long.
-            elders = ("tracker", "origin") if chaos.elapsed_s > SOAK_S / 2 else ("liar", "shelf")
+            elders = ("tracker", "origin") if chaos.elapsed_s > SOAK_S / 2 else ("liar", "disk")
             chaos.play(at_random(dice, immortal=("front", *elders)))
 
         for user in chaos.users:
@@ -146,5 +150,5 @@ def test_every_reply_is_right_or_a_clear_error_and_nothing_hangs_or_leaks(tmp_pa
             assert "Traceback" not in user.log()
             assert user.met["right"] > user.errors.total() - user.met["refused"]
             assert user.banned <= chaos.peers["liar"].keys
-        assert chaos.met()["failover"]
+        assert all(chaos.met()[kind] for kind in ("failover", "checked", "lie"))
         assert not chaos.gauges.leaks()

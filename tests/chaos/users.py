@@ -23,24 +23,25 @@ _RETRY_S = 0.5
 
 
 class User:
-    """With `trusted` peers it keeps one connection throughout, where leaks would add up.
+    """It keeps one connection throughout, where leaks would add up.
 
-    Without, it audits every result, and often starts again with no cache and no bans.
+    One that is `fickle` often starts again instead, with no cache and no bans.
     """
 
-    def __init__(self, name, home, local, dice, *, trusted, pause_s, experts, spans, **settings):
+    def __init__(
+        self, name, home, local, dice, *, pause_s, experts, spans, fickle=False, **settings
+    ):
         self.name, self.met, self.failure = name, Counter(), None
         self.errors, self.banned = Counter(), set()
         self.turns = self.sound_turns = 0
-        self.lied_to = False  # set from outside, before a lie can be told
         self._home, self._local, self._dice, self._pause_s = home, local, dice, pause_s
-        self._mode, self._fickle = {"experts": experts, "spans": spans}, not trusted
-        self._counts, self._history, self._exposed = None, [], False
+        self._mode, self._fickle = {"experts": experts, "spans": spans}, fickle
+        self._counts, self._history = None, []
         self._resting, self._leaving = threading.Event(), threading.Event()
         self._lock = threading.Lock()  # held for a turn
-        settings |= {"trusted_peers": ",".join(trusted)} if trusted else {"verify": 100}
         variables = {f"LUMABRI_{name.upper()}": value for name, value in settings.items()}
         variables["MALLOC_ARENA_MAX"] = 2  # as in `lumabri chat`; see docs/python.md
+        variables["PYTHONPATH"] = Path(__file__).parents[2]
         self._log_path = home.with_suffix(".log")
         with self._log_path.open("wb") as log:
             self.process = subprocess.Popen(
@@ -48,7 +49,7 @@ class User:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env=environment(home, variables | {"PYTHONPATH": Path(__file__).parents[2]}),
+                env=environment(home, variables, defaults=True),
                 text=True,
             )
         self._thread = threading.Thread(target=self._keep_asking, daemon=True)
@@ -105,17 +106,18 @@ class User:
             if self._is_refused(self._call("open", **self._mode)):
                 self._leaving.wait(_RETRY_S)
                 return False
-            self._counts, self._exposed = Counter(), False
+            self._counts = Counter()
         requests = [self._request() for _ in range(self._dice.choice([1, 1, 2]))]
-        self._exposed |= self.lied_to
         answer = self._call("ask", requests=requests, pause_s=self._pause_s)
-        self._exposed |= self.lied_to
         counts = Counter(answer["counts"])
         news, self._counts = counts - self._counts, counts
-        self.met += Counter(failover=news["failovers"], audit=news["audits"], hedge=news["hedges"])
+        self.met += Counter(failover=news["failovers"], hedge=news["hedges"], lie=news["lies"])
+        self.met += Counter(checked=news["rows_checked"])
+        if (bans := self._home / "banned_peers").exists():
+            self.banned |= set(bans.read_text().split("\n", 1)[1].split())
         verdicts = list(map(self._judge, requests, answer["replies"]))
         self.met.update(verdicts)
-        if self._fickle and (self._dice.random() < 0.4 or {"lie", "unaudited"} & set(verdicts)):
+        if self._fickle and (self._dice.random() < 0.4 or news["lies"]):
             self._disconnect()
         return set(verdicts) == {"right"}
 
@@ -140,16 +142,10 @@ class User:
             options = request["options"] | ({} if finished else {"max_new": len(tokens)})
             with self._local.complete(request["prompt"], **options) as local:
                 local.read()
-            if (local.token_ids, local.summary().logits_sha256) != (tokens, reply["logits_sha256"]):
-                # With no second peer there is no audit, and the chatter says so.
-                excused = self._fickle and self._exposed and self._counts["audits_skipped"]
-                assert excused, f"{self.name} got a wrong reply to {request}: {reply}"
-                return "unaudited"
+            right = local.token_ids, local.summary().logits_sha256
+            is_right = (tokens, reply["logits_sha256"]) == right
+            assert is_right, f"{self.name} got a wrong reply to {request}: {reply}"
         self._history = request["prompt"] + tokens
-        if reply.get("error") == "Tainted" and "banned" in reply["message"]:
-            assert self._fickle, reply["message"]
-            self.banned |= set((self._home / "banned_peers").read_text().split("\n", 1)[1].split())
-            return "lie"
         return reply["error"] if self._is_clear_error(reply) else "right"
 
     def _is_refused(self, answer):

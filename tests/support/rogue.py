@@ -12,14 +12,18 @@ overloaded   refuses every call
 rejects      calls every call malformed
 corrupt      flips a bit in each range of bytes that it serves
 FIELD=VALUE  shows that in its fingerprint when a stream opens, though not to the tracker
+once:N       keeps the others for the Nth activation, from 0, since the file was written
 
 Several are separated by spaces. Only `slow`, `far` and fingerprints affect probes, whose rows are
-zeros. It logs "activation" for each call that is not a probe.
+zeros. It logs "activation" for each call that is not a probe, and "lie" for each wrong answer.
+A span's layers run through the same calls, so it lies in spans too.
 """
 
+import itertools
 import os
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
 
 from tests.support.swarm import Server
@@ -27,22 +31,27 @@ from tests.support.swarm import Server
 
 class Rogue(Server):
     def __init__(self, swarm, *flags, fault="honest", env=None, home=None):
+        self._behaviours = itertools.count()
         self.home = home or swarm.new_home()
         self.home.mkdir(exist_ok=True)
         self.behave(fault)
         command = [sys.executable, "-m", __name__, "--listen", "127.0.0.1", "--port", "0", *flags]
         env = {"PYTHONPATH": Path(__file__).parents[2], **(env or {})}
         log_path = self.home / f"log{len(swarm.servers)}"
-        super().__init__(list(map(str, command)), self.home, env, log_path)
+        super().__init__(list(map(str, command)), self.home, env, log_path, swarm.defaults)
         swarm.servers.append(self)
 
     def behave(self, fault):
-        (self.home / "fault.new").write_text(fault)
+        (self.home / "fault.new").write_text(f"{fault} #{next(self._behaviours)}")
         (self.home / "fault.new").replace(self.home / "fault")
 
     @property
     def activations(self):
         return self.log().count("activation\n")
+
+    @property
+    def lies(self):
+        return super().log().count("lie\n")
 
 
 def _faults():
@@ -58,6 +67,8 @@ def _main():
     from lumabri.rpc.status import Overloaded
 
     honest_run, honest_greet, honest_read = Batcher.run, expert_service.greet, Maintainer._read
+
+    activations = defaultdict(itertools.count)
 
     def read(maintainer, stock, extent):
         data = honest_read(maintainer, stock, extent)
@@ -80,6 +91,9 @@ def _main():
         if not call.rows.any():
             return outcome
         print("activation", flush=True)
+        number = next(activations[tuple(faults)])
+        if any(fault.startswith("once:") for fault in faults) and f"once:{number}" not in faults:
+            return outcome
         if "sluggish" in faults:
             time.sleep(0.2)
         while "stall" in _faults():
@@ -88,6 +102,8 @@ def _main():
             raise Overloaded("too busy")
         if "rejects" in faults:
             raise BadInput("that call is malformed")
+        if {"wrong", "flip"}.intersection(faults):
+            print("lie", flush=True)
         sums = outcome.sums // 2 if "wrong" in faults else outcome.sums.copy()
         sums[0, 0] ^= "flip" in faults
         return outcome._replace(sums=sums[:, 1:] if "short" in faults else sums)
