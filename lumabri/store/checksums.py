@@ -4,7 +4,9 @@ A checksum is XXH3's 64 bits. It is no defence against a forger, so nothing from
 by one, and none leaves this machine but inside a copy of a pack's folder.
 """
 
+import mmap
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -38,6 +40,25 @@ def read_block(descriptor: int, block: int) -> bytes:
     with suppress(OSError):
         return os.pread(descriptor, BLOCK_BYTES, block * BLOCK_BYTES)
     return b""
+
+
+class _ThreadBuffer(threading.local):
+    def __init__(self) -> None:
+        self.view = memoryview(mmap.mmap(-1, BLOCK_BYTES, flags=mmap.MAP_PRIVATE))
+
+
+_buffer = _ThreadBuffer()
+
+
+def matches_on_disk(descriptor: int, block: int, wanted: bytes) -> bool:
+    """Whether a block has this checksum.
+
+    Each thread reads into one buffer, since the page faults of new ones would double the time.
+    """
+    with suppress(OSError):
+        size = os.preadv(descriptor, [_buffer.view], block * BLOCK_BYTES)
+        return checksum(_buffer.view[:size]) == wanted
+    return False
 
 
 class Checksummer:

@@ -10,7 +10,7 @@ from lumabri.disk import disk_errors
 from lumabri.errors import LumabriError
 from lumabri.store.blocks import block_hash, blocks_of, by_block, check_extent, cut_out
 from lumabri.store.checksum_list import DAMAGE_MARK, Damaged, damage_to, is_stored, read_list
-from lumabri.store.checksums import FirstUse, block_checksum, checksum, read_block
+from lumabri.store.checksums import FirstUse, block_checksum, checksum, matches_on_disk, read_block
 from lumabri.store.hash_memos import HashMemos, stamp_of
 from lumabri.store.listing import list_files
 from lumabri.store.mapping import Mappings
@@ -113,6 +113,11 @@ class Folder:
         return file in self._listed or self._known_hashes(file) is not None
 
     def _check_blocks(self, file: str, blocks: range) -> None:
+        if file in self._listed:
+            checksums = self._listed[file].checksums
+            with self._opened(file) as opened:
+                if all(matches_on_disk(opened, n, block_checksum(checksums, n)) for n in blocks):
+                    return
         for _ in self._sound_blocks(file, blocks):
             pass
 

@@ -12,7 +12,7 @@ from lumabri.disk import disk_errors, write_whole
 from lumabri.errors import LumabriError, Unavailable
 from lumabri.store.blocks import block_hash, blocks_of, check_extent, cut_out, runs
 from lumabri.store.cache import Cache
-from lumabri.store.checksums import FirstUse, block_checksum, checksum, read_block
+from lumabri.store.checksums import FirstUse, block_checksum, checksum, matches_on_disk, read_block
 from lumabri.store.mapping import Mappings
 from lumabri.store.source import Extent
 from lumabri.store.sparse import CLOSED, MISSING
@@ -188,6 +188,11 @@ class Mirror:
             self._cache.close()
 
     def _check_blocks(self, file: str, blocks: range) -> None:
+        checksums = self._files.checksums(file, blocks)
+        with self._files.opened(file) as opened:
+            wanted = ((n, block_checksum(checksums, n - blocks.start)) for n in blocks)
+            if all(matches_on_disk(opened, block, right) for block, right in wanted):
+                return
         for _ in self._mended_blocks(file, blocks):
             pass
 

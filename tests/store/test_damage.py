@@ -96,9 +96,9 @@ def test_damage_that_nobody_can_mend_fails_only_those_who_need_it(warm, model, u
 
 def test_a_block_is_checked_once_when_it_is_first_mapped(warm, monkeypatch, hashed):
     mirror, _ = warm()
-    blocks, read_block = [], mirror_module.read_block
+    blocks, preadv = [], os.preadv
     monkeypatch.setattr(
-        mirror_module, "read_block", lambda fd, n: blocks.append(n) or read_block(fd, n)
+        os, "preadv", lambda fd, into, at: blocks.append(at // MIB) or preadv(fd, into, at)
     )
     mirror.fetch(WHOLE)
     for extent in (Extent("weights", MIB - 1, 2), block(1), block(7), block(7)):
@@ -133,7 +133,7 @@ def test_a_bad_sector_is_mended_and_a_disk_that_keeps_nothing_is_named(warm, mod
     assert not failures
     failures += range(99)
     with pytest.raises(LumabriError, match="point LUMABRI_CACHE at another disk"):
-        mirror.map(block(3))
+        mirror.read(block(3))
 
 
 def test_a_donor_sends_no_damage_and_wants_the_piece_again(warm, model):
