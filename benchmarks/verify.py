@@ -89,7 +89,7 @@ def main() -> None:
             print_row("Experts on a peer", partial(in_process, model, options.tokens), rounds)
     commands = partial(as_commands, pack, options.threads, options.tokens)
     print_row("One machine, whole commands", commands, rounds)
-    print("", machine.processor(), kernels.describe(), sep="\n")
+    print(f"\n{machine.processor()}, {kernels.describe().isa}, {options.threads} threads")
 
 
 if __name__ == "__main__":
