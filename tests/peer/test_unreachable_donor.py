@@ -11,6 +11,8 @@ from tests.support.swarm import Swarm, free_port
 
 DONATE = ("--donate", 1, "--hold", "auto")
 REMOTE = ("--experts", "remote")
+# To check the only donor, a chatter would fetch the experts and run them itself.
+UNCHECKED = {"LUMABRI_VERIFY": 0}
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +46,8 @@ def test_behind_a_firewall(tmp_path, pack_dir, local_reply):
 
         def chat():
             before = relayed_bytes()
-            return swarm.chat(*REMOTE, prefix=laptop.prefix, env=invited), relayed_bytes() - before
+            reply = swarm.chat(*REMOTE, prefix=laptop.prefix, env=invited | UNCHECKED)
+            return reply, relayed_bytes() - before
 
         def relayed_bytes():
             return hub.metric("lumabri_relay_bytes_total")
@@ -74,5 +77,5 @@ def test_on_loopback(tmp_path, pack_dir, local_reply):
         swarm.serve("--join", origin.invitation, *DONATE, *hidden)
         assert origin.stop() == 0
 
-        reply = swarm.chat("--tracker", origin.invitation, *REMOTE)
+        reply = swarm.chat("--tracker", origin.invitation, *REMOTE, env=UNCHECKED)
         check_relayed(reply, local_reply, tracker.metric("lumabri_relay_bytes_total"))
