@@ -119,7 +119,7 @@ class RemoteStage:
         self._exit = Boundary(family, leg.layers.stop)
         self.max_rows = min(self._entry.max_rows, self._exit.max_rows)
         self._row_s = estimator.predict_s(contact, leg.layers)
-        # These ride on the next request. A fork that falls out costs a replay, and a close that
+        # These go with the next request. A fork that falls out costs a replay, and a close that
         # does waits for the peer's own expiry.
         self.forks: deque[SpanFork] = deque(maxlen=MAX_SPAN_FEEDS)
         self.closed: deque[int] = deque(maxlen=MAX_SPAN_CONVERSATIONS)
