@@ -27,10 +27,11 @@ def test_terminal_api_and_python_agree_with_each_other_and_with_transformers(
         reply = model.chat(cases.MULTI_TURN, date=cases.DATE, temperature=0.8, seed=5, max_new=24)
         reply.read()
     *earlier, last = cases.MULTI_TURN
-    saved = SavedChats(tmp_path).save("earlier", api.model, earlier)
+    chats = SavedChats(tmp_path)
+    chats.save("earlier", api.model, earlier)
     flags = "--date", cases.DATE, "--temperature", 0.8, "--seed", 5, "--max-new", 24, "--json"
     with Swarm(tmp_path) as swarm:
-        typed = f"/load {saved}\n{last['content']}\n"
+        typed = f"/load {chats.path('earlier')}\n{last['content']}\n"
         shown = json.loads(swarm.run("chat", "--local", granite_pack, *flags, stdin=typed).stdout)
 
     expected = cases.references()["granite"]["multi_turn"]

@@ -153,8 +153,8 @@ def test_the_swarm_is_shown_live_and_stop_ends_a_reply(browser, pack_dir, tmp_pa
             expect(page.locator("#map .gap")).to_have_count(4)
 
 
-@pytest.mark.parametrize(("percent", "audits"), [(0, "no audits"), (100, r"\d+ audits? skipped")])
-def test_an_unchecked_reply_says_so_beside_its_route(browser, pack_dir, tmp_path, percent, audits):
+@pytest.mark.parametrize(("percent", "fate"), [(0, "taken on trust"), (100, "checked")])
+def test_a_reply_says_whether_it_was_checked(browser, pack_dir, tmp_path, percent, fate):
     with Swarm(tmp_path) as swarm:
         flags = "--tracker", swarm.serve("--model", pack_dir).address, "--spans", "always"
         with (
@@ -163,9 +163,11 @@ def test_an_unchecked_reply_says_so_beside_its_route(browser, pack_dir, tmp_path
         ):
             steer(page, logit_bias={"64": 100}, max_tokens=3)
             send(page, "Hello")
-            expect(page.get_by_text("tokens/s")).to_contain_text(re.compile(f"/s · {audits}"))
+            expect(page.get_by_text("tokens/s")).to_contain_text(
+                re.compile(rf"/s · \d+ rows {fate}")
+            )
             expect(page.get_by_text("Layers 0\u20133 on peer 1")).to_be_visible()
-            expect(page.locator("dt", has_text="Audits skipped")).to_have_count(percent // 100)
+            expect(page.locator(f"dt:text-is('Rows {fate}') + dd")).not_to_have_text("0")
 
 
 def test_the_page_asks_for_the_key(browser, pack_dir, tmp_path):
