@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from lumabri.engine.fixture import write_fixture
-from lumabri.engine.generate.scheduler import CHUNK_ROWS
+from lumabri.engine.generate.job import CHUNK_ROWS
 from lumabri.engine.packing import ensure_pack
 from lumabri.engine.run.experts import LocalExperts
 from lumabri.limits import MAX_MESSAGE_BYTES, MAX_ROWS_PER_CALL, MIB
