@@ -76,14 +76,14 @@ def test_a_greedy_assignment_cannot_break_the_quota(market, tmp_path, monkeypatc
 
 
 def test_a_donor_that_never_fetches_its_share_holds_nobody_up(market, monkeypatch):
-    monkeypatch.setattr(disk_donor, "_PATIENCE_S", 0.5)
+    monkeypatch.setattr(disk_donor, "CALL_PATIENCE_S", 0.5)
     market.origin()
     market.origin(held=(), quota_bytes=99 * MIB, claimed=Bitset.below(4))
     assert held(market.donate(99 * MIB)) == Bitset.below(16)
 
 
 def test_pieces_that_only_a_liar_offers_hold_nobody_up(market, monkeypatch):
-    monkeypatch.setattr(maintainers, "_PATIENCE_S", 0)
+    monkeypatch.setattr(maintainers, "CALL_PATIENCE_S", 0)
     market.origin(held=[0, 1], tamper=lambda data: bytes(len(data)))
     market.origin(held=Bitset(range(2, 16)))
     assert held(market.donate(99 * MIB)) == Bitset(range(2, 16))

@@ -9,7 +9,7 @@ from lumabri.swarm.experts import dispatch, remote_experts
 from lumabri.swarm.peers import waiting
 from lumabri.swarm.peers.backoff import Fault
 from lumabri.swarm.peers.contact import Status
-from tests.support.chatter import TOKENS
+from tests.support.chatter import TOKENS, reply_of
 from tests.support.swarm import wait_until
 
 
@@ -19,7 +19,7 @@ def far(*rogues):
 
 
 def notices(caplog):
-    return [r.getMessage() for r in caplog.records if r.name.startswith("lumabri.swarm")]
+    return [r.getMessage() for r in caplog.records if r.name.startswith("lumabri.swarm.ex")]
 
 
 @pytest.mark.parametrize("when", ["in prefill", "at the first token", "later"])
@@ -89,7 +89,7 @@ def test_auto_waits_only_once_for_a_useless_only_holder(cast, local_reply, monke
     reply = chatter.reply()
     assert reply.logits_sha256 == local_reply.logits_sha256
     assert 0 < reply.round_trips < TOKENS * len(chatter.layout.layers)
-    assert chatter.reply().round_trips == 0
+    assert reply_of(chatter.model).round_trips == 0
 
 
 def test_the_only_holder_is_tried_again_after_an_overload(cast, local_reply):

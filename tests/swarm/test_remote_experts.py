@@ -1,13 +1,12 @@
-import gc
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from lumabri.errors import BadInput
-from lumabri.rpc.streams import PendingCall
-from lumabri.swarm.peers.contact import Status
+from lumabri.swarm.peers.contact import Contact, Status
 from lumabri.swarm.peers.prober import Prober
 from tests.support.chatter import PROMPT, TOKENS
 from tests.support.experts_suite import ExpertsSuite, random_call
@@ -31,10 +30,12 @@ class TestSplitAndHedged(TestOnOnePeer):
         return cast.chatter(cast.rogues, hedge_ms=0.001, spread=True).swarm.experts
 
 
-def test_nothing_keeps_a_call_that_has_ended(cast):
+def test_nothing_keeps_a_call_that_has_ended(cast, monkeypatch):
+    calls, note = weakref.WeakSet(), Contact.note_call
+    monkeypatch.setattr(Contact, "note_call", lambda *given: note(*given) or calls.add(given[1]))
     chatter = cast.chatter([cast.whole])
-    chatter.reply()
-    wait_until(lambda: not any(type(each) is PendingCall for each in gc.get_objects()), "its end")
+    assert chatter.reply().round_trips
+    wait_until(lambda: not calls, "the calls to be freed", 20)
 
 
 def test_a_chatter_makes_one_call_per_layer_and_reads_no_expert(cast, local_reply):
