@@ -115,4 +115,4 @@ def test_a_donor_is_not_offered_until_it_has_loaded(wide):
         assert "ready" not in donor.log()
         publisher.thaw()
         chatter.wait_for(donor.wait_until_ready())
-        assert chatter.contact(donor).held.bit_count() == 2 * chatter.layout.count
+        assert len(chatter.contact(donor).held) == 2 * chatter.layout.count
