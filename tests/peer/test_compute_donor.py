@@ -40,7 +40,7 @@ def test_unequal_donors_give_the_local_reply(swarm, pack_dir, total, local_reply
         reply = chatter.reply()
         assert reply.logits_sha256 == local_reply.logits_sha256
         assert (reply.expert_bytes_fetched, reply.failovers) == (0, 0)
-        assert [chatter.contact(donor).held.bit_count() for donor in donors] == sizes
+        assert [len(chatter.contact(donor).held) for donor in donors] == sizes
         assert all(chatter.calls(donor) for donor in donors)
         assert all(chatter.calls(donor) <= reply.round_trips for donor in donors)
         assert {layer.replicas for layer in chatter.swarm.view().layers} == {1}
