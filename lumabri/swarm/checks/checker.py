@@ -81,6 +81,7 @@ class Checker:
     def close(self) -> None:
         """Close the table of peers first, which ends the calls that this would wait for."""
         self._routine.stop(wait=True)
+        self.on_news = lambda: None  # Otherwise a cycle would keep the weights mapped.
 
     def _due_in_s(self) -> float:
         if any(check.is_urgent for check in self._waiting):

@@ -40,7 +40,8 @@ class Speed:
         # A large call shares each pass over the weights, but feels the link's bandwidth.
         self.bulk_slot = RecentMedian()
         self.weight_byte = RecentMedian()  # This is for a byte that a span reads for one row.
-        self.block = RecentMedian()  # This is for a block of a file, or at first for connecting.
+        self.block = RecentMedian()  # This is for a block of a file.
+        self.connect_s = 0.0  # It stands in for that, until a block has come.
 
     def record_call(self, slots: int, elapsed_s: float, compute_s: float) -> None:
         """`compute_s` is the peer's own word, but it only divides what was measured here."""

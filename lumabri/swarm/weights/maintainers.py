@@ -149,7 +149,7 @@ class Maintainers:
         started = time.monotonic()
         try:
             self._table.connect(contact, Service.MAINTAINER)
-            contact.speed.block.add(time.monotonic() - started)
+            contact.speed.connect_s = time.monotonic() - started
         except LumabriError as error:
             contact.bytes_backoff.fail(Fault.DOWN, str(error))
         finally:
@@ -207,7 +207,7 @@ class Maintainers:
 
 
 def _turnaround_s(contact: Contact) -> float:
-    return contact.speed.block.value * (len(contact.maintainer.users) + 1)
+    return (contact.speed.block.value or contact.speed.connect_s) * (len(contact.maintainer.users) + 1)
 
 
 def _any_dial_ended(contacts: list[Contact]) -> bool:
