@@ -55,7 +55,7 @@ class Counts:
     transfer_s: float = 0
     peer_queue_s: float = 0
     peer_compute_s: float = 0
-    audit_wait_s: float = 0  # only where every result is checked before it is used
+    audit_wait_s: float = 0  # Nothing was computed in this time, since replies awaited checks.
 
     @property
     def waited_s(self) -> float:
