@@ -79,12 +79,19 @@ class SavedRosters:
         """Sign and save an origin's newest roster. An unchanged one keeps its serial.
 
         The serial is the time in milliseconds, so it rises even where the last is not on record.
+        It also passes those of the origin's other keys, whose rosters this one replaces.
         """
         endorsements = tuple(
             key.public + key.sign(_ENDORSEMENT_PURPOSE, origin.public) for key in operators
         )
         draft = Roster(origin.public, 0, tuple(sorted(peers)), all_members, endorsements, b"")
-        latest = self.latest(origin.public)
+        earlier = (
+            saved
+            for saved in self.read_all()
+            if saved.origin == origin.public
+            or any(saved.is_endorsed_by(key.public) for key in operators)
+        )
+        latest = max(earlier, key=lambda saved: saved.serial, default=None)
         if latest and replace(latest, serial=0, signature=b"") == draft:
             return latest
         floor = latest.serial + 1 if latest else 0

@@ -40,9 +40,9 @@ class Listed:
         keys = [peer.public for peer in peers]
         return SavedRosters(self.settings.home).sign_next(origin, keys, proof, operators)
 
-    def chatter(self, invited=True, **fields):
+    def chatter(self, invited=ORIGIN, **fields):
         """A function that gives the standings of some keys, as they are now."""
-        invitation = Invitation(self.tracker.tracker, origin_key=ORIGIN.public if invited else None)
+        invitation = Invitation(self.tracker.tracker, origin_key=invited and invited.public)
         directory = self.nodes.directory(invitation.line(), **self.fields | fields)
         standings = Standings(directory, version())
 
@@ -69,7 +69,7 @@ def test_an_open_swarm_has_an_origin_and_strangers(public):
     public.add(ADA)
     assert public.chatter()(ORIGIN, ADA) == [VOUCHED, STRANGER]
     assert public.chatter(trusted_peers="Anyone")(ORIGIN, ADA) == [VOUCHED, MEMBER]
-    assert public.chatter(invited=False)(ORIGIN, ADA) == [STRANGER, STRANGER]
+    assert public.chatter(invited=None)(ORIGIN, ADA) == [STRANGER, STRANGER]
 
 
 def test_having_a_token_does_not_make_an_open_swarm_private(public):
@@ -96,7 +96,7 @@ def test_the_operators_signature_names_the_origin(public):
     public.add(ADA, roster=public.roster(origin=ADA, operators=[ADA]))
     copied = replace(public.roster(origin=BOB), endorsements=endorsed.endorsements)
     public.add(BOB, roster=replace(copied, signature=BOB.sign("roster", copied.message())))
-    assert public.chatter(invited=False)(ORIGIN, ADA, BOB) == [VOUCHED, STRANGER, STRANGER]
+    assert public.chatter(invited=None)(ORIGIN, ADA, BOB) == [VOUCHED, STRANGER, STRANGER]
 
 
 def test_a_tracker_that_the_inviter_only_joined_is_not_vouched_for(public):
@@ -126,7 +126,7 @@ def test_a_roster_cannot_be_altered_or_signed_by_a_member(private):
 
 def test_a_roster_outlasts_its_origin_and_is_never_turned_back(private, tmp_path):
     def restarted():
-        return private.chatter(invited=False, home=tmp_path / "chatter")
+        return private.chatter(invited=None, home=tmp_path / "chatter")
 
     private.add(ADA)
     private.add(BOB)
@@ -138,6 +138,42 @@ def test_a_roster_outlasts_its_origin_and_is_never_turned_back(private, tmp_path
     for roster in (old, None):
         private.add(ORIGIN, roster=roster)
         assert running(ADA, BOB) == restarted()(ADA, BOB) == [MEMBER, VOUCHED]
+
+
+@pytest.mark.parametrize("everyone", [True, False])
+@pytest.mark.parametrize("inviter", ["old", "new", "nobody"])
+def test_a_vouch_is_withdrawn_after_the_origin_changes_its_key(
+    private, nodes, tmp_path, everyone, inviter
+):
+    new_key, home = SecretKey.generate(), tmp_path / "chatter"
+    old = private.roster(*[ADA] * (not everyone), everyone=everyone, operators=[OPERATOR])
+    private.add(ORIGIN, roster=old)
+    private.add(ADA)
+    assert private.chatter(home=home)(ADA) == [VOUCHED]
+
+    restarted = Listed(nodes, private.settings.home, token="secret" if everyone else "new")
+    restarted.add(new_key, roster=restarted.roster(origin=new_key, operators=[OPERATOR]))
+    invited = {"old": ORIGIN, "new": new_key, "nobody": None}[inviter]
+    for replayed in (None, old):
+        restarted.add(ADA, roster=replayed)
+        assert restarted.chatter(invited, home=home)(new_key, ADA) == [VOUCHED, MEMBER]
+
+
+def test_the_inviters_roster_stands_beside_a_newer_one(private):
+    other = SecretKey.generate()
+    private.add(ORIGIN, roster=private.roster(ADA, operators=[OPERATOR]))
+    private.add(other, roster=private.roster(BOB, origin=other, operators=[OPERATOR]))
+    private.add(ADA)
+    private.add(BOB)
+    assert private.chatter()(ADA, BOB) == [VOUCHED, VOUCHED]
+    assert private.chatter(invited=None)(ORIGIN, ADA, BOB) == [VOUCHED, MEMBER, VOUCHED]
+
+
+def test_an_origin_that_returns_to_a_key_signs_the_newest_roster(private):
+    first = private.roster(operators=[OPERATOR])
+    assert private.roster(operators=[OPERATOR]) == first
+    between = private.roster(ADA, origin=BOB, operators=[OPERATOR])
+    assert first.serial < between.serial < private.roster(operators=[OPERATOR]).serial
 
 
 def test_vouching_for_all_covers_the_members_of_that_swarm_alone(private, nodes, tmp_path):

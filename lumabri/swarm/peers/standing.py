@@ -8,7 +8,6 @@ import enum
 import hmac
 import logging
 import threading
-from collections.abc import Iterable
 
 from lumabri.errors import BadInput, LumabriError
 from lumabri.rpc.access import membership_proof
@@ -50,9 +49,9 @@ class Standings:
         self._lock = threading.Lock()
         self._listing: tuple[Peer, ...] | None = None
         self._examined: set[Roster] = set()
-        self._origins = {key for each in parse_trackers(settings.tracker) if (key := each.inviter)}
+        self._inviters = {key for each in parse_trackers(settings.tracker) if (key := each.inviter)}
         self._rosters = {roster.origin: roster for roster in self._saved.read_all()}
-        self._origins.update(filter(self._is_endorsed, self._rosters))
+        self._origins = self._inviters.union(filter(self._is_endorsed, self._rosters))
         self._vouched: set[bytes] = set()
         self._vouches_for_members = False
 
@@ -64,7 +63,7 @@ class Standings:
             listing = self._directory.peers(self._version.name)
             with self._lock:
                 if listing is not self._listing:
-                    self._read_rosters(peer.roster for peer in listing if peer.roster)
+                    self._read_rosters(listing)
                     self._listing = listing
                 if peer.key in self._vouched or (is_member and self._vouches_for_members):
                     return Standing.VOUCHED
@@ -78,16 +77,30 @@ class Standings:
     def _is_endorsed(self, origin: bytes) -> bool:
         return self._rosters[origin].is_endorsed_by(self._version.operator_key)
 
-    def _read_rosters(self, rosters: Iterable[Roster]) -> None:
-        listed = set(rosters)
+    def _read_rosters(self, listing: tuple[Peer, ...]) -> None:
+        listed = {peer.roster for peer in listing if peer.roster}
         for roster in listed - self._examined:
             self._examine(roster)
         self._examined = listed
-        newest = [self._rosters[origin] for origin in self._origins & self._rosters.keys()]
-        self._vouched = self._origins.union(*(roster.peers for roster in newest))
+        heeded = self._heeded_rosters({peer.key for peer in listing})
+        self._vouched = self._origins.union(*(roster.peers for roster in heeded))
         self._vouches_for_members = any(
-            self._proves_membership(roster.origin, roster.all_members) for roster in newest
+            self._proves_membership(roster.origin, roster.all_members) for roster in heeded
         )
+
+    def _heeded_rosters(self, listed_keys: set[bytes]) -> list[Roster]:
+        """An origin may change its key, so the newest roster replaces those of the other keys.
+
+        An inviter's stands beside it, unless that is a key of the same operator which has left.
+        """
+        known = [self._rosters[origin] for origin in self._origins & self._rosters.keys()]
+        newest = max(known, key=lambda roster: (roster.serial, roster.origin), default=None)
+        inviters = {
+            key
+            for key in self._inviters & self._rosters.keys()
+            if key in listed_keys or not self._is_endorsed(key)
+        }
+        return [roster for roster in known if roster is newest or roster.origin in inviters]
 
     def _examine(self, roster: Roster) -> None:
         """Keep the roster if it is the newest of an origin that the inviter or operator names."""
