@@ -5,20 +5,24 @@ docs/packs.md describes the format.
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from lumabri.disk import disk_errors, write_whole
 from lumabri.errors import BadInput, LumabriError
 from lumabri.store.checksums import CHECKSUM_BYTES, checksum
+from lumabri.store.hash_memos import stamp_of
 from lumabri.trust.manifest import BLOCK_BYTES, digest
 
 LIST_FILE = ".checksums"
 DAMAGE_MARK = ".damaged"
 """An empty file in a stored pack, which asks the next start to mend it."""
+UNCONFIRMED_FILE = ".unconfirmed-v1"
+"""In a stored pack that was listed without its checkpoint: the files taken as they were."""
 
 _HEADER = b"lumabri checksums 1\n"
+_STAMPS_SUFFIX = ".stamps"
 
 
 class FileChecksums(NamedTuple):
@@ -55,20 +59,31 @@ def list_path(pack: Path, home: Path) -> Path:
 
 
 def has_list(pack: Path, home: Path) -> bool:
-    """A list that is kept apart is another pack's, once every file has been written after it."""
+    """A list that is kept apart may be another pack's, once all the weights have been replaced."""
     path = list_path(pack, home)
     if not os.path.exists(path):  # noqa: PTH110 (never raises)
         return False
+    if path.parent == pack:
+        return True
     with disk_errors(pack):
-        files = (file for file in pack.iterdir() if file.name[0] != "." and file.is_file())
-        listed_ns = path.stat().st_mtime_ns
-        return path.parent == pack or any(f.stat().st_mtime_ns <= listed_ns for f in files)
+        stamps_path = path.with_suffix(_STAMPS_SUFFIX)
+        stamps = stamps_path.read_bytes().splitlines(keepends=True) if stamps_path.exists() else []
+        return any(stamp_of(file.stat()) in stamps for file in pack.iterdir() if file.is_file())
+
+
+def write_stamps(path: Path, weights: Iterable[Path]) -> None:
+    """Note which files the list at `path`, which is kept apart from its pack, was made from."""
+    with disk_errors(path):
+        write_whole(path.with_suffix(_STAMPS_SUFFIX), [stamp_of(file.stat()) for file in weights])
 
 
 def read_list(pack: Path, home: Path) -> dict[str, FileChecksums]:
     """Empty for a folder that has none."""
-    if not has_list(pack, home):
-        return {}
+    return read_last_list(pack, home) if has_list(pack, home) else {}
+
+
+def read_last_list(pack: Path, home: Path) -> dict[str, FileChecksums]:
+    """The list that was last made for this place, whatever has been put there since."""
     with disk_errors(pack):
         data = list_path(pack, home).read_bytes()
     end = len(data) - CHECKSUM_BYTES

@@ -3,15 +3,9 @@
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from lumabri.disk import disk_errors, write_whole
 from lumabri.trust.manifest import HASH_BYTES, digest
-
-
-class Memo(NamedTuple):
-    hashes: bytes
-    written_ns: int
 
 
 class HashMemos:
@@ -31,11 +25,10 @@ class HashMemos:
                 return memo[HASH_BYTES:]
         return None
 
-    def last(self, file: Path) -> Memo | None:
+    def last(self, file: Path) -> bytes | None:
         """What was last hashed at this path, whatever has happened there since."""
         with suppress(OSError):
-            path = self._path(file)
-            return Memo(path.read_bytes()[HASH_BYTES:], path.stat().st_mtime_ns)
+            return self._path(file).read_bytes()[HASH_BYTES:]
         return None
 
     def keep(self, file: Path, stamp: bytes, hashes: bytes) -> None:

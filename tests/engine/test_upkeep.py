@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from contextlib import closing
 from pathlib import Path
 
@@ -195,12 +196,56 @@ def test_a_pack_with_no_evidence_is_taken_as_it_is_once(given, logits, caplog):
         logits(given)
 
 
-def test_another_pack_in_the_same_place_is_not_damage(given, checkpoint, home, root, tmp_path):
-    root(without_checksums(given))
+@pytest.mark.parametrize("harm", ["flipped", "deleted"])
+def test_what_was_taken_as_it_was_is_mended_once_the_checkpoint_is_named(
+    checkpoint, stored, pack_dir, root, harm
+):
+    before, listed = files(stored), (stored / ".checksums").read_bytes()
+    HARMS[harm](without_checksums(stored) / (EXPERTS if harm == "flipped" else "tokenizer.json"))
+    assert root(stored) != root(pack_dir)
+    assert root(checkpoint) == root(pack_dir)
+    assert (files(stored), (stored / ".checksums").read_bytes()) == (before, listed)
+    assert not (stored / ".unconfirmed-v1").exists()
+
+
+def test_an_accepted_edit_is_not_undone_by_the_checkpoint(checkpoint, stored, home, root):
+    root(without_checksums(stored))
+    flip_bit(stored / EXPERTS, 5000)
+    assert root(accept_changes(str(stored), home)) == root(checkpoint)
+
+
+def replace_pack(old, new, command):
+    if command == "mv":
+        shutil.rmtree(old)
+    subprocess.run([*command.split(), "-T", new, old], check=True)
+
+
+@pytest.mark.parametrize("command", ["mv", "cp -a", "cp -r"])
+@pytest.mark.parametrize("evidence", ["hashes", "list"])
+def test_another_pack_in_the_same_place_is_not_damage(
+    given, checkpoint, home, root, tmp_path, command, evidence
+):
     other = ensure_pack(str(checkpoint), "q4", home, out=tmp_path / "other")
     expected = root(other)
-    shutil.rmtree(given)
-    without_checksums(other).rename(given)
+    without_checksums(given)
+    assert (root(given) if evidence == "list" else Folder(given, home).root) != expected
+    replace_pack(given, without_checksums(other), command)
+    assert root(given) == expected
+    flip_bit(given / EXPERTS, 5000)
+    with pytest.raises(Damaged):
+        root(given)
+
+
+@pytest.mark.parametrize("command", ["mv", "cp -a", "cp -r"])
+@pytest.mark.parametrize("evidence", ["hashes", "list"])
+def test_a_damaged_copy_of_the_same_pack_is_damage(given, home, root, tmp_path, command, evidence):
+    copy = shutil.copytree(without_checksums(given), tmp_path / "copy")
+    expected = root(given) if evidence == "list" else Folder(given, home).root
+    flip_bit(copy / EXPERTS, 5000)
+    replace_pack(given, copy, command)
+    with pytest.raises(Damaged, match=EXPERTS):
+        root(given)
+    flip_bit(given / EXPERTS, 5000)
     assert root(given) == expected
 
 

@@ -40,8 +40,8 @@ def rot(path, offset, home):
     """Flip a bit as a failing disk does, so that `home` sees no sign that the file was written."""
     flip_bit(path, offset)
     memos = HashMemos(home)
-    if memo := memos.last(path.resolve()):
-        memos.keep(path.resolve(), stamp_of(path.stat()), memo.hashes)
+    if hashes := memos.last(path.resolve()):
+        memos.keep(path.resolve(), stamp_of(path.stat()), hashes)
 
 
 def disk_usage(*folders):

@@ -10,7 +10,7 @@ from lumabri.engine.pack.layout import DESCRIPTION_FILE, PACK_VERSION, QUANTS
 from lumabri.engine.packing.shards import FolderShards, Shards
 from lumabri.errors import BadInput
 from lumabri.settings import typed_path
-from lumabri.store.checksum_list import DAMAGE_MARK, has_list, list_path
+from lumabri.store.checksum_list import DAMAGE_MARK, UNCONFIRMED_FILE, has_list, list_path
 from lumabri.telemetry import Progress, no_progress
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -99,7 +99,9 @@ def _keep_up(
     """`source` and `quant` say how a stored pack was made."""
     unlisted = not has_list(pack, home) and _is_writable(list_path(pack, home))
     check = check or bool(source and (pack / DAMAGE_MARK).exists())
-    if not (unlisted or check):
+    mark = pack / UNCONFIRMED_FILE
+    unconfirmed = bool(source) and mark.exists() and _is_writable(mark)
+    if not (unlisted or unconfirmed or check):
         return
 
     from lumabri.engine.packing.upkeep import Upkeep
@@ -109,6 +111,8 @@ def _keep_up(
 
     if unlisted:
         upkeep().add_checksums()
+    if unconfirmed and upkeep().confirm():
+        check = True
     if check or (unlisted and source):
         upkeep().mend()
 

@@ -12,22 +12,29 @@ from lumabri.engine.packing.original import Original
 from lumabri.errors import BadInput
 from lumabri.store.checksum_list import (
     DAMAGE_MARK,
+    UNCONFIRMED_FILE,
     Damaged,
     FileChecksums,
     damage_to,
     has_list,
+    is_stored,
     list_path,
+    read_last_list,
     read_list,
     write_list,
+    write_stamps,
 )
-from lumabri.store.checksums import Checksummer, checksum, read_block
+from lumabri.store.checksums import CHECKSUM_BYTES, Checksummer, checksum, read_block
 from lumabri.store.folder import Folder
-from lumabri.store.hash_memos import HashMemos
+from lumabri.store.hash_memos import HashMemos, stamp_of
 from lumabri.store.listing import list_files
 from lumabri.telemetry import Progress
-from lumabri.trust.manifest import BLOCK_BYTES, digest
+from lumabri.trust.manifest import BLOCK_BYTES, HASH_BYTES, digest
 
 log = logging.getLogger(__name__)
+
+_Comparison = tuple[dict[str, FileChecksums], dict[str, float]]
+"""The files that are as they were, and the share of blocks that differ in each of the others."""
 
 
 class Upkeep:
@@ -47,6 +54,7 @@ class Upkeep:
         with disk_errors(pack):
             self._paths = list_files(pack, home)
             self._sizes = {file: path.stat().st_size for file, path in self._paths.items()}
+        self._weights = [path for file, path in self._paths.items() if _is_weights(file)]
         self._done_bytes, self._total_bytes = 0, sum(self._sizes.values())
 
     def add_checksums(self) -> None:
@@ -57,7 +65,7 @@ class Upkeep:
         with disk_errors(self._pack), locked(self._pack):
             if has_list(self._pack, self._home):
                 return  # A neighbour made it meanwhile.
-            listed, changed = self._compare_with_hashes()
+            listed, changed = self._compare_with_evidence()
             for file in changed:
                 if not self._original or file not in self._original.sizes:
                     raise self._beyond_repair(file)
@@ -68,13 +76,29 @@ class Upkeep:
                 with closing(Folder(self._pack, self._home)) as files:
                     Pack(files)  # It refuses what is plainly damaged.
             unknown = {file: self._as_it_is(file) for file in self._paths if file not in listed}
-            write_list(list_path(self._pack, self._home), listed | unknown)
-        if any(file.endswith(".safetensors") for file in unknown):
+            if not self._original and is_stored(self._pack, self._home):
+                write_whole(self._pack / UNCONFIRMED_FILE, "\n".join(unknown).encode())
+            self._write_list(listed | unknown)
+        if any(map(_is_weights, unknown)):
             log.warning(
                 "%s has no checksums, and nothing to check it against; it is taken as it is now, "
                 "and later damage will be noticed",
                 self._pack,
             )
+
+    def confirm(self) -> bool:
+        """List from the checkpoint what was taken as it was. Returns whether that could be done."""
+        if not (original := self._original):
+            return False
+        with disk_errors(self._pack), locked(self._pack):
+            if (mark := self._pack / UNCONFIRMED_FILE).exists():  # else a neighbour did it
+                listed = self._read_or_remake_list()
+                confirmed = listed.keys() - mark.read_text(errors="replace").splitlines()
+                for file in sorted(original.sizes.keys() - confirmed):
+                    listed[file] = self._from_checkpoint(original, file)
+                self._write_list(listed)
+                mark.unlink()
+        return True
 
     def accept_changes(self) -> None:
         """Take the files as they are now to be the right ones."""
@@ -82,7 +106,8 @@ class Upkeep:
             listed = {file: self._as_it_is(file) for file in self._paths}
             for path in self._paths.values():
                 self._memos.forget(path)
-            write_list(list_path(self._pack, self._home), listed)
+            (self._pack / UNCONFIRMED_FILE).unlink(missing_ok=True)
+            self._write_list(listed)
             (self._pack / DAMAGE_MARK).unlink(missing_ok=True)
 
     def mend(self) -> None:
@@ -109,7 +134,7 @@ class Upkeep:
             if not self._original:
                 raise self._beyond_repair("its list of checksums") from None
         listed = {f: self._from_checkpoint(self._original, f) for f in self._original.sizes}
-        write_list(list_path(self._pack, self._home), listed)
+        self._write_list(listed)
         return listed
 
     def _repack(self, file: str, listed: FileChecksums) -> None:
@@ -125,7 +150,7 @@ class Upkeep:
                 raise self._beyond_repair(file)
 
         path, kept = self._pack / file, ""
-        if path.is_file() and not file.endswith(".safetensors"):  # It may have been an edit.
+        if path.is_file() and not _is_weights(file):  # It may have been an edit.
             write_whole(copy := self._pack / f".{file}.was", path.read_bytes())
             kept = f"; the damaged one is now {copy.name}"
         write_whole(path, chunks(), draft=self._pack / ".draft")
@@ -140,20 +165,47 @@ class Upkeep:
             "purpose, run `lumabri pack --accept-changes` on the pack's folder)"
         )
 
-    def _compare_with_hashes(self) -> tuple[dict[str, FileChecksums], list[str]]:
-        """The files that match the hashes last taken of them, and those that do not."""
-        sound, changed, all_newer = {}, [], True
+    def _write_list(self, listed: dict[str, FileChecksums]) -> None:
+        write_list(path := list_path(self._pack, self._home), listed)
+        if path.parent != self._pack:
+            write_stamps(path, self._weights)
+
+    def _compare_with_evidence(self) -> tuple[dict[str, FileChecksums], list[str]]:
+        """The files that match what this home last knew of them, and those that do not.
+
+        Copying and moving can keep a file's time, so another pack in the same place is told by its
+        contents: all the weights were replaced, and several files differ in most of their blocks.
+        """
+        if list_path(self._pack, self._home).exists():  # It is set aside only for new weights.
+            replaced, (sound, changed) = True, self._compare_with_last_list()
+        else:
+            replaced = not any(self._memos.recall(p, stamp_of(p.stat())) for p in self._weights)
+            sound, changed = self._compare_with_hashes()
+        is_another_pack = replaced and sum(share > 0.5 for share in changed.values()) > 1
+        return sound, [] if is_another_pack else list(changed)
+
+    def _compare_with_last_list(self) -> _Comparison:
+        sound, changed = {}, {}
+        for file, listed in read_last_list(self._pack, self._home).items():
+            if file not in self._paths:
+                changed[file] = 0.0
+            elif (now := self._as_it_is(file)) == listed:
+                sound[file] = now
+            else:
+                changed[file] = _share_changed(listed.checksums, now.checksums, CHECKSUM_BYTES)
+        return sound, changed
+
+    def _compare_with_hashes(self) -> _Comparison:
+        sound, changed = {}, {}
         for file, path in self._paths.items():
-            if not (memo := self._memos.last(path)):
+            if (before := self._memos.last(path)) is None:
                 continue
-            all_newer &= path.stat().st_mtime_ns > memo.written_ns
             blocks = [(digest(data), checksum(data)) for data in self._blocks(file)]
-            if b"".join(of_block for of_block, _ in blocks) == memo.hashes:
+            if (now := b"".join(of_block for of_block, _ in blocks)) == before:
                 sound[file] = FileChecksums(self._sizes[file], b"".join(c for _, c in blocks))
             else:
-                changed.append(file)
-        # Where every file is newer than its hashes, and several differ, this is another pack.
-        return sound, [] if all_newer and len(changed) > 1 else changed
+                changed[file] = _share_changed(before, now, HASH_BYTES)
+        return sound, changed
 
     def _from_checkpoint(self, original: Original, file: str) -> FileChecksums:
         made = Checksummer()
@@ -173,3 +225,14 @@ class Upkeep:
     def _advance(self, size_bytes: int) -> None:
         self._done_bytes = min(self._done_bytes + size_bytes, self._total_bytes)
         self._progress("Checking the pack", self._done_bytes, self._total_bytes)
+
+
+def _is_weights(file: str) -> bool:
+    return file.endswith(".safetensors")
+
+
+def _share_changed(before: bytes, now: bytes, entry_bytes: int) -> float:
+    """Of two lists that have an entry for each block."""
+    starts = range(0, max(len(before), len(now)), entry_bytes)
+    changed = sum(before[at : at + entry_bytes] != now[at : at + entry_bytes] for at in starts)
+    return changed / max(len(starts), 1)
