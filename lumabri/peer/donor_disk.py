@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing
 from typing import ClassVar
 from weakref import WeakSet
@@ -15,6 +15,7 @@ from lumabri.store.cache import CACHE_USER, GB, Cache, CacheEntry
 from lumabri.store.mirror import Mirror
 from lumabri.store.source import Extent
 from lumabri.trust.manifest import BLOCK_BYTES
+from lumabri.trust.version import Version
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +30,21 @@ class DonorDisk:
 
     A donor removes only mirrors that are closed, and that none but donors have ever opened. In a
     `dedicated` cache, which was given to donors alone, that includes those with no list of users.
+    `earlier_keys` are those that the mirror's operator had before its present one.
     """
 
     # One server may lend both disk and compute, and must not count the same free space twice.
     _in_process: ClassVar[WeakSet["DonorDisk"]] = WeakSet()
 
-    def __init__(self, mirror: Mirror, settings: Settings, *, dedicated: bool = False) -> None:
+    def __init__(
+        self,
+        mirror: Mirror,
+        settings: Settings,
+        earlier_keys: Collection[bytes],
+        *,
+        dedicated: bool = False,
+    ) -> None:
+        self._earlier_keys = earlier_keys
         self._mirror, self._settings, self._dedicated = mirror, settings, dedicated
         self._device = mirror.folder.stat().st_dev
         self._reserved_bytes = 0
@@ -118,7 +128,16 @@ class DonorDisk:
         return [entry for entry in self._entries() if self._is_own(entry) and not entry.in_use]
 
     def _old_versions(self) -> list[CacheEntry]:
-        return [entry for entry in self._removable() if entry.name == self._mirror.version.name]
+        return [entry for entry in self._removable() if self._replaces(entry.version)]
+
+    def _replaces(self, other: Version | None) -> bool:
+        """Another operator's model may have the same name, and is no version of this one."""
+        own = self._mirror.version
+        if other is None or other.name != own.name:
+            return False
+        if other.operator_key == own.operator_key:
+            return other.serial < own.serial
+        return other.operator_key in self._earlier_keys
 
     def _remove(self, entry: CacheEntry) -> None:
         with closing(Cache(self._settings)) as cache:

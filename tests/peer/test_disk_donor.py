@@ -1,9 +1,14 @@
+from contextlib import closing
+
 import pytest
 
 from lumabri.bitset import Bitset
 from lumabri.errors import BadInput
 from lumabri.limits import MIB
+from lumabri.peer.donor_disk import DONOR_USER
 from lumabri.peer.files import disk_donor
+from lumabri.settings import Settings
+from lumabri.store.cache import Cache
 from lumabri.store.sparse import DURABLE, WRITTEN
 from lumabri.swarm.weights import maintainers
 from lumabri.trust.keys import SecretKey
@@ -116,6 +121,37 @@ def test_a_donor_follows_a_new_version_within_its_quota(
     assert 1 <= len(second.role.served) <= most_downloads
     assert disk_usage(tmp_path / "donor/donated") <= quota_mib * MIB
     newest = second.role.holdings()[0].version.root.hex()
+    wait_until(lambda: [p.name for p in (tmp_path / "donor/donated/v1").iterdir()] == [newest])
+
+
+@pytest.mark.parametrize(
+    ("signer", "serial", "is_kept"),
+    [("same", 4, False), ("same", 6, True), ("earlier", 6, False), ("another", 4, True)],
+)
+def test_only_an_older_version_by_the_same_operator_is_dropped(
+    market, tmp_path, signer, serial, is_kept
+):
+    keys = {"same": KEY, "earlier": SecretKey.generate(), "another": SecretKey.generate()}
+    write_files(tmp_path / "other", {"weights": 10})
+    other = market.folder(tmp_path / "other")
+    folder = tmp_path / "donor/donated"
+    with closing(Cache(Settings(tmp_path / "donor", cache=folder), DONOR_USER)) as cache:
+        cache.open(Version.sign(keys[signer], "model", other.root, serial), other.manifest).close()
+    market.origin(serial=5)
+    ring = f"{keys['earlier'].public.hex()},{KEY.public.hex()}"
+    assert held(market.donate(99 * MIB, home="donor", pubkey=ring)) == Bitset.below(16)
+    assert (folder / "v1" / other.root.hex()).exists() == is_kept
+
+
+def test_a_donor_drops_the_version_of_a_key_that_it_has_moved_on_from(market, tmp_path):
+    new, ring = SecretKey.generate(), tmp_path / "ring"
+    ring.write_text(KEY.public.hex())
+    first = market.origin(serial=5)
+    market.donate(99 * MIB, home="donor", pubkey=str(ring))
+    first.close()
+    flip_bit(market.path / "weights", 3 * MIB)
+    ring.write_text(new.public.hex())
+    newest = market.origin(key=new).role.holdings()[0].version.root.hex()
     wait_until(lambda: [p.name for p in (tmp_path / "donor/donated/v1").iterdir()] == [newest])
 
 

@@ -86,7 +86,8 @@ class ComputeDonor:
     def _take_on(self, mirror: Mirror) -> tuple[Executor, ExitStack]:
         with ExitStack() as stack:
             stack.callback(mirror.close)
-            executor = Executor(mirror, mirror.version, self._holding, self._settings)
+            earlier_keys = self._trust.earlier_keys(mirror.version)
+            executor = Executor(mirror, mirror.version, self._holding, self._settings, earlier_keys)
             stack.callback(executor.close)
             return executor, stack.pop_all()
 

@@ -1,7 +1,7 @@
 """The role that runs experts and whole layers, for an origin and for a compute donor alike."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -48,13 +48,18 @@ class Executor:
     service = Service.EXECUTOR
 
     def __init__(
-        self, store: Store, version: Version, holding: HoldOptions, settings: Settings
+        self,
+        store: Store,
+        version: Version,
+        holding: HoldOptions,
+        settings: Settings,
+        earlier_keys: Collection[bytes] = (),
     ) -> None:
         kernels.configure(settings.isa, settings.threads)
         self.version = version
         self.pack = pack = Pack(store)
         layout = pack.experts
-        self._disk = DonorDisk(store, settings) if isinstance(store, Mirror) else None
+        self._disk = DonorDisk(store, settings, earlier_keys) if isinstance(store, Mirror) else None
         self._room = room = spare_room(settings, self._disk)
         self._budget = limits = budget(holding, layout, room, dense_costs(pack))
         allowed, capacity, resident, *_ = limits

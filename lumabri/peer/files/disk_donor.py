@@ -181,7 +181,8 @@ class DiskDonor:
         with ExitStack() as on_failure:
             on_failure.callback(mirror.close)
             slice_ = Slice(mirror, self._quota_bytes)
-            disk = DonorDisk(mirror, self._settings, dedicated=self._dedicated)
+            earlier_keys = self._trust.earlier_keys(mirror.version)
+            disk = DonorDisk(mirror, self._settings, earlier_keys, dedicated=self._dedicated)
             disk.trim_others(self._quota_bytes - slice_.size_bytes(slice_.held | slice_.begun))
             full_bytes = min(self._quota_bytes, slice_.size_bytes(slice_.pieces.every))
             disk.reserve(full_bytes, "lower --donate")

@@ -207,7 +207,9 @@ class Maintainers:
 
 
 def _turnaround_s(contact: Contact) -> float:
-    return (contact.speed.block.value or contact.speed.connect_s) * (len(contact.maintainer.users) + 1)
+    return (contact.speed.block.value or contact.speed.connect_s) * (
+        len(contact.maintainer.users) + 1
+    )
 
 
 def _any_dial_ended(contacts: list[Contact]) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import takewhile
 
 from lumabri.errors import BadInput, Misnamed, Unavailable
 from lumabri.settings import Settings
@@ -27,6 +28,7 @@ class Trust:
         self._operators = KnownOperators(settings.home / "known_operators")
         self._accepted = Ledger(settings.home / "accepted_versions")
         self._cannot_follow = Notice(log)
+        self._followed_keys: set[bytes] = set()
 
     def choose(self, name: str | None) -> Version:
         """The newest trusted version, on offer or accepted before. No name means the only model."""
@@ -72,6 +74,7 @@ class Trust:
 
         If that is only another signature of the same files, it has been accepted on return.
         """
+        self._followed_keys.add(version.operator_key)
         peers = self._directory.peers(version.name)
         offered = [holding.version for peer in peers for holding in peer.files]
         try:
@@ -86,6 +89,12 @@ class Trust:
             self.accept(best)
             log.info("%s is now signed by operator key %s", best.name, best.operator_key.hex())
         return best
+
+    def earlier_keys(self, version: Version) -> set[bytes]:
+        """The keys that the version's operator had before the one that signed it."""
+        ring = self._ring_of(version.name)
+        earlier = takewhile(lambda key: key != version.operator_key, ring)
+        return self._followed_keys.union(earlier) - {version.operator_key}
 
     def accept(self, version: Version) -> None:
         """Remember a version, so that nothing older is ever used in its place."""
