@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import io
 import os
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ import click
 
 from lumabri.cli.shared.command_line import hide_tokens
 from lumabri.disk import with_remedy
-from lumabri.errors import LumabriError
+from lumabri.errors import LumabriError, without_tokens
 from lumabri.terminal import inert
 
 VERBS = (
@@ -49,15 +50,22 @@ def _run(verb: str | None) -> None:
     hide_tokens()
     _keep_two_heaps()
     try:
-        (_verb(verb) if verb else _lumabri)(help_option_names=["-h", "--help"])
-    except KeyboardInterrupt:  # This is for the imports. After them, click says the same.
+        command = _verb(verb) if verb else _lumabri
+        sys.exit(command(help_option_names=["-h", "--help"], standalone_mode=False))
+    except KeyboardInterrupt:  # This is for the imports. After them, click makes it an Abort.
         sys.exit("\nAborted!")
+    except click.Abort:
+        sys.exit("Aborted!")
+    except click.ClickException as error:  # It quotes the word that was wrong.
+        error.show(message := io.StringIO())
+        click.echo(inert(without_tokens(message.getvalue())), nl=False, err=True)
+        sys.exit(error.exit_code)
     except LumabriError as error:
         sys.exit(inert(f"error: {error}"))  # It may quote a peer.
     except OSError as error:  # Even asking whether a path exists can fail.
         if error.filename is None:
             raise
-        sys.exit(inert(f"error: {with_remedy(error, Path(error.filename))}"))
+        sys.exit(inert(without_tokens(f"error: {with_remedy(error, Path(error.filename))}")))
 
 
 @click.group(cls=_Verbs)

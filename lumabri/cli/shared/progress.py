@@ -5,13 +5,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from lumabri.errors import without_tokens
 from lumabri.terminal import Bars, inert
 
 
 class _WarningPrinter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time: whatever holds the screen swaps `sys.stderr` to print above itself.
-        print(inert(record.getMessage()), file=sys.stderr)
+        print(inert(without_tokens(record.getMessage())), file=sys.stderr)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from types import FrameType
 
 from prometheus_client import start_http_server
 
-from lumabri.errors import BadInput
+from lumabri.errors import BadInput, without_tokens
 from lumabri.rpc.address import Address
 from lumabri.terminal import inert
 
@@ -18,7 +18,7 @@ class _Lines(logging.Formatter):
     """A message may quote a peer, so it stays one inert line."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
-        return inert(super().formatMessage(record)).replace("\n", " ")
+        return inert(without_tokens(super().formatMessage(record))).replace("\n", " ")
 
 
 def start_log() -> None:
