@@ -17,6 +17,7 @@ from lumabri.settings import typed_path
 
 _FORMAT, _VERSION = "lumabri-receipt", 1
 _FINISH_REASONS = ("stop", "length", "tool_calls", "cancelled", "error", None)
+_CHOICE_FIELDS = ("index", "logprobs", "finish_reason")
 _SPACE = re.compile("[\\s\ufeff]*")  # Files that were joined may each have a byte order mark.
 
 Json = dict[str, Any]
@@ -220,6 +221,8 @@ def _from_response(response: Json) -> Json:
     """A response of the API has the summary in `lumabri`, and the text in its one choice."""
     match response.pop("choices", []):
         case [{"message": dict(message)} as choice]:
+            _refuse_others(choice, "message", *_CHOICE_FIELDS)
+            _refuse_others(message, "role", "content", "reasoning_content", "tool_calls")
             said = {
                 "text": message.get("content") or "",
                 "reasoning": message.get("reasoning_content") or "",
@@ -227,11 +230,22 @@ def _from_response(response: Json) -> Json:
                 "finish_reason": choice.get("finish_reason"),
             }
         case [{"text": text} as choice]:
+            _refuse_others(choice, "text", *_CHOICE_FIELDS)
             said = {"text": text, "finish_reason": choice.get("finish_reason")}
         case _:
             raise BadInput("this is not one whole response; give only its `lumabri` object")
     response.pop("model", None)  # A client may call the model by any name.
     return _unique([*_any_case(response["lumabri"]), *response.items(), *said.items()])
+
+
+def _refuse_others(part: Json, *written: str) -> None:
+    """A reader might take another field for the reply. Client libraries add only empty ones."""
+    for name, value in part.items():
+        if value and name not in written:
+            raise BadInput(
+                f"the response's choice has {name!r:.40}, which the API did not put there; "
+                "give the response as it came"
+            )
 
 
 def _options(record: Json) -> Json:

@@ -90,6 +90,8 @@ def verify(
         problems = {"logits_sha256": "the model's logits have another digest"} | problems
     if wrong:
         problems["token_ids"] = _describe(wrong, len(receipt.token_ids), text_format.vocabulary)
+    elif not receipt.token_ids:
+        problems["token_ids"] = "the receipt has no tokens, so nothing shows that the model ran"
     unrecorded = [name for name in RECORDED_OPTIONS if name not in receipt.options]
     if receipt.tool_calls and receipt.tools is None:
         unrecorded.append("tools")

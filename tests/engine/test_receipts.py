@@ -81,11 +81,32 @@ def test_every_way_in_which_a_reply_ends_is_verified(model):
         receipt_of(model.complete("Once", logit_bias={END: 100})),
     ]
     with model.complete("Once", **ENDLESS) as closed:
-        receipts.append(closed.receipt())
+        empty = closed.receipt()
         next(iter(closed))
     receipts.append(closed.receipt())
-    assert [r.finish_reason for r in receipts] == ["stop", "stop", None, "cancelled"]
-    assert [model.verify(r).problems for r in receipts] == [{}] * 4
+    assert [r.finish_reason for r in receipts] == ["stop", "stop", "cancelled"]
+    assert [model.verify(r).problems for r in receipts] == [{}] * 3
+    verdict = model.verify(empty)
+    assert (verdict.verified, verdict.tokens, list(verdict.problems)) == (False, 0, ["token_ids"])
+
+
+@pytest.mark.parametrize(
+    ("true", "forged"),
+    [
+        ({"message": {"content": "Yes"}}, {"text": "No"}),
+        ({"message": {"content": "Yes"}}, {"delta": {"content": "No"}}),
+        ({"message": {"content": "Yes"}}, {"message": {"content": "Yes", "Content": "No"}}),
+        ({"message": {"content": "Yes", "refusal": None}}, {"message": {"refusal": "No"}}),
+        ({"text": "Yes"}, {"message": "No"}),
+        ({"text": "Yes"}, {"Text": "No"}),
+    ],
+)
+def test_a_response_has_no_second_text_to_believe(receipt, true, forged):
+    in_choice = ("text", "reasoning", "tool_calls", "finish_reason")
+    summary = {name: value for name, value in asdict(receipt).items() if name not in in_choice}
+    assert parse({"lumabri": summary, "choices": [true]}).text == "Yes"
+    with pytest.raises(BadInput, match="the API did not put there"):
+        parse({"lumabri": summary, "choices": [true | forged]})
 
 
 def test_reasoning_is_checked_apart_from_the_answer(tmp_path):
