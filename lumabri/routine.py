@@ -3,19 +3,49 @@
 import logging
 import math
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from typing import NamedTuple, TypeVar
 
-from lumabri.errors import LumabriError, Unavailable
+from lumabri.errors import LumabriError, Misnamed, Unavailable
 from lumabri.telemetry import Notice
 
 log = logging.getLogger(__name__)
 
 LOOK_S = 1.0
 
-Step = Callable[[], float | None]
+T = TypeVar("T")
+
+
+class Retry(NamedTuple):
+    """What a step returns when it has failed, and chooses the pause before its next try."""
+
+    error: LumabriError
+    pause_s: float
+
+
+Step = Callable[[], float | Retry | None]
 """Returns the seconds until the next step: None for `LOOK_S`, `math.inf` for only when woken."""
+
+
+class _StillTrying(Notice):
+    def after(self, error: LumabriError) -> None:
+        self.say(f"{error} (still trying)")
+
+
+def keep_trying(attempt: Callable[[], T]) -> T:
+    """Wait on this thread until what `attempt` needs is available. A wrong name is not awaited."""
+    still_trying = _StillTrying(log)
+    while True:
+        try:
+            return attempt()
+        except Misnamed:
+            raise
+        except Unavailable as error:
+            still_trying.after(error)
+        time.sleep(LOOK_S)
 
 
 class Routine:
@@ -29,7 +59,7 @@ class Routine:
         self._name = name
         self._thread: threading.Thread | None = None
         self._fault: Exception | None = None
-        self._still_trying = Notice(log)
+        self._still_trying = _StillTrying(log)
         self._stopped = threading.Event()
         self._wakes: SimpleQueue[None] = SimpleQueue()
 
@@ -71,19 +101,23 @@ class Routine:
     def _run(self, step: Step, at_end: Callable[[], None]) -> None:
         while not self.stopped:
             try:
-                pause_s = step()
+                outcome = step()
             except Unavailable as error:
                 # A call that fails because the program is closing is not worth a warning.
                 if not self._stopped.wait(LOOK_S):
-                    self._still_trying.say(f"{error} (still trying)")
+                    self._still_trying.after(error)
             except Exception as fault:
                 self._fault = fault
                 if not isinstance(fault, LumabriError | OSError | MemoryError):
                     log.exception("the %s thread met a bug", self._name)
                 self._stopped.wait()  # What the steps opened stays open until its owner stops.
             else:
-                self._still_trying.clear()
-                self._pause(LOOK_S if pause_s is None else pause_s)
+                if not isinstance(outcome, Retry):
+                    self._still_trying.clear()
+                    self._pause(LOOK_S if outcome is None else outcome)
+                elif not self.stopped:
+                    self._still_trying.after(outcome.error)
+                    self._pause(outcome.pause_s)
             # This comes before the test of `stopped`, so that it cannot swallow a stop.
             while not self._wakes.empty():
                 self._wakes.get()

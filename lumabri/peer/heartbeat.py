@@ -7,8 +7,7 @@ from contextlib import suppress
 
 from lumabri.errors import LumabriError, Unavailable
 from lumabri.peer.relay import RelayListener
-from lumabri.routine import Routine
-from lumabri.telemetry import Notice
+from lumabri.routine import Retry, Routine
 from lumabri.tracker import registration, wire
 from lumabri.tracker.client import CALL_TIMEOUT_S, TrackerClient
 from lumabri.tracker.holdings import Offer
@@ -42,7 +41,6 @@ class Heartbeat:
         self._nonce = b""
         self._retry_s = _RETRY_S
         self._ended_at = 0.0
-        self._still_trying = Notice(log)
         self._routine = Routine("heartbeat")
 
     def start(self) -> None:
@@ -63,7 +61,7 @@ class Heartbeat:
         self.tracker.close()
         self._relay.close()
 
-    def _step(self) -> float:
+    def _step(self) -> float | Retry:
         time.sleep(max(self._ended_at + _MIN_PAUSE_S - time.monotonic(), 0))
         started = time.monotonic()
         self.beats_begun += 1
@@ -72,7 +70,8 @@ class Heartbeat:
         self._on_beat(self, reply)
         self._ended_at = time.monotonic()
         if reply is None:
-            return self._retry_s
+            assert self.error
+            return Retry(self.error, self._retry_s)
         interval_s = min(reply.heartbeat_ms / 1e3, _MAX_PAUSE_S)
         # A large swarm must not rush at a tracker that restarts.
         self._retry_s = max(_RETRY_S, interval_s / 2)
@@ -88,12 +87,9 @@ class Heartbeat:
         try:
             reply = self._register(self._offer(), CALL_TIMEOUT_S)
         except LumabriError as error:
-            if not self._routine.stopped:
-                self._still_trying.say(f"{error} (still trying)")
             self.error = error
             return None
         if self.error:
-            self._still_trying.clear()
             log.info("registered with the tracker at %s", self.tracker.address)
         self._relay.listen(reply.relay_ticket)
         self.error = None

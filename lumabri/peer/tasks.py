@@ -1,13 +1,11 @@
 """What a server was asked to do, and the roles that do it."""
 
-import logging
-import time
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
 from lumabri.engine.pack import is_pack
-from lumabri.errors import BadInput, Misnamed, Unavailable
+from lumabri.errors import BadInput
 from lumabri.peer.compute.budget import HoldOptions
 from lumabri.peer.compute.compute_donor import ComputeDonor
 from lumabri.peer.compute.executor import Executor
@@ -15,16 +13,14 @@ from lumabri.peer.files.disk_donor import DiskDonor
 from lumabri.peer.files.model_flag import default_name, model_folder
 from lumabri.peer.files.publisher import Publisher, operator_key_path
 from lumabri.peer.role import Role
-from lumabri.routine import LOOK_S
+from lumabri.routine import keep_trying
 from lumabri.settings import Settings
 from lumabri.swarm.peers.directory import Directory
 from lumabri.swarm.weights.versions import Trust
-from lumabri.telemetry import Notice, Progress
+from lumabri.telemetry import Progress
 from lumabri.tracker.holdings import Service
 from lumabri.trust.keys import SecretKey
 from lumabri.trust.version import Version, check_name
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -109,13 +105,9 @@ class Donating:
 
     def _await_version(self, directory: Directory, trust: Trust) -> Version:
         """A donor may start before its tracker, and an origin's tracker before its model."""
-        waiting = Notice(log)
-        while True:
-            try:
-                directory.refresh(self.name or "")  # a donor has no use for working offline
-                return trust.choose(self.name)
-            except Misnamed:
-                raise
-            except Unavailable as outage:
-                waiting.say(f"{outage} (still trying)")
-            time.sleep(LOOK_S)
+
+        def choose() -> Version:
+            directory.refresh(self.name or "")  # a donor has no use for working offline
+            return trust.choose(self.name)
+
+        return keep_trying(choose)
