@@ -18,7 +18,7 @@ LARGEST_SIZE = 1 << 24  # no size in a config comes near it
 Count = Annotated[int, 0, LARGEST_SIZE]
 Few = Annotated[int, 1, 1024]  # layers, heads, steps: what we loop over
 HeadSize = Annotated[int, 1, 4096]
-Span = Annotated[int, 1, 1 << 16]  # positions for which room is made in advance
+Positions = Annotated[int, 1, 1 << 16]  # positions for which room is made in advance
 Signed = Annotated[float, -1e6, 1e6]
 
 _LONGEST_LIST = 2048  # an entry a layer, and some for draft heads

@@ -16,7 +16,7 @@ from lumabri.engine.blocks.history import trails
 from lumabri.engine.blocks.indexer import Indexer, IndexerConfig
 from lumabri.engine.blocks.norm import RMSNorm
 from lumabri.engine.blocks.rope import Rope, RopeParameters
-from lumabri.engine.config import Few, HeadSize, Span, inconsistent
+from lumabri.engine.config import Few, HeadSize, Positions, inconsistent
 from lumabri.engine.run.batch import Batch, join
 from lumabri.engine.weights import Weights
 from lumabri.kernels import Floats, Latents, as_entries, rms_norm, rotate
@@ -31,7 +31,7 @@ class CompressedConfig(IndexerConfig):
     num_attention_heads: Few
     head_dim: HeadSize
     qk_rope_head_dim: HeadSize
-    sliding_window: Span
+    sliding_window: Positions
     o_groups: Few
     o_lora_rank: int
     num_key_value_heads: Literal[1] = 1

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from lumabri.engine.blocks.entries import Caches
 from lumabri.engine.blocks.rope import Rope
-from lumabri.engine.config import Few, HeadSize, Span, inconsistent
+from lumabri.engine.config import Few, HeadSize, Positions, inconsistent
 from lumabri.engine.family import Family
 from lumabri.engine.run.batch import Batch, join
 from lumabri.engine.weights import Weights
@@ -20,7 +20,7 @@ class IndexerConfig(Family):
     q_lora_rank: int
     index_n_heads: Few
     index_head_dim: HeadSize
-    index_topk: Span
+    index_topk: Positions
 
 
 class Indexer:
