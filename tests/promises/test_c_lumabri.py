@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import stat
 import subprocess
 import sys
@@ -269,6 +270,20 @@ def test_make_fixture_gives_a_model_that_answers(swarm, tmp_path):
 
 @pytest.mark.system
 @pytest.mark.parametrize(("target", "file"), TEST_TARGETS.items())
-def test_a_make_target_finds_its_tests(target, file):
-    """The suite runs those tests anyway. `make install` is run in tests/test_install.py."""
-    assert f"{file}::test_" in make(target, cwd=REPOSITORY, PYTEST_ADDOPTS="--collect-only -q")
+def test_a_make_target_runs_its_tests_and_fails_with_them(target, file, tmp_path):
+    """The suite runs the real tests anyway, so here each file has one, which passes or fails.
+
+    `make install` is run in tests/test_install.py.
+    """
+    for real in REPOSITORY.glob("tests/**/test_*.py"):
+        stand_in = tmp_path / real.relative_to(REPOSITORY)
+        stand_in.parent.mkdir(parents=True, exist_ok=True)
+        stand_in.write_text("def test_it(): pass")
+    shutil.copy(REPOSITORY / "pyproject.toml", tmp_path)
+    make(target, cwd=tmp_path)
+
+    [stand_in] = tmp_path.glob(f"**/{file}")
+    stand_in.write_text("def test_it(): assert False")
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        make(target, cwd=tmp_path)
+    assert f"{file}::test_it" in failure.value.output
