@@ -94,7 +94,7 @@ PendingPass = Callable[[], Carry | None]
 class Review(NamedTuple):
     """How far the output for one conversation can be relied on."""
 
-    checked: int  # The positions before this one need no further check.
+    checked: int  # The outputs before this position need no check, even if since forgotten.
     checking: bool = False  # That number will grow, if nothing is refuted.
     sampling: bool = False  # A spot check of positions that count as checked is still open.
     refuted: bool = False  # Something from `checked` on was wrong, so rewind to there.

@@ -74,7 +74,12 @@ def encode_reach(state: LocalState) -> SpanReach:
     return reach
 
 
+def read_reach(reach: SpanReach) -> SpanReach:
+    """A copy of bounded size, since a reference would keep the whole reply."""
+    return SpanReach(first=reach.first[:_STRETCHES], last=reach.last[:_STRETCHES])
+
+
 def landing(reach: SpanReach, length: int) -> int:
     """Where a rewind to `length` ends."""
-    stretches = zip(reach.first[:_STRETCHES], reach.last, strict=False)
+    stretches = zip(reach.first, reach.last, strict=False)
     return max((min(last, length) for first, last in stretches if first <= length), default=0)

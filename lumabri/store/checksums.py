@@ -93,20 +93,20 @@ class Checksummer:
 
 
 class FirstUse:
-    """Has each block checked the first time that it is asked for, on several cores.
+    """Has each block checked the first time that it is asked for, on several cores."""
 
-    `check` is given a file and some of its blocks, and raises unless they are then sound.
-    """
-
-    def __init__(self, sizes: Mapping[str, int], check: Callable[[str, range], None]) -> None:
-        self._check = check
+    def __init__(self, sizes: Mapping[str, int]) -> None:
         self._checked = {file: bytearray(-(-size // BLOCK_BYTES)) for file, size in sizes.items()}
 
     @cached_property
     def _threads(self) -> int:
         return min(usable_cores(), _MOST_THREADS)
 
-    def check(self, extents: Iterable[Extent]) -> None:
+    def check(self, extents: Iterable[Extent], check_blocks: Callable[[str, range], None]) -> None:
+        """`check_blocks` is given a file and some blocks, and raises unless they are then sound.
+
+        It is not kept, since a cycle with its store would keep the weights mapped after a close.
+        """
         new: dict[str, set[int]] = {}
         for extent in extents:
             checked, blocks = self._checked[extent.file], blocks_of(extent)
@@ -115,22 +115,24 @@ class FirstUse:
         queue = deque((file, run) for file in new for run in runs(sorted(new[file]), _RUN_BLOCKS))
         helpers = min(self._threads, len(queue)) - 1
         if helpers <= 0:
-            self._work(queue)
+            self._work(queue, check_blocks)
             return
         with ThreadPoolExecutor(helpers, thread_name_prefix="check") as pool:
-            shares = [pool.submit(self._work, queue) for _ in range(helpers)]
-            self._work(queue)
+            shares = [pool.submit(self._work, queue, check_blocks) for _ in range(helpers)]
+            self._work(queue, check_blocks)
         for share in shares:
             share.result()
 
-    def _work(self, queue: deque[tuple[str, range]]) -> None:
+    def _work(
+        self, queue: deque[tuple[str, range]], check_blocks: Callable[[str, range], None]
+    ) -> None:
         try:
             while True:
                 try:
                     file, blocks = queue.popleft()
                 except IndexError:
                     return
-                self._check(file, blocks)
+                check_blocks(file, blocks)
                 self._checked[file][blocks.start : blocks.stop] = b"\1" * len(blocks)
         finally:
             queue.clear()  # A failure or a Ctrl-C stops the other threads too.

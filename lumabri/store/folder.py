@@ -43,7 +43,7 @@ class Folder:
         self._hashes: dict[str, bytes | None] = {}
         self._manifest: Manifest | None = None
         self._mappings = Mappings(self._opened)
-        self._first_use = FirstUse(self.sizes, self._check_blocks)
+        self._first_use = FirstUse(self.sizes)
         self._damage: Damaged | None = None
         try:
             self._listed = read_list(path, home)
@@ -82,7 +82,7 @@ class Folder:
 
     def check(self, *extents: Extent) -> None:
         self.fetch(*extents)
-        self._first_use.check(e for e in extents if self._can_check(e.file))
+        self._first_use.check((e for e in extents if self._can_check(e.file)), self._check_blocks)
 
     def map(self, extent: Extent) -> memoryview:
         self.check(extent)

@@ -73,7 +73,7 @@ class Mirror:
         self._files = cache.open(version, self.manifest)
         self.folder = self._files.folder
         self._mappings = Mappings(self._files.opened)
-        self._first_use = FirstUse(self.sizes, self._check_blocks)
+        self._first_use = FirstUse(self.sizes)
         self._damage = Notice(log)
         self._pool = ThreadPoolExecutor(_STREAMS, thread_name_prefix="mirror")
         self._hashes: dict[str, bytes] = {}
@@ -111,7 +111,7 @@ class Mirror:
 
     def check(self, *extents: Extent) -> None:
         self.fetch(*extents)
-        self._first_use.check(extents)
+        self._first_use.check(extents, self._check_blocks)
 
     def map(self, extent: Extent) -> memoryview:
         self.check(extent)

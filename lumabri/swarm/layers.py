@@ -217,6 +217,7 @@ class SwarmLayers:
         route = self._routing.route_around(lost, self.route)
         self._tally.add(round_trip_s=time.monotonic() - began)  # This is any wait for a peer.
         self._take(route, without=lost.leg)
+        self._checkers.require(route)
 
     def _misled(self, tracks: list[Track]) -> list[Track]:
         """Wait for the checks of these tracks, and return those that rest on a lie."""

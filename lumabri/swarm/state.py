@@ -21,6 +21,7 @@ class SwarmState:
         # Each of these comes with the first position that depends on it.
         self._checks: list[tuple[int, Check]] = []
         self._trusted: dict[Contact, int] = {}
+        self._reached = 0  # So many positions have had an output, even if they are now forgotten.
         self._registry = registry
         registry[track] = self
 
@@ -40,7 +41,8 @@ class SwarmState:
 
     def review(self) -> Review:
         track = self.track
-        checked, checking = track.finished, track.finished < track.length and not track.error
+        self._reached = max(self._reached, track.finished)
+        checked, checking = self._reached, track.finished < track.length and not track.error
         sampling = refuted = False
         error: LumabriError | None = None
         taints = {c: first for c, first in self._trusted.items() if c.is_banned(Service.EXECUTOR)}
@@ -67,6 +69,7 @@ class SwarmState:
         """Only this drops a check. Tokens may rest on positions that the track has forgotten."""
         self._checks = [(first, check) for first, check in self._checks if first < length]
         self._trusted = {c: first for c, first in self._trusted.items() if first < length}
+        self._reached = min(self._reached, length)
         self.track.rewind(length)
 
     def fork(self, length: int) -> "SwarmState":

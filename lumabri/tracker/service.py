@@ -98,7 +98,7 @@ class Tracker:
             origin, offer = caller(context), _parse(request.offer)
             host = listed_host(offer.host, origin.host, is_tracker=key == self._key)
             offer = replace(self._publishers.admit(key, offer), host=host)
-            site = self._sites.of(key, origin)
+            site = self._sites.of(origin)
             lease = Lease(key, source_of(origin), offer, stamp_s, now_s + lease_s, size_bytes, site)
             if self._leases.take(lease):
                 reply.accepted, reply.relay_ticket = True, self._registrar.ticket(key)

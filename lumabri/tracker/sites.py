@@ -14,8 +14,7 @@ class Sites:
         # Only the tracker can make this signature, and it is the same after a restart.
         self._secret = identity.sign("site secret", b"")
 
-    def of(self, peer_key: bytes, origin: Address) -> bytes:
-        """Each peer on the tracker's own machine counts as a site of its own."""
-        is_local = scope(origin.host) is Scope.MACHINE
-        place = b"key " + peer_key if is_local else b"source " + source_of(origin).encode()
-        return hmac.digest(self._secret, place, "sha256")[:SITE_BYTES]
+    def of(self, origin: Address) -> bytes:
+        """All of loopback is one site, since a tunnel would let anyone arrive there many times."""
+        place = "loopback" if scope(origin.host) is Scope.MACHINE else source_of(origin)
+        return hmac.digest(self._secret, place.encode(), "sha256")[:SITE_BYTES]

@@ -138,6 +138,17 @@ def test_a_failed_pass_fails_its_reply_and_no_later_one(pack, generator, layers)
     assert finish(generator.generate(PROMPT, WARM, 12)) == alone(pack, PROMPT)
 
 
+def test_tokens_from_before_a_failure_are_still_read(pack, generator, layers):
+    generation = generator.generate(PROMPT, Poisoned(temperature=0), 12)
+    next(generation)
+    wait_until(lambda: len(generation.unchecked_ids) == 4)
+    next(generation)
+    wait_until(lambda: not generator._scheduler._jobs)
+    with pytest.raises(ZeroDivisionError):
+        finish(generation)
+    assert generation.token_ids == alone(pack, PROMPT, Sampling(temperature=0))[0][:5]
+
+
 def test_a_reply_runs_only_a_little_ahead_of_its_reader(generator, layers):
     generation = generator.generate(PROMPT, WARM)
     assert layers.passes == []

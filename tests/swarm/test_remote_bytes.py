@@ -218,3 +218,7 @@ def test_a_stranger_cannot_tell_which_experts_a_chatter_fetches(market):
     mirror = market.open(discreet=True, trusted_peers=friend.key.hex())
     mirror.fetch(block(3, "experts-000.safetensors"))
     assert (len(friend.role.served), stranger.role.served) == (1, [])
+
+    friend.role._tamper = flipped
+    mirror.fetch(block(5, "experts-000.safetensors"))
+    assert sum(extent.size for extent in stranger.role.served) == 7 * MIB

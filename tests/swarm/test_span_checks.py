@@ -1,16 +1,20 @@
 """Checking spans, by default with default settings and nobody vouched for."""
 
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+from lumabri.engine.generate.drafters import LookupDrafter
 from lumabri.engine.generate.sampler import Sampling
 from lumabri.errors import BadInput, Tainted, Unavailable
+from lumabri.rpc import expert_wire
 from lumabri.rpc.status import Overloaded
 from lumabri.swarm.peers.claims import SAMPLED_PERCENT
+from lumabri.swarm.peers.contact import Contact
 from lumabri.swarm.peers.standing import Standing, Standings
-from lumabri.tracker import sites
 from tests.support.holders import (
     ONLY_THOSE,
     PROMPT,
@@ -29,6 +33,14 @@ def checked(holders, *awaited, **settings):
     chatter = holders.chatter(**{"verify": None} | settings)
     chatter.wait_for(*awaited)
     return chatter
+
+
+def reading(chatter, prompt, count):
+    """A greedy reply, and the thread that is reading it."""
+    generation = chatter.generator.generate(prompt, Sampling(temperature=0), count)
+    reader = threading.Thread(target=list, args=[generation], daemon=True)
+    reader.start()
+    return generation, reader
 
 
 def doubled(request, answer):
@@ -89,6 +101,21 @@ class TestHonestPeers:
         reader.join()
         assert generation.logits_sha256 == holders.local_reply(count=200)
 
+    def test_under_steady_load_the_checker_forgets_what_has_ended(self, holders, twins):
+        chatter, _, checker = twins
+        checker.meddle, kept = lambda request, answer: time.sleep(0.05) or answer(), []
+
+        def client(number):
+            for turn in range(12):
+                key = f"{number} {turn}"
+                list(chatter.generator.generate([40, 70], Sampling(), 3 + number, cache_key=key))
+                [follower] = chatter.layers._checker._spans._followers.values()
+                kept.append(len(follower._seen))
+
+        with ThreadPoolExecutor(5) as threads:
+            list(threads.map(client, range(5)))
+        assert max(kept) < 24
+
     def test_a_checker_that_dies_is_replaced(self, holders):
         trio = [holders.holder() for _ in range(3)]
         chatter = checked(holders, *trio)
@@ -100,6 +127,78 @@ class TestHonestPeers:
         assert chatter.reply(count=120, midway=kill_the_checker) == holders.local_reply(count=120)
         assert all(other.requests for other in others)
         assert dense_layers_fetched(chatter) == []
+
+
+class TestMoves:
+    FRONT, BACK, SHORT = (0, 1), (2, 3), PROMPT[:20]
+
+    def test_a_lie_is_not_erased_by_feeding_the_liar_again(self, holders, gate):
+        pair = holders.holder(self.FRONT), holders.holder(self.FRONT)
+        chatter = checked(holders, *pair)
+        liar, checker = by_use(chatter, *pair)
+        chatter.wait_for(holders.holder(self.BACK))
+        checker.meddle = gate.hold
+        reading(chatter, [50, 51, 52], 1)
+        wait_until(lambda: checker.requests)  # so the next reply's claims all wait together
+        before = len(liar.requests)
+
+        def lie_once_and_then_move(request, answer):
+            if (number := len(liar.requests) - before) == 3:
+                chatter.layers._replan_at = 0
+            return doubled(request, answer) if number == 1 else answer()
+
+        liar.meddle = lie_once_and_then_move
+        generation, reader = reading(chatter, self.SHORT, 8)
+        wait_until(lambda: len(generation.unchecked_ids) == 8)
+        gate.set()
+        reader.join()
+        assert generation.logits_sha256 == holders.local_reply(prompt=self.SHORT, count=8)
+        assert chatter.banned == {liar.id}
+
+    def test_tokens_that_await_their_check_outlast_a_move(self, holders, gate):
+        pair = holders.holder(self.BACK), holders.holder(self.BACK)
+        chatter = checked(holders, *pair)
+        chatter.wait_for(holders.holder(self.FRONT), holders.holder(self.FRONT))
+        by_use(chatter, *pair)[1].meddle = gate.hold
+        first, reader = reading(chatter, self.SHORT, 4)
+        wait_until(lambda: len(first.unchecked_ids) == 4)
+        chatter.layers._replan_at = 0
+        second, _ = reading(chatter, [50, 51, 52], 4)
+        wait_until(lambda: len(second.unchecked_ids) == 4)
+        gate.set()
+        reader.join(60)
+        assert first.logits_sha256 == holders.local_reply(prompt=self.SHORT, count=4)
+
+    @pytest.mark.parametrize("verify", [0, None])
+    @pytest.mark.parametrize("heirs", [[(0, 1)], [(0,), (1,)]], ids=["one heir", "two heirs"])
+    def test_a_draft_is_rejected_while_another_reply_fails_over(
+        self, holders, monkeypatch, gate, verify, heirs
+    ):
+        monkeypatch.setattr(LookupDrafter, "propose", lambda self, ids, limit: [7, 8, 9][:limit])
+        front, back = holders.holder(self.FRONT), holders.holder(self.BACK)
+        chatter = checked(holders, front, back, verify=verify, speculate=True)
+        chatter.wait_for(*(heirs := list(map(holders.holder, heirs))))
+        for layer in range(4):  # so that this machine's disk is the checker
+            pack = chatter.pack
+            pack.store.fetch(pack.dense_extent(layer), pack.experts.all_of(layer))
+
+        def third_waits_for_the_heir(request, answer):
+            wait_until(lambda: len(back.requests) != 3 or heirs[0].requests)
+            return answer()
+
+        def refuse(request, answer):
+            raise Overloaded("busy")
+
+        back.meddle, heirs[0].meddle = third_waits_for_the_heir, gate.hold
+        first, reader = reading(chatter, self.SHORT, 12)
+        wait_until(lambda: len(back.requests) == 3)
+        front.meddle = refuse
+        reading(chatter, [50, 51, 52], 2)
+        wait_until(lambda: len(first._job.ids) == 23)
+        gate.set()
+        reader.join()
+        assert first.logits_sha256 == holders.local_reply(prompt=self.SHORT)
+        assert not chatter.banned
 
 
 class TestLies:
@@ -213,7 +312,10 @@ class TestCheckers:
         assert chatter.reply(prompt=PROMPT[::-1]) == holders.local_reply(prompt=PROMPT[::-1])
         assert (chatter.banned, chatter.counts.audits_skipped) == ({liar.id}, 0)
 
-    def test_a_peer_with_experts_alone_spares_this_machine_their_download(self, holders):
+    def test_a_peer_with_experts_alone_spares_this_machine_their_download(
+        self, holders, monkeypatch
+    ):
+        monkeypatch.setattr(expert_wire, "MAX_ROWS_PER_CALL", 16)  # as with a wide model
         holder, experts = holders.holder(), holders.holder(span_gb=0)
         chatter = checked(holders, holder, experts)
         assert chatter.reply() == holders.local_reply()
@@ -240,7 +342,7 @@ class TestCheckers:
             next(generation)
 
     def test_a_second_key_at_the_same_address_is_no_checker(self, holders, monkeypatch):
-        monkeypatch.setattr(sites.Sites, "of", lambda *_: b"one")
+        monkeypatch.setattr(Contact, "is_on_this_machine", False)  # as if they came by a tunnel
         holders.holder(), holders.holder()
         with pytest.raises(Unavailable, match="nobody can check"):
             checked(holders, **NO_RAM)

@@ -4,6 +4,7 @@ import gc
 import itertools
 import weakref
 from contextlib import closing
+from dataclasses import replace
 from types import SimpleNamespace
 
 import psutil
@@ -94,3 +95,20 @@ def test_a_closed_model_is_freed_without_the_collector(holders, tmp_path, spans)
         assert not [path for path in files if path.startswith(str(home))]
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "are_apart"),
+    [
+        ({"a": 1}, {"a": 2}, True),
+        ({"a": 1}, {"a": 1}, False),
+        ({"a": 1}, {"b": 2}, False),
+        ({"a": 1, "b": 3}, {"a": 2, "b": 3}, False),
+    ],
+    ids=["two addresses", "one address", "two trackers", "one address at one of two"],
+)
+def test_only_one_trackers_tags_can_show_that_two_peers_are_apart(churn, one, other, are_apart):
+    first, second = contacts = churn([bytes(32), bytes([1] * 32)])
+    for contact, tags in zip(contacts, (one, other), strict=True):
+        contact.listing = replace(contact.listing, sites=tuple(tags.items()))
+    assert first.is_apart_from(second) == second.is_apart_from(first) == are_apart

@@ -13,7 +13,7 @@ def sites(nodes, monkeypatch, tracker, *hosts):
     for port, (key, host) in enumerate(zip(keys, hosts, strict=True)):
         monkeypatch.setattr(service, "caller", lambda _, at=Address(host, port): at)  # noqa: B008
         assert register(link, key, OFFER).accepted
-    listed = {peer.key: peer.site for peer in nodes.directory(tracker).peers("tiny")}
+    listed = {peer.key: peer.sites[0][1] for peer in nodes.directory(tracker).peers("tiny")}
     return [listed[key.public] for key in keys]
 
 
@@ -23,7 +23,7 @@ def test_peers_share_a_site_only_if_they_share_an_address(nodes, monkeypatch, lo
         ("192.0.2.2",),
         ("2001:db8:0:1::1", "2001:db8:0:1::2"),
         ("2001:db8:0:2::1",),
-        *((host,) for host in 2 * ["127.0.0.1", "127.0.0.2", "::1"]),
+        ("127.0.0.1", "127.0.0.1", "127.0.0.2", "::1"),
     ]
     hosts = [host for household in households for host in household]
     found = iter(sites(nodes, monkeypatch, nodes.tracker(), *hosts))

@@ -16,7 +16,7 @@ import numpy as np
 from lumabri.engine.generate.drafters import LookupDrafter
 from lumabri.engine.generate.sampler import Sampling
 from lumabri.engine.seams import EXACT_REWIND, Review, State
-from lumabri.errors import LumabriError
+from lumabri.errors import LumabriError, Tainted
 from lumabri.kernels import Floats
 from lumabri.telemetry import Progress, no_progress
 
@@ -71,11 +71,11 @@ class Job(ABC):
         """Wait for the next checked output. After a cancel, wait only for open spot checks."""
         while True:
             over = self._over  # Read first, since everything is released before it is set.
-            if self.error:
-                raise self.error
-            if self.unread and not self.cancelled:
+            if self.unread and not (self.cancelled or isinstance(self.error, Tainted)):
                 self._read += 1
                 return self._outputs.popleft()
+            if over and self.error:
+                raise self.error
             if over or (self.cancelled and not self._sampling_open):
                 return None
             self._news.get()

@@ -74,6 +74,8 @@ class Checker:
             self._routine.wake()
 
     def hurry(self, check: Check) -> None:
+        """Raises the error that ended this thread, if one did, since nobody else would tell."""
+        self._routine.check()
         if not check.is_urgent:
             check.is_urgent = True
             self._routine.wake()
@@ -91,17 +93,18 @@ class Checker:
         return self._oldest_at + min(waits_s, default=float("inf")) - time.monotonic()
 
     def _step(self) -> float:
+        closed = self._spans.closed()  # Every claim about these has been submitted by now.
         with self._lock:
-            batch, due_in_s = list[Check](), self._due_in_s()
-            if due_in_s <= 0:
-                batch, self._waiting, self._positions = self._waiting, [], Counter()
+            batch, due_in_s = self._waiting, self._due_in_s()
+            if batch and due_in_s > 0:
+                return min(due_in_s, _TIDY_S)
+            self._waiting, self._positions = [], Counter()
         if batch:
             self._check([claim for check in batch for claim in check.claims])
             for check in batch:
                 self._conclude(check)
             self.on_news()
-        if not self._waiting:  # Claims that wait may be about what has been closed since.
-            self._spans.tidy()
+        self._spans.forget(closed)
         return min(due_in_s, _TIDY_S)
 
     def _check(self, claims: list[Claim]) -> None:

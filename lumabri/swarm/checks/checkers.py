@@ -40,7 +40,7 @@ def rank_checker(checker: Contact, claimant: Contact, scrutiny: Scrutiny) -> int
     if checker.standing is Standing.VOUCHED:
         return VOUCHED
     # A sample looks for faulty hardware, which a neighbour finds as well as anybody.
-    is_apart = checker.listing.site != claimant.listing.site or scrutiny is Scrutiny.SAMPLE
+    is_apart = scrutiny is Scrutiny.SAMPLE or checker.is_apart_from(claimant)
     return INDEPENDENT if is_apart else None
 
 

@@ -8,7 +8,7 @@ from lumabri.engine.seams import ExpertCall, Sums
 from lumabri.swarm.checks.checkers import ANSWERING, VOUCHED, Checkers, rank_checker
 from lumabri.swarm.experts.dispatch import Dispatch
 from lumabri.swarm.experts.exec_channel import ExecChannel
-from lumabri.swarm.experts.shares import Demand, ShareAnswer, add_up, deal
+from lumabri.swarm.experts.shares import Demand, ShareAnswer, add_up, deal, start_in_pieces
 from lumabri.swarm.peers.claims import Scrutiny
 from lumabri.swarm.peers.contact import Contact, Status
 from lumabri.swarm.spans.routing import RoutePlanner
@@ -33,18 +33,21 @@ class SecondOpinion:
         self.tally = Tally()  # The reply does not wait for these calls, so they are counted apart.
         self._claimant, self._scrutiny, self._witness = claimant, scrutiny, witness
         self._routing, self._checkers, self._table = routing, checkers, routing.table
-        self._layout = routing.pack.experts
+        self._layout, self._executors = routing.pack.experts, routing.executors
 
     def start(self, call: ExpertCall) -> Callable[[], Sums]:
-        demand, executors = Demand.of(call), self._routing.executors
-        _, unvouched = deal(self._table, demand, partial(self._rank, worst=VOUCHED))
-        is_here = self._routing.estimator.is_on_disk
-        here = Bitset(e for e in unvouched if is_here(self._layout.extent(call.layer, e)))
-        asked, send = demand.only(demand.experts - here), ExecChannel(executors).future
-        return partial(self._finish, Dispatch(asked, self._rank, send, executors, self.tally), here)
+        return start_in_pieces(call, self._executors.codec.max_rows, self._start)
 
     def close(self) -> None:
         """It owns nothing."""
+
+    def _start(self, demand: Demand) -> Callable[[], Sums]:
+        executors, layer = self._executors, demand.whole.layer
+        _, unvouched = deal(self._table, demand, partial(self._rank, worst=VOUCHED))
+        is_here = self._routing.estimator.is_on_disk
+        here = Bitset(e for e in unvouched if is_here(self._layout.extent(layer, e)))
+        asked, send = demand.only(demand.experts - here), ExecChannel(executors).future
+        return partial(self._finish, Dispatch(asked, self._rank, send, executors, self.tally), here)
 
     def _rank(self, contact: Contact, worst: int | None = None) -> int | None:
         rank = rank_checker(contact, self._claimant, self._scrutiny)

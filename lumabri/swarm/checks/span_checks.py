@@ -1,7 +1,7 @@
 """Checks claims about spans, by following each conversation on other stages."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -65,8 +65,12 @@ class _Follower:
         replays = [Replay(self._track(run), run.inputs, run.outputs.first) for run in runs]
         return replay(self._pipeline, replays)
 
-    def forget_closed(self) -> None:
-        for branch in [branch for branch in self._seen if branch.is_closed]:
+    @property
+    def closed_branches(self) -> list[Branch]:
+        return [branch for branch in self._seen if branch.is_closed]
+
+    def forget(self, branches: Set[object]) -> None:
+        for branch in [branch for branch in self._seen if branch in branches]:
             self._seen.pop(branch)[0].close()
 
     def close(self) -> None:
@@ -112,11 +116,15 @@ class SpanChecks:
                 for claim in (claim for claim in same if claim.is_open):
                     claim.error = error
 
-    def tidy(self) -> None:
-        """Let go of what the chatter has let go of."""
+    def closed(self) -> set[object]:
+        """The stages and branches that are followed here, and that the chatter has let go of."""
+        branches = (branch for each in self._followers.values() for branch in each.closed_branches)
+        return {*branches, *(stage for stage in self._followers if stage.is_closed)}
+
+    def forget(self, closed: Set[object]) -> None:
         for stage, follower in list(self._followers.items()):
-            follower.forget_closed()
-            if stage.is_closed:
+            follower.forget(closed)
+            if stage in closed:
                 self._dismiss(stage)
 
     def close(self) -> None:
@@ -215,17 +223,24 @@ class SpanChecks:
 
 
 def _runs(claims: Sequence[SpanClaim]) -> list[_Run]:
-    """A claim that follows a rewind replaces what earlier ones said from its position on."""
+    """Rows that the next claim replaces were a rejected draft, so nothing rests on them.
+
+    Any deeper return starts a new run, since tokens may rest on what was said the first time.
+    """
     runs, last = list[_Run](), dict[Branch, int]()
     for claim in claims:
         new, place = claim.outputs, last.get(claim.branch)
-        if place is None or not runs[place].outputs.first <= new.first <= runs[place].outputs.end:
+        if place is None or not _continues(runs[place].claims[-1].outputs, new):
             last[claim.branch] = len(runs)
             runs.append(_Run([claim], claim.inputs, new))
         else:
             outputs = runs[place].outputs.cut(new.first).extended(new.read(new.first, new.end))
             runs[place] = _Run([*runs[place].claims, claim], claim.inputs, outputs)
     return runs
+
+
+def _continues(last: Tape, new: Tape) -> bool:
+    return last.first < new.first <= last.end
 
 
 def _one_for_each_branch(runs: list[_Run]) -> list[_Run]:

@@ -7,17 +7,15 @@ from functools import partial
 from typing import Any
 
 import grpc
-import numpy as np
 
 from lumabri.engine.seams import ExpertCall, Experts, Sums, between_layers
 from lumabri.errors import Unavailable
-from lumabri.rpc.expert_wire import cut
 from lumabri.settings import Settings
 from lumabri.store.blocks import runs
 from lumabri.swarm.experts.dispatch import Dispatch
 from lumabri.swarm.experts.exec_channel import ExecChannel
 from lumabri.swarm.experts.hedging import Hedging
-from lumabri.swarm.experts.shares import Demand, add_up
+from lumabri.swarm.experts.shares import Demand, add_up, start_in_pieces
 from lumabri.swarm.experts.verification import Verification
 from lumabri.swarm.peers.contact import Contact, Status
 from lumabri.swarm.peers.executors import Executors, set_aside
@@ -64,19 +62,13 @@ class RemoteExperts:
 
     def start(self, call: ExpertCall) -> Callable[[], Sums]:
         self._executors.layout.check(call)
-        # A claim outlives the call, whose arrays the next layer may write over.
-        call = ExpertCall(call.layer, call.rows.copy(), call.experts.copy(), call.gates.copy())
-        demands = map(Demand.of, cut(call, self._executors.codec.max_rows))
-        first = self._dispatch(next(demands))
-
-        def wait() -> Sums:
-            sums = [self._finish(first), *(self._finish(self._dispatch(rest)) for rest in demands)]
-            return sums[0] if len(sums) == 1 else np.concatenate(sums)
-
-        return wait
+        return start_in_pieces(call, self._executors.codec.max_rows, self._start)
 
     def close(self) -> None:
         """The connections belong to the table of peers."""
+
+    def _start(self, demand: Demand) -> Callable[[], Sums]:
+        return partial(self._finish, self._dispatch(demand))
 
     def _finish(self, dispatch: Dispatch) -> Sums:
         dispatch.gather()

@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lumabri.bitset import Bitset
+from lumabri.engine.run.batch import join
 from lumabri.engine.seams import NO_EXPERT, ExpertCall, Sums
+from lumabri.rpc.expert_wire import cut
 from lumabri.swarm.peers.choice import Candidate, choose
 from lumabri.swarm.peers.contact import Contact
 from lumabri.swarm.peers.costs import Timing
@@ -76,6 +78,17 @@ def deal(
             shares.append(Share(contact, demand.only(experts), predict_s(slots)))
             missing -= experts
     return shares, missing
+
+
+def start_in_pieces(
+    call: ExpertCall, max_rows: int, start: Callable[[Demand], Callable[[], Sums]]
+) -> Callable[[], Sums]:
+    """Like `Experts.start`. A call too large for one message goes as several, in turn."""
+    # A claim outlives the call, whose arrays are the caller's to use again.
+    own = ExpertCall(call.layer, call.rows.copy(), call.experts.copy(), call.gates.copy())
+    demands = map(Demand.of, cut(own, max_rows))
+    first = start(next(demands))
+    return lambda: join([first(), *(start(rest)() for rest in demands)])
 
 
 def add_up(parts: Iterable[tuple[Rows, Sums]], row_count: int, width: int) -> Sums:

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from lumabri.bitset import Bitset
+from lumabri.rpc.address import Scope, scope
 from lumabri.rpc.dialer import Link
 from lumabri.swarm.peers.backoff import Backoff, Fault
 from lumabri.swarm.peers.bans import Bans
@@ -128,6 +129,22 @@ class Contact:
         """For how long the oldest call to its executor has been in flight, or 0 if none is."""
         now = time.monotonic()
         return now - min(self._calls_in_flight.copy().values(), default=now)
+
+    @property
+    def is_on_this_machine(self) -> bool:
+        """Whether it is dialled on loopback, which no relayed peer can bring about."""
+        if link := self.executor.link:
+            return not link.relayed and scope(link.address.host) is Scope.MACHINE
+        direct = (end.address.host for end in self.listing.endpoints if not end.relayed)
+        return any(scope(host) is Scope.MACHINE for host in direct)
+
+    def is_apart_from(self, other: "Contact") -> bool:
+        """Whether the two are at different addresses, or are both programs of this machine."""
+        own = dict(self.listing.sites)
+        same = [own[tracker] == tag for tracker, tag in other.listing.sites if tracker in own]
+        return (bool(same) and not any(same)) or (
+            self.is_on_this_machine and other.is_on_this_machine
+        )
 
     def note_call(self, call: Future[Any]) -> None:
         self._calls_in_flight[call] = time.monotonic()

@@ -130,11 +130,11 @@ class Directory:
 
 
 def _merge(lists: list[tuple[Peer, ...]]) -> tuple[Peer, ...]:
-    """A peer is as the first tracker lists it, with every tracker's endpoints."""
+    """A peer is as the first tracker lists it, with every tracker's endpoints and tags."""
     merged: dict[bytes, Peer] = {}
     for peer in (peer for peers in lists for peer in peers):
         if first := merged.get(peer.key):
             endpoints = tuple(dict.fromkeys(first.endpoints + peer.endpoints))
-            peer = replace(first, endpoints=endpoints)
+            peer = replace(first, endpoints=endpoints, sites=first.sites + peer.sites)
         merged[peer.key] = peer
     return tuple(merged.values())

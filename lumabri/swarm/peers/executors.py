@@ -44,7 +44,7 @@ class Executors:
         if (pool := self._pools.get(contact)) is None:
             known = self.table.contacts
             pools = {c: pool for c, pool in self._pools.items() if known.get(c.id) is c}
-            pool = StreamPool(_ExpertService(self, contact))
+            pool = StreamPool(_ExpertFarEnd(self, contact))
             self._pools = pools | {contact: pool}
         call = pool.send(request)
         contact.note_call(call)
@@ -92,7 +92,7 @@ def set_aside(contact: Contact, error: LumabriError) -> None:
     contact.experts_backoff.fail(fault, str(error))
 
 
-class _ExpertService:
+class _ExpertFarEnd:
     """The `FarEnd` of the expert streams to one peer."""
 
     def __init__(self, executors: Executors, contact: Contact) -> None:

@@ -45,7 +45,8 @@ class Peer:
     endpoints: tuple[Endpoint, ...]
     files: tuple[FileHolding, ...]
     experts: tuple[ExpertHolding, ...]
-    site: bytes = b""  # It is the same for peers that a tracker sees at one address.
+    # By tracker, a tag that is the same for the peers which that tracker sees at one address.
+    sites: tuple[tuple[Address, bytes], ...] = ()
     membership: bytes = b""
     roster: Roster | None = None
 
@@ -75,7 +76,7 @@ def read_peer(entry: pb.Peer, tracker: Address, tracker_ip: str) -> Peer:
         tuple(endpoints),
         offer.files,
         offer.experts,
-        site=entry.site[:SITE_BYTES],
+        sites=((tracker, entry.site[:SITE_BYTES]),),
         membership=offer.membership,
         roster=offer.roster,
     )

@@ -82,7 +82,9 @@ class Pipeline:
         entry, room, positions = stage.leg.layers.start, self._room(stage), dict[Track, range]()
         for track in (track for track in tracks if not track.error):
             due = range(track.states[stage].length, track.tapes[entry].end)[:room]
-            if due and len(positions) < MAX_SPAN_FEEDS:
+            # A stage that is behind catches up only when a new row needs it. So no call outlives
+            # its track's passes, and a rewind never meets one in flight.
+            if due and track.awaits(stage) and len(positions) < MAX_SPAN_FEEDS:
                 positions[track] = due
                 room -= len(due)
         if not positions:

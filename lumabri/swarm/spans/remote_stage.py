@@ -13,7 +13,7 @@ from lumabri.engine.seams import Carry, Feed
 from lumabri.errors import BadInput, LumabriError, Unavailable
 from lumabri.limits import MAX_SPAN_CONVERSATIONS, MAX_SPAN_FEEDS
 from lumabri.rpc.expert_wire import encode_fingerprint
-from lumabri.rpc.span_wire import Boundary, landing
+from lumabri.rpc.span_wire import Boundary, landing, read_reach
 from lumabri.rpc.status import Overloaded
 from lumabri.rpc.streams import CallStream, PendingCall
 from lumabri.swarm.peers.backoff import Fault
@@ -71,7 +71,7 @@ class SpanState:
     def fork(self, length: int) -> "SpanState":
         twin = self.stage.open()
         twin.length = self.length
-        twin.reach.CopyFrom(self.reach)
+        twin.reach = self.reach
         twin.rewind(length)
         if twin.length:
             fork = SpanFork(conversation=twin.number, source=self.number, length=twin.length)
@@ -82,7 +82,7 @@ class SpanState:
         self.stage.closed.append(self.number)
 
 
-class _SpanService:
+class _SpanFarEnd:
     """The `FarEnd` of a span's stream. It knows no pack, so a stream that lingers keeps none."""
 
     def __init__(self, executors: Executors, contact: Contact) -> None:
@@ -124,7 +124,7 @@ class RemoteStage:
         self.forks: deque[SpanFork] = deque(maxlen=MAX_SPAN_FEEDS)
         self.closed: deque[int] = deque(maxlen=MAX_SPAN_CONVERSATIONS)
         self._numbers = itertools.count(1)
-        self._stream = CallStream(_SpanService(executors, contact))
+        self._stream = CallStream(_SpanFarEnd(executors, contact))
         contact.executor.users.add(self)
 
     def open(self) -> SpanState:
@@ -189,7 +189,7 @@ class RemoteStage:
             raise BadInput(f"{self.contact.name} sent a reply of the wrong size")
         for state, feed, reach in zip(states, feeds, reply.reach, strict=True):
             state.length += feed.rows
-            state.reach.CopyFrom(reach)  # A reference would keep the whole reply.
+            state.reach = read_reach(reach)
             if state.length >= state.forgiven_at:
                 state.lapses = 0
         self.contact.spans_backoff.recover()

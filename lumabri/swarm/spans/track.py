@@ -32,6 +32,11 @@ class Track:
         """How many positions have left the last stage."""
         return self.tapes[self._exit].end
 
+    def awaits(self, stage: Stage) -> bool:
+        """Whether the newest row has yet to get past the stage."""
+        later = (tape for layer, tape in self.tapes.items() if layer >= stage.leg.layers.stop)
+        return all(tape.end < self.length for tape in later)
+
     def feed(self, carry: Carry) -> range:
         """Add rows at the entry, and return their positions."""
         first = self.length

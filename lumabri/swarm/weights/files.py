@@ -3,6 +3,7 @@
 from contextlib import ExitStack, closing
 
 from lumabri.engine.pack import is_expert_file
+from lumabri.errors import Unavailable
 from lumabri.settings import Settings
 from lumabri.store.cache import CACHE_USER, Cache
 from lumabri.store.mirror import Mirror
@@ -26,11 +27,18 @@ class SwarmMirror(Mirror):
 
     def fetch(self, *extents: Extent) -> None:
         """A stranger is asked for a whole file, where asking for a part would be telling."""
-        super().fetch(*map(self._widened, extents))
+        first_try = list(map(self._widened, extents))
+        try:
+            super().fetch(*first_try)
+        except Unavailable:
+            if (second_try := list(map(self._widened, extents))) == first_try:
+                raise
+            super().fetch(*second_try)  # The peers that may know have failed meanwhile.
 
     def _widened(self, extent: Extent) -> Extent:
         if self.has(extent) or not self._upstream.would_tell(extent):
             return extent
+        self._upstream.wanted_whole.add(extent.file)
         return Extent(extent.file, 0, self.sizes[extent.file])
 
 

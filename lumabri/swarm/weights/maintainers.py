@@ -52,7 +52,7 @@ class Maintainers:
     """The peers that hold a version's root, under whatever signature. Any thread may ask.
 
     With `spare_origin`, whatever a donor holds is fetched from a donor. With `discreet`, what is
-    telling about a conversation is asked of peers that may see it, if any of those holds it.
+    telling about a conversation is asked only of peers that may see it.
     """
 
     def __init__(
@@ -76,7 +76,9 @@ class Maintainers:
         give_up_at, failure, table = math.inf, "", self._table
         while True:
             since, holders, ticket = time.monotonic(), self._holders(pieces), object()
-            while chosen := self._take(holders, since, ticket, is_telling):
+            if is_telling and self._discreet:
+                holders = [contact for contact in holders if contact.standing.may_compute]
+            while chosen := self._take(holders, since, ticket):
                 answered = False
                 for part in self._download(*chosen, ticket, download, is_last=len(holders) == 1):
                     answered = True
@@ -114,12 +116,12 @@ class Maintainers:
         return random.sample(holders, len(holders))
 
     def _take(
-        self, holders: list[Contact], since: float, ticket: object, is_telling: bool
+        self, holders: list[Contact], since: float, ticket: object
     ) -> tuple[Contact, Link] | None:
         """The best holder that has not failed `since`. When dialled, the nearest answers first."""
         while not self._table.closed:
             with self._choosing:
-                if not (best := self._best(holders, since, is_telling)):
+                if not (best := self._best(holders, since)):
                     return None
                 for contact in best[:_COMPARED]:
                     if not (contact.maintainer.link or contact.maintainer.dialling):
@@ -132,12 +134,10 @@ class Maintainers:
             self._table.wait(partial(_any_dial_ended, best[:_COMPARED]), _RETRY_S)
         return None
 
-    def _best(self, holders: list[Contact], since: float, is_telling: bool) -> list[Contact]:
+    def _best(self, holders: list[Contact], since: float) -> list[Contact]:
         def rank(contact: Contact) -> tuple[bool, ...]:
             is_origin = not (contact.files and contact.files.is_donor)
-            is_stranger = self._discreet and not contact.standing.may_compute
-            resting = contact.bytes_backoff.resting
-            return resting, is_telling and is_stranger, self._spare_origin and is_origin
+            return contact.bytes_backoff.resting, self._spare_origin and is_origin
 
         untried = (contact for contact in holders if contact.bytes_backoff.failed_at < since)
         ranks = {c: rank(c) for c in untried if not c.is_banned(Service.MAINTAINER)}

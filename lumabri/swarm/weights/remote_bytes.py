@@ -29,6 +29,7 @@ class RemoteBytes:
         self.manifest = manifest or self._fetch_manifest()
         self.sizes = self.manifest.sizes
         self._pieces = Pieces(self.manifest)
+        self.wanted_whole: set[str] = set()  # A request for part of one of these tells nothing.
         self._kept_hashes: dict[File, bytes] = {}
 
     def read(self, extent: Extent) -> bytes:
@@ -81,8 +82,9 @@ class RemoteBytes:
                 raise Lie
 
         while at < blocks.stop:
+            is_telling = is_experts and file.path not in self.wanted_whole
             what, piece = f"MiB {at} of {file.path}", self._piece(file, at)
-            yield from self._maintainers.ask(what, piece, download, is_telling=is_experts)
+            yield from self._maintainers.ask(what, piece, download, is_telling=is_telling)
 
     def would_tell(self, extent: Extent) -> bool:
         """Which experts a chatter fetches says much about its conversation."""
