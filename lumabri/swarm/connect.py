@@ -95,6 +95,6 @@ def _await_probes(prober: Prober, table: PeerTable, estimator: Estimator) -> Non
     def has_peer() -> bool:
         return any(contact.status is Status.READY for contact in table.contacts.values())
 
-    table.wait(prober.is_done, _FIRST_PROBES_S)
+    table.wait(prober.is_done, lambda: _FIRST_PROBES_S)
     if estimator.spans_mode != "never":
-        table.wait(lambda: prober.is_done() or (not always and has_peer()), REPAIR_S)
+        table.wait(lambda: prober.is_done() or (not always and has_peer()), lambda: REPAIR_S)

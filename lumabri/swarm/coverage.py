@@ -87,7 +87,7 @@ def _coverage(claims: Sequence[tuple[int, Bitset]]) -> Coverage:
 
 
 def count_copies(total: int, holdings: Iterable[Bitset]) -> NDArray[np.int32]:
-    """For each of so many pieces or experts, how many of the holdings have it."""
+    """For each piece or expert, how many of the holdings have it."""
     copies = np.zeros(total, np.int32)
     for held in holdings:
         copies += held.mask(total)

@@ -1,6 +1,7 @@
 """The Layers seam, over a swarm: each layer runs where the route says, and peers are checked."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -33,7 +34,6 @@ from lumabri.telemetry import Tally
 _log = logging.getLogger(__name__)
 
 REPLAN_S = 1.0
-_LOOK_S = 0.02
 
 _Pass = dict[Track, range]
 
@@ -49,7 +49,7 @@ class SwarmLayers:
         self._pipeline = Pipeline([], tally)
         self._states: dict[Track, SwarmState] = {}
         self._passes: list[_Pass] = []
-        self._busy_rows = 0  # A move would replay about so many.
+        self._busy_rows = 0  # A move would replay about this many.
         self._held_since: float | None = None
         self._next_route: Route | None = None
         self._replan_at = 0.0
@@ -222,10 +222,14 @@ class SwarmLayers:
     def _misled(self, tracks: list[Track]) -> list[Track]:
         """Wait for the checks of these tracks, and return those that rest on a lie."""
         states = [self._states[track] for track in tracks]
-        while checks := [check for state in states for check in state.open_checks]:
-            self._checker.hurry(checks[0])
-            between_layers.get()()
-            time.sleep(_LOOK_S)
+
+        def are_checked() -> bool:
+            checks = [check for state in states for check in state.open_checks]
+            for check in checks:
+                self._checker.hurry(check)
+            return not checks
+
+        self._routing.table.wait(are_checked, lambda: math.inf)
         return [state.track for state in states if state.review().refuted]
 
     def _take(self, route: Route, without: Leg | None = None) -> None:

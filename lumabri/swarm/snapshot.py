@@ -4,12 +4,10 @@ import numpy as np
 
 from lumabri.engine.pack.layout import ExpertLayout
 from lumabri.swarm.coverage import count_copies
-from lumabri.swarm.peers.contact import Contact, Status
+from lumabri.swarm.peers.contact import Contact
 from lumabri.swarm.peers.table import PeerTable
 from lumabri.swarm.spans.plan import Leg, Route
 from lumabri.swarm.view import LayerView, LegView, PeerView, SwarmView
-
-_USABLE = (Status.NEW, Status.READY, Status.LATE, Status.SPARE)
 
 
 def snapshot(table: PeerTable, layout: ExpertLayout, route: Route) -> SwarmView:
@@ -44,6 +42,6 @@ def _peer(contact: Contact) -> PeerView:
 
 
 def _layer(table: PeerTable, layer: int, count: int) -> LayerView:
-    usable = (held for contact, held in table.holders(layer) if contact.status in _USABLE)
+    usable = (held for contact, held in table.offers(layer) if contact.status.is_promising)
     copies = count_copies(count, usable)
     return LayerView(layer, count, int(np.count_nonzero(copies)), int(copies.min()))

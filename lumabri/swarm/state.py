@@ -21,7 +21,7 @@ class SwarmState:
         # Each of these comes with the first position that depends on it.
         self._checks: list[tuple[int, Check]] = []
         self._trusted: dict[Contact, int] = {}
-        self._reached = 0  # So many positions have had an output, even if they are now forgotten.
+        self._reached = 0  # This many positions have had an output, even if they are now forgotten.
         self._registry = registry
         registry[track] = self
 

@@ -170,7 +170,7 @@ class Simulation:
     def _table(self, link):
         """What a chatter's table of peers would hold, once it had probed them all."""
         shape, by_layers = self.layout.shape, defaultdict(list)
-        table = SimpleNamespace(contacts={}, holders=by_layers.__getitem__)
+        table = SimpleNamespace(contacts={}, offers=by_layers.__getitem__)
         for key, donor in self.donors.items():
             held = donor.offer.by_layer(self.layout.layers)
             whole = whole_layers(self.pack, held, donor.room, donor.limits).resident
@@ -207,7 +207,7 @@ class Simulation:
         needed = Bitset(draw.sample(range(layout.count), layout.top_k))
         candidates = (
             Candidate(contact.key, held, contact.speed.predict_call_s)
-            for contact, held in table.holders(layer)
+            for contact, held in table.offers(layer)
         )
         parts = choose(needed, layout.top_k, candidates)
         compute_s = max(

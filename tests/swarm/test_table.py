@@ -49,7 +49,7 @@ def test_ever_new_keys_do_not_pile_up(churn):
     for _ in range(4):
         churn()
     assert len(churn.table.contacts) == CROWD + limits.MAX_DEPARTED_PEERS
-    assert [contact.number for contact, _ in churn.table.holders(0)] == [*range(901, 1201)]
+    assert [contact.number for contact, _ in churn.table.offers(0)] == [*range(901, 1201)]
 
 
 def test_peers_that_answer_or_run_a_span_outlast_the_crowd(churn):
@@ -59,7 +59,7 @@ def test_peers_that_answer_or_run_a_span_outlast_the_crowd(churn):
     spanning.executor.users.add(object())
     churn(), churn()
     assert {answering, spanning} <= set(churn.table.contacts.values())
-    assert answering in dict(churn.table.holders(0))
+    assert answering in dict(churn.table.offers(0))
 
 
 def test_a_ban_holds_even_if_the_peer_was_forgotten(churn):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 from lumabri.engine.blocks.history import Bounded
@@ -61,6 +62,8 @@ class Attention:
         self.rope = Rope(int(dim * c.rope_parameters.partial_rotary_factor), c.rope_parameters)
         self.scale, self.window = scale or 1 / math.sqrt(dim), window or 0
         self.sinks, self.adjust, self.half = sinks, adjust, w.half_cache
+        # A method would make a cycle, which would keep the weights mapped after a close.
+        self.new_cache = partial(KVCache, self.kv_heads, dim, dim, self.half, self.window)
         self.caches = key_value_caches(w, self.new_cache)
 
         q = w.tensor("q_proj.weight", (1 + gated) * queries, width)
@@ -74,9 +77,6 @@ class Attention:
             self.qkv = with_bias(self.qkv, w, q_proj=queries, k_proj=keys, v_proj=keys)
         if c.attention_bias and output_bias:
             self.output = with_bias(self.output, w, o_proj=width)
-
-    def new_cache(self) -> KVCache:
-        return KVCache(self.kv_heads, self.head_dim, self.head_dim, self.half, self.window)
 
     def __call__(self, x: Floats, batch: Batch) -> Floats:
         qkv = self.qkv(x)

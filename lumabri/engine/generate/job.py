@@ -38,8 +38,8 @@ class Turn(NamedTuple):
     job: "Job"
     state: State
     rows: list[int]
-    guesses: int  # So many of the last rows are a draft.
-    wanted: int  # So many of the last rows need logits.
+    guesses: int  # This is how many of the last rows are a draft.
+    wanted: int  # This is how many of the last rows need logits.
 
 
 class Job(ABC):
@@ -50,14 +50,14 @@ class Job(ABC):
         self.ids, self.cache_key = ids, cache_key
         self.state: State | None = None
         self.reused = 0
-        self.passes = 0  # So many are in flight.
+        self.passes = 0  # This counts its passes in flight.
         self.turned_at = 0.0
         self.checked = 0
         self.end: str | None = None  # This says why no more will be drawn.
         self.failure: Exception | None = None  # It counts only if what led to it is not refuted.
         self.suspect = False  # It was in a pass that failed, so it has passes of its own for now.
         self.halted = False  # It must take no new turn, since it is about to go back or fail.
-        self.setbacks = 0  # It has gone back so often since it last released anything.
+        self.setbacks = 0  # This counts how often it has gone back since its last release.
         self.cancelled = False
         self.error: Exception | None = None
         self._first = self._read = self._released = self._drawn = first

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from lumabri.engine.seams import Layers, State
 
 _KEPT = 4
-_SMALL_LOSS = 32  # So few positions are worth neither a copy nor a wait.
+_SMALL_LOSS = 32  # This few positions are worth neither a copy nor a wait.
 
 
 class Prefix(NamedTuple):

@@ -60,7 +60,7 @@ class Batch:
     def conversations(self, new_cache: Callable[[], C]) -> Iterator[tuple[C, int, slice]]:
         """Each conversation's cache, first position and rows.
 
-        `new_cache` is a method of the block that asks. It makes the cache, and is its key too.
+        `new_cache` belongs to the block that asks. It makes the cache, and is its key too.
         """
         for caches, first, rows in self._segments:
             if new_cache not in caches:

@@ -26,7 +26,7 @@ from lumabri.telemetry import Tally
 
 _log = logging.getLogger(__name__)
 
-# A batch is due at so many positions, or with so many once its oldest has waited so long.
+# Each pair is a number of positions, and the wait after which a batch of that size is due.
 _BATCHES = ((32, 0.0), (16, 1.0), (0, 10.0))
 _TIDY_S = 1.0
 

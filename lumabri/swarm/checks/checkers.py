@@ -15,7 +15,7 @@ from lumabri.errors import Unavailable
 from lumabri.store.mirror import Mirror
 from lumabri.store.source import Extent
 from lumabri.swarm.peers.claims import Scrutiny, scrutiny_of
-from lumabri.swarm.peers.contact import Contact, Status
+from lumabri.swarm.peers.contact import Contact
 from lumabri.swarm.peers.standing import Standing
 from lumabri.swarm.peers.waiting import REPAIR_S
 from lumabri.swarm.spans.plan import HERE, Route
@@ -26,11 +26,9 @@ from lumabri.tracker.holdings import Service
 _log = logging.getLogger(__name__)
 
 VOUCHED, INDEPENDENT = 0, 1
-ANSWERING = (Status.READY, Status.LATE)
 
-# A chatter fetches dense weights anyway. Of experts, it fetches only so much unasked.
+# A chatter fetches dense weights anyway. Of experts, it fetches only this much unasked.
 _MAX_EXPERT_BYTES = 4 * 10**9
-_LOOK_S = 0.1
 
 
 def rank_checker(checker: Contact, claimant: Contact, scrutiny: Scrutiny) -> int | None:
@@ -70,12 +68,13 @@ class Checkers:
         self, expected: Callable[[], list[Contact]], attempt: Callable[[], object]
     ) -> None:
         """Repeat `attempt` for a little, while it fails and some peer is `expected` to help."""
-        give_up_at = time.monotonic() + REPAIR_S
-        while (contacts := expected()) and time.monotonic() < give_up_at:
-            for contact in contacts:
+
+        def patience_s() -> float:
+            for contact in (contacts := expected()):
                 contact.needed_at = time.monotonic()
-            if not self._table.pause(_LOOK_S) or attempt():
-                return
+            return REPAIR_S if contacts else 0
+
+        self._table.wait(attempt, patience_s)
 
     def convict(self, liar: Contact) -> None:
         if not liar.is_banned(Service.EXECUTOR):
@@ -108,14 +107,14 @@ class Checkers:
             yield from self._expert_gaps(layer, claimant.experts.get(layer, Bitset()), claimant)
 
     def _layer_gaps(self, layer: int) -> Iterator[tuple[Extent, Contact]]:
-        for claimant, held in self._table.holders(layer):
-            if claimant.status in ANSWERING and self._needs_full_check(claimant):
+        for claimant, held in self._table.offers(layer):
+            if claimant.status.takes_calls and self._needs_full_check(claimant):
                 yield from self._expert_gaps(layer, held, claimant)
 
     def _expert_gaps(
         self, layer: int, experts: Bitset, claimant: Contact
     ) -> Iterator[tuple[Extent, Contact]]:
-        for checker, held in self._table.holders(layer):
+        for checker, held in self._table.offers(layer):
             if held & experts and _may_check(checker, claimant):
                 experts -= held
         layout = self._pack.experts

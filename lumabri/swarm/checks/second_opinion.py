@@ -5,7 +5,7 @@ from functools import partial
 
 from lumabri.bitset import Bitset
 from lumabri.engine.seams import ExpertCall, Sums
-from lumabri.swarm.checks.checkers import ANSWERING, VOUCHED, Checkers, rank_checker
+from lumabri.swarm.checks.checkers import VOUCHED, Checkers, rank_checker
 from lumabri.swarm.experts.dispatch import Dispatch
 from lumabri.swarm.experts.exec_channel import ExecChannel
 from lumabri.swarm.experts.shares import Demand, ShareAnswer, add_up, deal, start_in_pieces
@@ -51,7 +51,7 @@ class SecondOpinion:
 
     def _rank(self, contact: Contact, worst: int | None = None) -> int | None:
         rank = rank_checker(contact, self._claimant, self._scrutiny)
-        if rank is None or contact.status not in ANSWERING or (worst is not None and rank > worst):
+        if rank is None or not contact.status.takes_calls or (worst is not None and rank > worst):
             return None
         return 2 * rank + (contact.status is Status.LATE)
 
@@ -77,7 +77,7 @@ class SecondOpinion:
         def expected() -> list[Contact]:
             return [
                 contact
-                for contact, held in self._table.holders(layer)
+                for contact, held in self._table.offers(layer)
                 if held & dispatch.missing and contact not in dispatch.rejections
                 if contact.is_expected
                 and rank_checker(contact, self._claimant, self._scrutiny) is not None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lumabri.errors import BadInput, LumabriError
-from lumabri.swarm.checks.checkers import ANSWERING, INDEPENDENT, VOUCHED, Checkers, rank_checker
+from lumabri.swarm.checks.checkers import INDEPENDENT, VOUCHED, Checkers, rank_checker
 from lumabri.swarm.checks.disputes import Dispute, agree
 from lumabri.swarm.checks.expert_checks import ExpertChecks
 from lumabri.swarm.checks.second_opinion import NoChecker, SecondOpinion
@@ -198,7 +198,7 @@ class SpanChecks:
         for rank in (VOUCHED, INDEPENDENT):
             for contact in self._routing.table.contacts.values():
                 is_fit = rank_checker(contact, stage.contact, scrutiny) == rank
-                if is_fit and contact.status in ANSWERING and (span := estimator.span(contact)):
+                if is_fit and contact.status.takes_calls and (span := estimator.span(contact)):
                     places[contact.id] = span
             if route := plan(estimates, layers):
                 return rank, route
@@ -213,7 +213,7 @@ class SpanChecks:
             if rank_checker(contact, stage.contact, Scrutiny.FULL) is not None
             if contact.is_expected
             and any(layer in contact.whole_layers for layer in stage.leg.layers)
-            if contact.status not in ANSWERING or contact.spans_backoff.resting
+            if not contact.status.takes_calls or contact.spans_backoff.resting
             if contact.spans_backoff.fault in (None, Fault.INTERRUPTED)
         ]
 

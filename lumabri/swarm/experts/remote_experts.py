@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from lumabri.engine.seams import ExpertCall, Experts, Sums, between_layers
+from lumabri.engine.seams import ExpertCall, Experts, Sums
 from lumabri.errors import Unavailable
 from lumabri.settings import Settings
 from lumabri.store.blocks import runs
@@ -24,9 +24,6 @@ from lumabri.telemetry import Notice, Tally
 from lumabri.v1.expert_pb2_grpc import ExpertStub
 
 _log = logging.getLogger(__name__)
-
-_LOOK_S = 0.1
-_PROMISING = (Status.NEW, Status.READY, Status.SPARE, Status.LATE)
 
 
 class RemoteExperts:
@@ -73,7 +70,7 @@ class RemoteExperts:
     def _finish(self, dispatch: Dispatch) -> Sums:
         dispatch.gather()
         since = time.monotonic()
-        while dispatch.missing and self._await_holder(dispatch, since):
+        while dispatch.missing and self._await_executor(dispatch, since):
             dispatch.retry()
             dispatch.gather()
         parts = [(answer.rows, answer.sums) for answer in dispatch.answers]
@@ -82,34 +79,31 @@ class RemoteExperts:
             parts.append((rows, self._fall_back(dispatch, since).start(call)()))
         return add_up(parts, len(dispatch.demand.whole.rows), self._executors.codec.width)
 
-    def _await_holder(self, dispatch: Dispatch, since: float) -> bool:
+    def _await_executor(self, dispatch: Dispatch, since: float) -> bool:
         """Whether a peer became ready for some missing experts, while that was worth a wait."""
 
-        def is_held(*statuses: Status) -> bool:
-            willing = (c for c in self._holders(dispatch) if c not in dispatch.rejections)
-            return any(contact.status in statuses for contact in willing)
+        def statuses() -> list[Status]:
+            return [c.status for c in self._offering(dispatch) if c not in dispatch.rejections]
 
-        while not self._table.closed:
-            patience_s = 0 if self._fallback or dispatch.rejections else REPAIR_S
-            if time.monotonic() >= since + (
-                LAST_PATIENCE_S if is_held(*_PROMISING) else patience_s
-            ):
-                break
-            if self._table.wait(lambda: is_held(Status.READY), _LOOK_S):
-                return True
-            between_layers.get()()
-        return False
+        def patience_s() -> float:
+            limit_s = 0 if self._fallback or dispatch.rejections else REPAIR_S
+            if any(status.is_promising for status in statuses()):
+                limit_s = LAST_PATIENCE_S
+            return limit_s - used_s
 
-    def _holders(self, dispatch: Dispatch) -> list[Contact]:
-        holders = self._table.holders(dispatch.demand.whole.layer)
-        return [contact for contact, held in holders if held & dispatch.missing]
+        used_s = time.monotonic() - since
+        return patience_s() > 0 and self._table.wait(lambda: Status.READY in statuses(), patience_s)
+
+    def _offering(self, dispatch: Dispatch) -> list[Contact]:
+        offers = self._table.offers(dispatch.demand.whole.layer)
+        return [contact for contact, held in offers if held & dispatch.missing]
 
     def _fall_back(self, dispatch: Dispatch, since: float) -> Experts:
         if not self._fallback:
             raise next(iter(dispatch.rejections.values()), None) or self._shortage(dispatch)
         if time.monotonic() >= since + LAST_PATIENCE_S:  # Every later call would wait as long.
-            for contact in self._holders(dispatch):
-                if contact.status in (Status.READY, Status.LATE):
+            for contact in self._offering(dispatch):
+                if contact.status.takes_calls:
                     set_aside(contact, Stalled(f"{contact.name} has been too busy for too long"))
         self._falling_back.say(
             "no peer can run some of the experts; fetching those to run them here"
@@ -120,7 +114,7 @@ class RemoteExperts:
         missing = dispatch.missing
         spans = runs(missing, longest=missing.end)
         names = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in spans]
-        excuses = "".join(f" ({contact.excuse})" for contact in self._holders(dispatch)[:3])
+        excuses = "".join(f" ({contact.excuse})" for contact in self._offering(dispatch)[:3])
         return Unavailable(
             f"no peer can run expert{'s' * (len(missing) > 1)} {', '.join(names)} of layer "
             f"{dispatch.demand.whole.layer}{excuses}; start a donor with `lumabri-server "

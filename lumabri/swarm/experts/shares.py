@@ -68,7 +68,7 @@ def deal(
     missing, slots, shares = demand.experts, demand.whole.experts.size, []
     ranked = [
         (place, Candidate(contact, held, contact.speed.predict_call_s))
-        for contact, held in table.holders(demand.whole.layer)
+        for contact, held in table.offers(demand.whole.layer)
         if held & missing and (place := rank(contact)) is not None
     ]
     for _, equals in groupby(sorted(ranked, key=itemgetter(0)), key=itemgetter(0)):

@@ -31,6 +31,19 @@ class Status(enum.Enum):
     UNTRUSTED = "not allowed to see the conversation"
     BANNED = "banned for a wrong result"
 
+    @property
+    def takes_calls(self) -> bool:
+        return self in (Status.READY, Status.LATE)
+
+    @property
+    def is_promising(self) -> bool:
+        """Whether it takes calls, or only needs a probe first."""
+        return self.takes_calls or self in (Status.NEW, Status.SPARE)
+
+    @property
+    def is_alive(self) -> bool:
+        return self.takes_calls or self is Status.STALLED
+
 
 class Connection:
     """The link to one of a peer's services, and what is using it."""
@@ -112,7 +125,7 @@ class Contact:
         status = self.status
         if status is Status.DOWN:
             return time.monotonic() < self.experts_backoff.troubled_at + REPAIR_S
-        return status in (Status.NEW, Status.READY, Status.LATE, Status.SPARE)
+        return status.is_promising
 
     @property
     def excuse(self) -> str:

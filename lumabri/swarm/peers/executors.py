@@ -26,7 +26,7 @@ PendingExec = PendingCall[ExecRequest, ExecReply]
 
 PROBE_CALLS = 5  # These fill most of a median's window, so one probe can change a peer's rank.
 _REPROBE_S, _LONGEST_REPROBE_S = 2.0, 600.0
-_PROBE_RARITY = 100  # Probes take at most one part in so many of a peer's time.
+_PROBE_RARITY = 100  # Probes take at most one part in this many of a peer's time.
 
 
 class Executors:

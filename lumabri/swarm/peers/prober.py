@@ -25,10 +25,9 @@ _TICK_S = 0.1
 _SHORTLIST_S = 1.0
 _PROBES_AT_ONCE = 16
 _CONNECTED_PER_EXPERT, _CONNECTED_PER_SPAN = 4, 2
-_SPARE_S = 30.0  # A spare peer is tried again after so long, and a needed one is kept as long.
-_QUIET_S = 10.0  # A chatter that has made no call for so long stops measuring healthy peers.
+_SPARE_S = 30.0  # Spare peers are tried this often, and needed ones are kept this long.
+_QUIET_S = 10.0  # A chatter that has made no call for this long stops measuring healthy peers.
 _AWAITED_S = 1.0  # A probe's bytes would make a peer that sits on a call look busy with it.
-_AILING = (Status.LATE, Status.STALLED, Status.DOWN, Status.REFUSED)
 
 
 class Prober:
@@ -74,7 +73,7 @@ class Prober:
             if contact.barred:
                 contact.executor.hang_up()
         usable = [contact for contact in offering if self._dialling and not contact.barred]
-        ailing = [contact for contact in usable if contact.status in _AILING]
+        ailing = [contact for contact in usable if contact.experts_backoff.fault]
         healthy = sorted(
             set(usable).difference(ailing),
             key=lambda c: (c.status is Status.NEW, c.speed.predict_call_s(top_k)),

@@ -2,22 +2,24 @@
 
 import itertools
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from lumabri.bitset import Bitset
+from lumabri.engine.seams import between_layers
 from lumabri.errors import LumabriError
 from lumabri.limits import MAX_DEPARTED_PEERS
 from lumabri.swarm.peers.bans import Bans
-from lumabri.swarm.peers.contact import Contact, Status
+from lumabri.swarm.peers.contact import Contact
 from lumabri.swarm.peers.directory import Directory
 from lumabri.swarm.peers.listing import Peer
 from lumabri.swarm.peers.standing import Standings
 from lumabri.tracker.holdings import Service
 from lumabri.trust.version import Version
 
-_ANSWERING = (Status.READY, Status.LATE, Status.STALLED)
+_LOOK_S = 0.1  # Rests end with no notice, so a wait also looks this often.
 
 
 class PeerTable:
@@ -36,9 +38,9 @@ class PeerTable:
         self._by_layer: dict[int, list[tuple[Contact, Bitset]]] = {}
         self._numbers = itertools.count(1)
         self._refreshing = threading.Lock()
-        self._changed = threading.Condition()
+        self._changed = threading.Event()
 
-    def holders(self, layer: int) -> Sequence[tuple[Contact, Bitset]]:
+    def offers(self, layer: int) -> Sequence[tuple[Contact, Bitset]]:
         """The peers that offer experts of a layer, whatever their status, each with its set."""
         return self._by_layer.get(layer, ())
 
@@ -59,7 +61,7 @@ class PeerTable:
         """
         with self._refreshing:
             unlisted = [c for c in self.contacts.values() if c.holding and not c.is_listed]
-            silent = [contact for contact in unlisted if contact.status not in _ANSWERING]
+            silent = [contact for contact in unlisted if not contact.status.is_alive]
             for contact in silent:
                 contact.offer(None, None)
                 contact.executor.hang_up()
@@ -73,21 +75,26 @@ class PeerTable:
         if self.closed or contact.is_banned(service):  # That may have happened meanwhile.
             connection.hang_up()
 
-    def wait(self, condition: Callable[[], object], timeout_s: float) -> bool:
-        """Wait until `condition` holds. Returns false if it did not, or the table was closed."""
-        with self._changed:
-            met = self._changed.wait_for(lambda: self.closed or condition(), timeout_s)
-        return bool(met) and not self.closed
+    def wait(self, attempt: Callable[[], object], patience_s: Callable[[], float]) -> bool:
+        """The one way to wait for peers to appear or recover: repeat `attempt` until it succeeds.
 
-    def pause(self, pause_s: float) -> bool:
-        """Returns false, and at once, if the table is closed."""
-        self.wait(lambda: False, pause_s)
-        return not self.closed
+        Returns false if the patience ran out first, or the table was closed.
+        """
+        began = time.monotonic()
+        while not self.closed:
+            changed = self._changed
+            if attempt():
+                return True
+            if (left_s := began + patience_s() - time.monotonic()) <= 0:
+                break
+            changed.wait(min(left_s, _LOOK_S))
+            between_layers.get()()
+        return False
 
     def notify(self) -> None:
-        """Say that a contact has changed, for the sake of those who `wait`."""
-        with self._changed:
-            self._changed.notify_all()
+        """Say that something has changed, for the sake of those who `wait`."""
+        changed, self._changed = self._changed, threading.Event()
+        changed.set()
 
     def close(self) -> None:
         """Every call in flight fails."""
@@ -131,13 +138,13 @@ class PeerTable:
 
 
 def _forget_departed(contacts: dict[str, Contact]) -> bool:
-    """Keys are free, so only so many unlisted peers are kept. Returns whether any went."""
+    """Keys are free, so only this many unlisted peers are kept. Returns whether any went."""
     departed = [
         contact
         for contact in contacts.values()
         if not (contact.is_listed or contact.executor.in_use or contact.maintainer.in_use)
     ]
-    departed.sort(key=lambda contact: contact.status in _ANSWERING)
+    departed.sort(key=lambda contact: contact.status.is_alive)
     for contact in departed[:-MAX_DEPARTED_PEERS]:
         contacts.pop(contact.id).hang_up()
     return len(departed) > MAX_DEPARTED_PEERS

@@ -29,8 +29,8 @@ REPAIR_S = 8.0
 """How long a peer that has dropped out may take to return, or another to appear."""
 
 _LOOK_S = 0.25
-_SLACK = 4  # A call is due after so many times its usual duration.
-# Bytes that trickle must not hold a call for ever, so each so many earn it one more patience.
+_SLACK = 4  # A call is due after this many times its usual duration.
+# Bytes that trickle must not hold a call for ever, so its size bounds the whole wait.
 _BYTES_PER_PATIENCE = 16_000
 
 

@@ -20,7 +20,7 @@ from lumabri.swarm.spans.plan import ALONE, HERE, Estimates, Leg, Place, Route
 # This machine is taken to be this quick until it has run a layer.
 _RAM_BYTE_S, _DISK_BYTE_S = 1 / 10e9, 1 / 2e9
 _FETCH_BYTE_S = 1 / 20e6
-_MEMORY_S = 60.0  # After so long, a peer that was slow gets another chance.
+_MEMORY_S = 60.0  # After this long, a peer that was slow gets another chance.
 
 
 class Estimator:
@@ -120,9 +120,8 @@ class Estimator:
         layout = self._pack.experts
         candidates = (
             Candidate(contact.speed, held, contact.speed.predict_call_s)
-            for contact, held in self._table.holders(layer)
-            if contact.status in (Status.READY, Status.LATE)
-            or (contact.id in in_use and not contact.barred)
+            for contact, held in self._table.offers(layer)
+            if contact.status.takes_calls or (contact.id in in_use and not contact.barred)
         )
         parts = choose(Bitset.below(layout.count), layout.top_k, candidates)
         slots_each = layout.top_k / layout.count

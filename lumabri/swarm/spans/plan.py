@@ -15,7 +15,7 @@ ALONE = "alone"
 MARGIN_S, MARGIN = 0.0015, 0.2
 """To win clearly, a place must save this much time in each layer, and this share besides."""
 
-_HORIZON_TOKENS = 256  # a move must pay for itself within so many
+_HORIZON_TOKENS = 256  # a move must pay for itself within this many
 _BULK = 0.25  # what a row of a replay costs, against a pass of its own
 _LAST_RESORT_S = 1000.0
 

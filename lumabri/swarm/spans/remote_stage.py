@@ -27,7 +27,7 @@ from lumabri.swarm.spans.stage import StageOutput
 from lumabri.v1.span_pb2 import SpanFeed, SpanFork, SpanReach, SpanReply, SpanRequest
 from lumabri.v1.span_pb2_grpc import SpanStub
 
-# A peer may forget a conversation so often, until it has taken so many new rows of it.
+# A peer may forget a conversation a few times, and is forgiven after some new rows of it.
 _MAX_LAPSES, _LAPSE_ROWS = 3, 32
 
 PendingSpan = PendingCall[SpanRequest, SpanReply]

@@ -1,10 +1,10 @@
 """Choosing a chatter's route, and changing it when a peer fails or a better one appears."""
 
 import logging
-import time
 
+from lumabri.engine.errors import ModelClosed
 from lumabri.engine.pack import Pack
-from lumabri.engine.seams import Experts, between_layers
+from lumabri.engine.seams import Experts
 from lumabri.swarm.peers.contact import Contact
 from lumabri.swarm.peers.executors import Executors
 from lumabri.swarm.peers.waiting import REPAIR_S
@@ -26,8 +26,6 @@ from lumabri.telemetry import Tally
 
 _log = logging.getLogger(__name__)
 
-_LOOK_S = 0.1
-
 
 class RoutePlanner:
     """Plans routes, and makes their stages. A leg that is `ALONE` runs the experts of `local`."""
@@ -45,7 +43,7 @@ class RoutePlanner:
         return route
 
     def better_route(self, current: Route, rows: int) -> Route | None:
-        """One that is worth replaying so many rows for, if there is any."""
+        """One that is worth replaying this many rows for, if there is any."""
         estimates = self.estimator.estimates(current)
         best = plan(estimates, self.layers)
         if best and best != current and worth_moving(estimates, current, best, rows):
@@ -79,19 +77,24 @@ class RoutePlanner:
 
         A peer that was `cut_off` is worth as long as it would take to fetch its layers.
         """
-        began = time.monotonic()
-        while True:
+        route: Route = ()
+        patience_s = 0.0
+
+        def attempt() -> bool:
+            nonlocal route, patience_s
             estimates = self.estimator.estimates(rest)
-            route = plan(estimates, layers, rest)
-            assert route  # Any layer can run here.
+            route = plan(estimates, layers, rest) or ()  # Any layer can run here, so there is one.
             awaited = self._awaited(estimates, route)
             if awaited and not fits(estimates, rest + route):
                 patience_s = REPAIR_S
             else:
                 patience_s = min(fetch_s(estimates, route), REPAIR_S) if cut_off in awaited else 0
-            if time.monotonic() - began >= patience_s or not self.table.pause(_LOOK_S):
-                return route
-            between_layers.get()()
+            return not patience_s
+
+        self.table.wait(attempt, lambda: patience_s)
+        if self.table.closed:
+            raise ModelClosed()
+        return route
 
     def _awaited(self, estimates: Estimates, route: Route) -> list[Contact]:
         """The peers that are not usable just now, and offer a layer that `route` runs here."""

@@ -31,7 +31,7 @@ from lumabri.v1.maintainer_pb2_grpc import MaintainerStub
 
 log = logging.getLogger(__name__)
 
-_COMPARED = 8  # So many of a piece's holders are dialled.
+_COMPARED = 8  # This many of a piece's maintainers are dialled.
 _IDLE_LINKS = 32
 _RETRY_S = 0.5
 
@@ -69,24 +69,29 @@ class Maintainers:
         *,
         is_telling: bool = False,
     ) -> Iterator[bytes]:
-        """Run `download` on holders of any of `pieces`, in turn, until it yields something.
+        """Run `download` on those who hold any of `pieces`, in turn, until it yields something.
 
         Raises `Unavailable` within a bounded time.
         """
         give_up_at, failure, table = math.inf, "", self._table
         while True:
-            since, holders, ticket = time.monotonic(), self._holders(pieces), object()
+            since, maintainers, ticket = time.monotonic(), self._offering(pieces), object()
             if is_telling and self._discreet:
-                holders = [contact for contact in holders if contact.standing.may_compute]
-            while chosen := self._take(holders, since, ticket):
+                maintainers = [contact for contact in maintainers if contact.standing.may_compute]
+            while chosen := self._take(maintainers, since, ticket):
                 answered = False
-                for part in self._download(*chosen, ticket, download, is_last=len(holders) == 1):
+                for part in self._download(
+                    *chosen, ticket, download, is_last=len(maintainers) == 1
+                ):
                     answered = True
                     yield part
                 if answered:
                     return
-            failure = next((contact.bytes_backoff.reason for contact in holders), failure)
-            if time.monotonic() > give_up_at or not table.pause(_RETRY_S):
+            failure = next((contact.bytes_backoff.reason for contact in maintainers), failure)
+            is_last_round = time.monotonic() > give_up_at
+            if not is_last_round:
+                table.wait(lambda: False, lambda: _RETRY_S)
+            if is_last_round or table.closed:
                 raise Unavailable(
                     f"no peer can serve {what} of {table.version.name}; start its origin, or a "
                     f"donor that holds it{f' ({failure})' if failure else ''}"
@@ -102,7 +107,7 @@ class Maintainers:
         """Whether asking for these pieces would tell something to a peer that must not know it."""
         if not self._discreet:
             return False
-        for contact in self._holders(pieces):
+        for contact in self._offering(pieces):
             if contact.standing.may_compute and contact.files and not contact.bytes_backoff.fault:
                 pieces -= contact.files.held
         return bool(pieces)
@@ -110,18 +115,20 @@ class Maintainers:
     def close(self) -> None:
         self._table.close()
 
-    def _holders(self, pieces: Bitset) -> list[Contact]:
+    def _offering(self, pieces: Bitset) -> list[Contact]:
         self._table.refresh()
-        holders = [c for c in self._table.contacts.values() if c.files and c.files.held & pieces]
-        return random.sample(holders, len(holders))
+        maintainers = [
+            c for c in self._table.contacts.values() if c.files and c.files.held & pieces
+        ]
+        return random.sample(maintainers, len(maintainers))
 
     def _take(
-        self, holders: list[Contact], since: float, ticket: object
+        self, maintainers: list[Contact], since: float, ticket: object
     ) -> tuple[Contact, Link] | None:
-        """The best holder that has not failed `since`. When dialled, the nearest answers first."""
+        """The best one that has not failed `since`. When dialled, the nearest answers first."""
         while not self._table.closed:
             with self._choosing:
-                if not (best := self._best(holders, since)):
+                if not (best := self._best(maintainers, since)):
                     return None
                 for contact in best[:_COMPARED]:
                     if not (contact.maintainer.link or contact.maintainer.dialling):
@@ -131,15 +138,15 @@ class Maintainers:
                     contact, link = min(ready, key=lambda pair: _turnaround_s(pair[0]))
                     contact.maintainer.users.add(ticket)
                     return contact, link
-            self._table.wait(partial(_any_dial_ended, best[:_COMPARED]), _RETRY_S)
+            self._table.wait(partial(_any_dial_ended, best[:_COMPARED]), lambda: _RETRY_S)
         return None
 
-    def _best(self, holders: list[Contact], since: float) -> list[Contact]:
+    def _best(self, maintainers: list[Contact], since: float) -> list[Contact]:
         def rank(contact: Contact) -> tuple[bool, ...]:
             is_origin = not (contact.files and contact.files.is_donor)
             return contact.bytes_backoff.resting, self._spare_origin and is_origin
 
-        untried = (contact for contact in holders if contact.bytes_backoff.failed_at < since)
+        untried = (contact for contact in maintainers if contact.bytes_backoff.failed_at < since)
         ranks = {c: rank(c) for c in untried if not c.is_banned(Service.MAINTAINER)}
         first = min(ranks.values(), default=None)
         best = [contact for contact in ranks if ranks[contact] == first]
