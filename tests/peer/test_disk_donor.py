@@ -81,7 +81,7 @@ def test_a_greedy_assignment_cannot_break_the_quota(market, tmp_path, monkeypatc
 
 
 def test_a_donor_that_never_fetches_its_share_holds_nobody_up(market, monkeypatch):
-    monkeypatch.setattr(disk_donor, "CALL_PATIENCE_S", 0.5)
+    monkeypatch.setattr(disk_donor, "_PATIENCE_S", 0.5)
     market.origin()
     market.origin(held=(), quota_bytes=99 * MIB, claimed=Bitset.below(4))
     assert held(market.donate(99 * MIB)) == Bitset.below(16)
