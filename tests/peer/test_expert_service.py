@@ -29,7 +29,7 @@ def codec(pack):
 
 
 def stub_of(cast, donor):
-    return ExpertStub(cast.chatter([donor]).contact(donor).link.channel)
+    return ExpertStub(cast.chatter([donor]).contact(donor).executor.link.channel)
 
 
 def refusal(call, request, **options):

@@ -46,10 +46,12 @@ class Terminal:
         **variables,
     ):
         self.screen, self.raw = Screen(columns, rows), ""
+        # A worker of pytest's inherits these from readline, and they would override the true size.
+        inherited = {k: v for k, v in os.environ.items() if k not in ("LINES", "COLUMNS")}
         self.child = pexpect.spawn(
             python[0],
             [*python[1:], "-m", module, *map(str, arguments)],
-            env=os.environ | {"TERM": "xterm-256color", "LUMABRI_THREADS": "1"} | variables,
+            env=inherited | {"TERM": "xterm-256color", "LUMABRI_THREADS": "1"} | variables,
             dimensions=(rows, columns),
             encoding="utf-8",
         )
