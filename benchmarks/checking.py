@@ -3,6 +3,7 @@
 A member of a private swarm computes, and the origin checks it. The member shares one core with the
 chatter, since they take turns anyway, and the origin has another. Checked and unchecked replies are
 interleaved, and must have the same bits. A speed covers the whole reply, from the request on.
+The checker's CPU time is what the origin spends beyond what it did in the unchecked reply.
 """
 
 import os
@@ -113,7 +114,7 @@ def measure(bench, role, rtt_s, tokens, rounds):
         f"{median(off.tok_s for off, _ in pairs):.2f}",
         f"{median(on.tok_s for _, on in pairs):.2f}",
         f"{median(on.tok_s / off.tok_s for off, on in pairs):.2f}",
-        f"{median(on.origin_cpu_s / on.member_cpu_s for _, on in pairs):.0%}",
+        f"{median((on.origin_cpu_s - off.origin_cpu_s) / on.member_cpu_s for off, on in pairs):.0%}",
         f"{median(on.origin_read_bytes for _, on in pairs) / tokens / 1e6:.0f}",
     )
 

@@ -93,10 +93,10 @@ class TestHonestPeers:
         generation = chatter.generator.generate(PROMPT, Sampling(temperature=0), 200)
         reader = threading.Thread(target=list, args=[generation])
         reader.start()
-        wait_until(lambda: len(generation.unchecked_ids) == 64)
+        wait_until(lambda: len(generation.unchecked_ids) == 128)
         assert generation.token_ids == []
         wait_until(lambda: chatter.counts.audit_wait_s > 0.2)
-        assert len(generation.unchecked_ids) == 64
+        assert len(generation.unchecked_ids) == 128
         gate.set()
         reader.join()
         assert generation.logits_sha256 == holders.local_reply(count=200)

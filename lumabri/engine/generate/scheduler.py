@@ -23,7 +23,7 @@ from lumabri.routine import Routine
 _BATCH_JOBS = 16
 _LEAD_TOKENS = 4  # A job stops when its reader has this many tokens waiting.
 # It also stops when this much awaits its check, since each held token keeps a row of logits.
-_HELD_TOKENS, _HELD_TOKENS_IN_ALL, _UNCHECKED_POSITIONS = 64, 256, 1024
+_HELD_TOKENS, _HELD_TOKENS_IN_ALL, _UNCHECKED_POSITIONS = 128, 256, 1024
 _MAX_SETBACKS = 8
 _PATIENCE_S = 0.5  # A pass over a cancelled prompt may take this long, to save its state.
 _TICK_S = 0.1  # A silent peer wakes nobody, so its pass is looked at this often.

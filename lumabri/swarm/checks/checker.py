@@ -27,7 +27,7 @@ from lumabri.telemetry import Tally
 _log = logging.getLogger(__name__)
 
 # Each pair is a number of positions, and the wait after which a batch of that size is due.
-_BATCHES = ((32, 0.0), (16, 1.0), (0, 10.0))
+_BATCHES = ((64, 0.0), (32, 3.0), (0, 20.0))
 _TIDY_S = 1.0
 
 
