@@ -22,14 +22,18 @@ from rich.table import Table
 import lumabri
 from benchmarks import machine
 from lumabri.engine.packing import ensure_pack
+from lumabri.routine import Routine
 from lumabri.settings import Settings
 from tests.support.delay import DelayLine
+from tests.support.footprint import drop_unmapped
 from tests.support.models import GRANITE, LASTING_HOME
 from tests.support.swarm import Swarm, free_port, wait_until
 
 PROMPT_TOKENS = 16
 ORIGIN_FURTHER_S = 0.06  # This keeps the work on the member, and can only make a check slower.
+ENDLESS = {"logit_bias": {0: -100}}  # Granite ends a text with token 0.
 SSD_CACHE = 64  # The origin then keeps so many of the 768 experts in RAM.
+_DROP_S = 0.25  # This often, what it has let go of leaves the page cache, as with too little RAM.
 ROLES = {"span": {"spans": "always"}, "experts": {"spans": "never"}}
 
 
@@ -52,6 +56,9 @@ class Bench(ExitStack):
         if from_ssd:  # The member's mapping would keep a shared file in RAM.
             origin_pack = shutil.copytree(pack, swarm.folder / pack.name)
             os.sync()
+            files, dropper = list(origin_pack.glob("experts-*")), Routine("page cache")
+            dropper.start(lambda: drop_unmapped(files) or _DROP_S)
+            self.callback(dropper.stop, wait=True)
 
         os.sched_setaffinity(0, [other_core])  # A server inherits this.
         cache = ("--cache", SSD_CACHE, "--hold", 768) if from_ssd else ()
@@ -96,9 +103,6 @@ class Bench(ExitStack):
         return *cpu_s, origin.io_counters().read_bytes
 
 
-ENDLESS = {"logit_bias": {0: -100}}  # Granite ends a text with token 0.
-
-
 def measure(bench, role, rtt_s, tokens, rounds):
     with bench.connect(role, rtt_s, 0) as unchecked, bench.connect(role, rtt_s, None) as checked:
         for model in (unchecked, checked):
@@ -110,11 +114,12 @@ def measure(bench, role, rtt_s, tokens, rounds):
         assert checked.tally.read().rows_checked == checked.tally.read().rows_sent
     assert all(off.digest == on.digest for off, on in pairs), "the replies differ"
     median = statistics.median
+    shares = ((on.origin_cpu_s - off.origin_cpu_s) / on.member_cpu_s for off, on in pairs)
     return (
         f"{median(off.tok_s for off, _ in pairs):.2f}",
         f"{median(on.tok_s for _, on in pairs):.2f}",
         f"{median(on.tok_s / off.tok_s for off, on in pairs):.2f}",
-        f"{median((on.origin_cpu_s - off.origin_cpu_s) / on.member_cpu_s for off, on in pairs):.0%}",
+        f"{median(shares):.0%}",
         f"{median(on.origin_read_bytes for _, on in pairs) / tokens / 1e6:.0f}",
     )
 
@@ -122,16 +127,17 @@ def measure(bench, role, rtt_s, tokens, rounds):
 @click.command()
 @click.option("--tokens", default=192, show_default=True, help="A quarter of it for far experts.")
 @click.option("--rounds", default=3, show_default=True, help="Only one for far experts.")
-def main(tokens, rounds):
+@click.option("--only", type=click.Choice(["in RAM", "on SSD"]), help="The origin's experts.")
+def main(tokens, rounds, only):
     columns = ("Unchecked, tok/s", "Checked, tok/s", "Ratio", "Checker's CPU", "MB read a token")
     table = Table("Member runs", "Round trip", "Origin's experts", *columns, box=None)
     cases = {
         "in RAM": [(role, rtt_s) for role in ROLES for rtt_s in (0, 0.03)],
         "on SSD": [(role, 0) for role in ROLES],
     }
-    for where, links in cases.items():
+    for where in [only] if only else cases:
         with Bench(from_ssd=where == "on SSD") as bench:
-            for role, rtt_s in links:
+            for role, rtt_s in cases[where]:
                 size = (tokens // 4, 1) if role == "experts" and rtt_s else (tokens, rounds)
                 figures = measure(bench, role, rtt_s, *size)
                 table.add_row(role, f"{rtt_s * 1000:.0f} ms", where, *figures)
