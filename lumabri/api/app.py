@@ -5,7 +5,6 @@ import base64
 import hashlib
 import logging
 import re
-import time
 from dataclasses import asdict
 from importlib.resources import files
 
@@ -16,10 +15,10 @@ from starlette.requests import ClientDisconnect
 
 from lumabri.api.bodies import DiscardUnread, Json
 from lumabri.api.core import Core
+from lumabri.api.dialects import all_routes, dialect_of
 from lumabri.api.errors import ApiError
 from lumabri.api.guard import AccessGuard
 from lumabri.api.keys import Keys
-from lumabri.api.openai.routes import openai_routes
 from lumabri.errors import BadInput, LumabriError
 
 log = logging.getLogger(__name__)
@@ -32,17 +31,16 @@ def create_app(core: Core, keys: Keys) -> FastAPI:
     for kind in (LumabriError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
 
-    model, context = core.model, core.budget.longest()
-    card = {"id": model.name, "object": "model", "created": int(time.time()), "owned_by": "lumabri"}
-    card |= {"family": model.family, "quant": model.quant, "context_length": context}
+    model = core.model
     page = files("lumabri.api").joinpath("page.html").read_text(encoding="utf-8")
 
-    app.include_router(openai_routes(core, card))
+    for router in all_routes(core):
+        app.include_router(router)
 
     @app.get("/swarm")
     async def show_swarm() -> Json:
         return {
-            "model": card,
+            "model": await core.card(""),
             "system_fingerprint": core.fingerprint,
             "requests": core.request_count,
             "memory": core.budget.describe(),
@@ -69,7 +67,7 @@ def _policy(page: str) -> str:
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"{request.method} {request.url.path:.100} is not served; see docs/api.md"
-        return ApiError(error.status_code, message).response()
+        error = ApiError(error.status_code, message)
     if isinstance(error, LumabriError) and not isinstance(error, ApiError | BadInput):
         log.warning("a reply failed: %s", error)
-    return ApiError.of(error).response()
+    return dialect_of(request.scope["path"]).refusal(ApiError.of(error))

@@ -1,8 +1,6 @@
-"""Errors in OpenAI's shape, which its clients turn into their own exceptions."""
+"""A refusal or a failure, with the HTTP status by which clients choose their exceptions."""
 
 from typing import Any
-
-from fastapi.responses import JSONResponse
 
 from lumabri.engine.model import ContextFull
 from lumabri.errors import BadInput, LumabriError, Tainted, Unavailable
@@ -32,10 +30,12 @@ class ApiError(LumabriError):
                 return cls(500, str(error))
         return cls(500, "Lumabri has a bug; please report it with the server's log")
 
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        message = str(self).encode(errors="replace").decode()
-        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+    @property
+    def message(self) -> str:
+        return str(self).encode(errors="replace").decode()
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status)
+    def body(self) -> dict[str, Any]:
+        """In OpenAI's shape."""
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        message = self.message
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}

@@ -6,6 +6,7 @@ import re
 from fastapi.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from lumabri.api.dialects import dialect_of
 from lumabri.api.errors import ApiError
 from lumabri.api.keys import Keys
 
@@ -31,9 +32,12 @@ def identify(path: str, headers: Headers, keys: Keys) -> str:
         raise ApiError(403, "other web origins may not use this API; call it from a program")
     if not keys:
         return ""
-    scheme, _, offered = headers.get("authorization", "").partition(" ")
-    user = keys.user(offered.encode("latin-1"))
-    if user is None or scheme.lower() != "bearer":
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    offers = [bearer] if scheme.lower() == "bearer" else []
+    if key_header := dialect_of(path).key_header:
+        offers += headers.getlist(key_header)[:1]
+    user = next(filter(None, (keys.user(offer.encode("latin-1")) for offer in offers)), None)
+    if user is None:
         message = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
         raise ApiError(401, message, "invalid_api_key")
     return user
@@ -50,5 +54,5 @@ class AccessGuard:
         try:
             scope["user"] = identify(scope["path"], Headers(scope=scope), self._keys)
         except ApiError as error:
-            app = error.response()
+            app = dialect_of(scope["path"]).refusal(error)
         await app(scope, receive, send)

@@ -1,67 +1,67 @@
 """A reply in OpenAI's words: as one object, or as a stream of chunks."""
 
 import json
-import logging
 import secrets
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import asdict
 from itertools import accumulate
 
 from lumabri.api.bodies import Json
-from lumabri.api.core import Item
+from lumabri.api.dialect import Output, Writer
 from lumabri.api.errors import ApiError
 from lumabri.api.openai.requests import Style
 from lumabri.engine.reply import Summary
 from lumabri.engine.text.events import Answer, Event, Logprob, Reasoning, Scored, ToolCall
-from lumabri.errors import LumabriError
 
-log = logging.getLogger(__name__)
+_DONE = "data: [DONE]\n\n"
 
 
-class Writer(ABC):
+class _ChoiceWriter(Writer):
     """Writes one response. The two endpoints differ only in their names, and in a choice."""
 
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, style: Style, model: str, fingerprint: str) -> None:
+    def __init__(self, style: Style) -> None:
         self.style = style
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "created": int(time.time()),
-            "model": model,
-            "system_fingerprint": fingerprint,
         }
 
     @abstractmethod
     def choice(self, events: Sequence[Event]) -> Json:
         """The events since the last call, as a choice."""
 
-    async def whole(self, items: AsyncIterator[Item]) -> Json:
-        *events, summary = [item async for item in items]
+    async def whole(self, output: Output) -> Json:
+        self._name_model(output)
+        *events, summary = [item async for item in output.items]
         assert isinstance(summary, Summary)
         choice = self.choice([event for event in events if not isinstance(event, Summary)])
         return self._wrap(choice, summary) | {"usage": _usage(summary)}
 
-    async def stream(self, items: AsyncIterator[Item]) -> AsyncIterator[str]:
+    async def stream(self, output: Output) -> AsyncIterator[str]:
+        self._name_model(output)
         pending: list[Event] = []  # scores wait for the text that their tokens make
-        try:
-            async for item in items:
-                if isinstance(item, Summary):
-                    for chunk in self._last_chunks(pending, item):
-                        yield _data(chunk)
-                    continue
-                pending.append(item)
-                if not isinstance(item, Scored):
-                    yield _data(self._wrap(self.choice(pending)))
-                    pending = []
-        except Exception as error:
-            log.warning("a reply failed: %s", error, exc_info=not isinstance(error, LumabriError))
-            yield _data(ApiError.of(error).body())
-        yield "data: [DONE]\n\n"
+        async for item in output.items:
+            if isinstance(item, Summary):
+                for chunk in self._last_chunks(pending, item):
+                    yield _data(chunk)
+                continue
+            pending.append(item)
+            if not isinstance(item, Scored):
+                yield _data(self._wrap(self.choice(pending)))
+                pending = []
+        yield _DONE
+
+    def failure(self, error: ApiError) -> str:
+        return _data(error.body()) + _DONE
+
+    def _name_model(self, output: Output) -> None:
+        self._head |= {"model": output.model, "system_fingerprint": output.fingerprint}
 
     def _last_chunks(self, pending: list[Event], summary: Summary) -> Iterator[Json]:
         yield self._wrap(self.choice(pending), summary)
@@ -79,7 +79,7 @@ class Writer(ABC):
         return wrapped
 
 
-class ChatWriter(Writer):
+class ChatWriter(_ChoiceWriter):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
     _calls = 0
     _begun = False
@@ -110,7 +110,7 @@ class ChatWriter(Writer):
         return {"message": {"content": None if calls else ""} | message, "logprobs": logprobs}
 
 
-class CompletionWriter(Writer):
+class CompletionWriter(_ChoiceWriter):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
     _offset = 0
 

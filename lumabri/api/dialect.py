@@ -1,0 +1,67 @@
+"""What an API brings to the core: a translation of its requests, a writer, and its errors.
+
+Every API puts its request into the shape of OpenAI's, so a conversation gives the same prompt and
+the same tokens through each of them.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+
+from fastapi.responses import JSONResponse
+
+from lumabri.api.bodies import Json
+from lumabri.api.errors import ApiError
+from lumabri.api.openai.requests import GenerationRequest
+from lumabri.engine.reply import Summary
+from lumabri.engine.text.events import Event
+
+Item = Event | Summary
+
+
+@dataclass(frozen=True)
+class Output:
+    """A reply on its way. Reading `items` raises if the reply fails."""
+
+    model: str
+    fingerprint: str
+    prompt_tokens: int
+    items: AsyncIterator[Item]  # These are the reply's events, and last its summary.
+
+
+class Writer(ABC):
+    """Puts one reply into the words of an API. It may wait long, so it keeps little of the body."""
+
+    media_type = "text/event-stream"
+    keep_alive = ": keep-alive\n\n"  # It goes between two frames of a stream that is silent.
+
+    @abstractmethod
+    async def whole(self, output: Output) -> Json: ...
+
+    @abstractmethod
+    def stream(self, output: Output) -> AsyncIterator[str]:
+        """Whole frames. An error is left to the core, which then asks for `failure`."""
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> str:
+        """The last frames of a stream whose reply has failed."""
+
+
+@dataclass(frozen=True)
+class Translation:
+    """A request in OpenAI's shape, whose `stream` says which of the writer's methods is called."""
+
+    request: GenerationRequest
+    writer: Writer
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What must be known of an API before one of its routes is reached."""
+
+    path_prefix: str  # The dialect with the longest matching prefix owns a path.
+    error_body: Callable[[ApiError], Json]
+    key_header: str | None = None  # It may hold the key, in place of `Authorization: Bearer`.
+
+    def refusal(self, error: ApiError) -> JSONResponse:
+        return JSONResponse(self.error_body(error), error.status)
