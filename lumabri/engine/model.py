@@ -107,10 +107,14 @@ class Model:
         tools: Objects | None = None,
         date: str | None = None,
         thinking: bool | str | None = None,
+        continue_final: bool = False,
+        template_options: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The ids that `chat` would start from."""
-        text = self._format.write(self.prompts.conversation(messages, tools, date, thinking))
-        return self._format.vocabulary.encode_prompt(text)
+        conversation = self.prompts.conversation(
+            messages, tools, date, thinking, continue_final, template_options
+        )
+        return self._format.vocabulary.encode_prompt(self._format.write(conversation))
 
     def chat(
         self,
@@ -119,11 +123,15 @@ class Model:
         tools: Objects | None = None,
         date: str | None = None,
         thinking: bool | str | None = None,
+        continue_final: bool = False,
+        template_options: Mapping[str, Any] | None = None,
         drop_oldest: bool = False,
         **options: Unpack[Options],
     ) -> Reply:
         """Begin the assistant's next message. `thinking` is a switch, or the name of an effort."""
-        conversation = self.prompts.conversation(messages, tools, date, thinking)
+        conversation = self.prompts.conversation(
+            messages, tools, date, thinking, continue_final, template_options
+        )
         fit = self.context if drop_oldest else None
         return self.reply(self.prompts.chat(conversation, options.get("max_new"), fit), **options)
 

@@ -11,11 +11,14 @@ from lumabri.engine.generate.sampler import check_whole
 from lumabri.engine.text.format import ChatFormat
 from lumabri.engine.text.messages import (
     Conversation,
+    Message,
+    Unsupported,
     check_date,
     check_messages,
     check_text,
     check_tools,
 )
+from lumabri.engine.text.template_options import with_options
 from lumabri.limits import MAX_CHARS_PER_TOKEN, MAX_MESSAGE_CHARS_PER_TOKEN
 
 Objects = Sequence[Mapping[str, Any]]
@@ -32,6 +35,7 @@ class Prompt:
     date: str | None = None
     dropped: int = 0
     tools: list[dict[str, Any]] = field(default_factory=list)
+    begun: Message = field(default_factory=dict)  # The reply continues this message.
 
 
 class Prompts:
@@ -46,14 +50,21 @@ class Prompts:
         tools: Objects | None,
         date: str | None,
         thinking: bool | str | None,
+        continue_final: bool = False,
+        template_options: Mapping[str, Any] | None = None,
     ) -> Conversation:
-        return Conversation(
+        conversation = Conversation(
             check_messages(messages),
             check_tools(tools or []),
             check_date(date or self._date),
             thinking=None if isinstance(thinking, str) else thinking,
             effort=thinking if isinstance(thinking, str) else None,
         )
+        conversation = with_options(conversation, template_options)
+        # DeepSeek's and Mistral's APIs mark such a message as `prefix`, and Moonshot's `partial`.
+        if continue_final or messages[-1].get("prefix") or messages[-1].get("partial"):
+            return _continuing(conversation)
+        return conversation
 
     def chat(self, conversation: Conversation, max_new: int | None, fit: int | None) -> Prompt:
         """With `fit`, old turns go if so many tokens would leave the reply little room."""
@@ -75,7 +86,7 @@ class Prompts:
     def _write(self, conversation: Conversation, longest: int) -> Prompt:
         """A prompt of at most `longest` tokens. Each check is cheap beside the step after it."""
         # A message or a tool is at least one token.
-        parts = (*conversation.messages, *conversation.tools)
+        parts = (*conversation.messages, *conversation.tools, *conversation.options.values())
         sizes = list(map(_count_chars, parts))
         least = sum(max(1, size // MAX_MESSAGE_CHARS_PER_TOKEN) for size in sizes)
         if least > self._context:
@@ -84,7 +95,8 @@ class Prompts:
         text = self._format.write(conversation, cut_chars=self._most_chars(longest) + 1)
         self._check_text(text, longest)
         ids = self._check_ids(self._format.vocabulary.encode_prompt(text), longest)
-        return Prompt(ids, text, conversation.date, tools=conversation.tools)
+        begun = conversation.messages[-1] if conversation.continues else {}
+        return Prompt(ids, text, conversation.date, tools=conversation.tools, begun=begun)
 
     def _shorten(self, conversation: Conversation, target: int) -> Prompt:
         """Drop whole turns. `target` is well below what fits, since each drop costs a prefill."""
@@ -125,6 +137,18 @@ class Prompts:
         if len(ids) > longest:
             raise ContextFull(f"{len(ids)} tokens", self._context)
         return ids
+
+
+def _continuing(conversation: Conversation) -> Conversation:
+    *earlier, last = conversation.messages
+    if last["role"] != "assistant" or "tool_calls" in last:
+        raise Unsupported(
+            "continue_final",
+            "only an assistant's message without tool calls can be continued; end with one",
+        )
+    if last["content"] or "reasoning_content" in last:
+        return replace(conversation, continues=True)
+    return replace(conversation, messages=earlier or [{"role": "user", "content": ""}])
 
 
 def _count_chars(value: Any) -> int:

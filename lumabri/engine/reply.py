@@ -70,7 +70,7 @@ class Reply:
         self.finish_reason: str | None = None
         self._generation, self._reader, self._logprobs = generation, reader, logprobs
         self._model, self._tally = model, model.tally
-        self._options, self._tools = options, prompt.tools
+        self._options, self._tools, self._begun = options, prompt.tools, prompt.begun
         self._counts_before = counts_before
         self._counts_after: Counts | None = None
         self._error: Exception | None = None
@@ -127,11 +127,12 @@ class Reply:
 
     @property
     def message(self) -> dict[str, Any]:
-        """The reply as the next message of its conversation."""
+        """The reply as the next message of its conversation, with any beginning that it had."""
         self._check_sound()
-        message: dict[str, Any] = {"role": "assistant", "content": self.text}
-        if self.reasoning:
-            message["reasoning_content"] = self.reasoning
+        content = self._begun.get("content", "") + self.text
+        message: dict[str, Any] = {"role": "assistant", "content": content}
+        if reasoning := self._begun.get("reasoning_content", "") + self.reasoning:
+            message["reasoning_content"] = reasoning
         if self.tool_calls:
             message["tool_calls"] = [call.to_openai() for call in self.tool_calls]
         return message

@@ -196,3 +196,30 @@ def test_other_web_origins_are_refused(api, headers):
     assert api.request("/v1/completions", body, Origin=api.url)[0] == 200
     assert api.request("/v1/completions", body, **headers)[0] == 403
     assert api.request("/swarm", **headers)[0] == 403
+
+
+def test_a_final_message_is_continued_when_the_request_says_so(api, model):
+    begun = [*MULTI_TURN, {"role": "assistant", "content": "It is"}]
+    wishes = {"continue_final_message": True, "add_generation_prompt": False, "temperature": 0}
+    wishes["chat_template_kwargs"] = {"enable_thinking": False}
+    response = api.chat(begun, wishes, max_tokens=8, **ENDLESS)
+    assert response.lumabri["prompt_ids"] == model.prompt_ids(MULTI_TURN) + model.encode("It is")
+    reply = model.chat(begun, continue_final=True, temperature=0, max_new=8, logit_bias={256: -100})
+    assert response.choices[0].message.content == reply.read()
+    assert reply.message == {"role": "assistant", "content": "It is" + reply.text}
+    assert model.verify(reply.receipt()).verified
+
+
+@pytest.mark.parametrize(
+    "wish",
+    [
+        {"continue_final_message": True},
+        {"add_generation_prompt": False},
+        {"chat_template_kwargs": {"persona": "pirate"}},
+        {"chat_template_kwargs": {"enable_thinking": True}},
+    ],
+)
+def test_a_wish_about_the_template_that_cannot_be_met_is_named(api, wish):
+    with pytest.raises(openai.BadRequestError) as refused:
+        api.chat(MULTI_TURN, wish)
+    assert [refused.value.param] == list(wish)

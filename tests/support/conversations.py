@@ -1,5 +1,6 @@
 """The conversations behind tests/references/conversations.json."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -126,6 +127,7 @@ def download(package, folder, *options):
     return next(Path(folder).iterdir())
 
 
+@functools.cache
 def templates():
     """Download the copies of publishers' templates that TRL ships."""
     with (

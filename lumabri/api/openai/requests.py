@@ -126,6 +126,9 @@ class ChatRequest(GenerationRequest):
     date: str | None = None
     thinking: bool | None = None
     drop_oldest: bool = False
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    chat_template_kwargs: dict[str, Any] = {}
 
     def options(self) -> Options:
         if self.top_logprobs and not self.logprobs:
@@ -146,18 +149,33 @@ class ChatRequest(GenerationRequest):
                     message = "strict tools are not supported; leave it out, and check arguments"
                     raise ApiError(400, message, "unsupported_value", "tools")
         effort = self.reasoning_effort
-        conversation = model.prompts.conversation(
-            self.messages,
-            self.tools if self.tool_choice == "auto" else None,
-            self.date,
-            thinking=False if effort == "none" else effort or self.thinking,
-        )
+        if self.add_generation_prompt == self.continue_final_message:
+            message = (
+                "add_generation_prompt is the opposite of continue_final_message; leave it out"
+            )
+            raise ApiError(400, message, "unsupported_value", "add_generation_prompt")
         try:
+            conversation = model.prompts.conversation(
+                self.messages,
+                self.tools if self.tool_choice == "auto" else None,
+                self.date,
+                thinking=False if effort == "none" else effort or self.thinking,
+                continue_final=self.continue_final_message,
+                template_options=self.chat_template_kwargs,
+            )
             fit = longest if self.drop_oldest else None
             return model.prompts.chat(conversation, self._max_new, fit)
         except Unsupported as error:
-            param = "reasoning_effort" if effort and error.option == "thinking" else error.option
+            param = self._param(error.option)
             raise ApiError(400, f"{param}: {error}", "unsupported_parameter", param) from None
+
+    def _param(self, option: str) -> str:
+        """The field of this request that set an option of `Model.chat`."""
+        if option == "thinking" and self.reasoning_effort:
+            return "reasoning_effort"
+        if option == "template_options" or (option == "thinking" and self.thinking is None):
+            return "chat_template_kwargs"
+        return "continue_final_message" if option == "continue_final" else option
 
 
 class CompletionRequest(GenerationRequest):

@@ -1,6 +1,6 @@
 """Keeps a control token apart from text that only spells one.
 
-Prompts and replies are worked on as strings, where the two would look alike. Three lone
+Prompts and replies are worked on as strings, where the two would look alike. Lone
 surrogates tell them apart; no valid text can hold one, so nobody outside can forge them.
 """
 
@@ -17,6 +17,9 @@ CUT = "\udc01"
 
 MARK = "\udc02"
 """In a reply, it comes before a real control token."""
+
+HERE = "\udc03"
+"""It is put into a message, to find that place again in what the template writes."""
 
 
 def _longest_of(spellings: list[str], forks_left: int = 8) -> str:

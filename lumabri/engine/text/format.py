@@ -5,27 +5,33 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from lumabri.engine.generate.sampler import Sampling
+from lumabri.engine.text.controls import HERE
 from lumabri.engine.text.dialects import choose_dialect
-from lumabri.engine.text.messages import Conversation, check_text, map_strings
+from lumabri.engine.text.messages import (
+    Conversation,
+    Unsupported,
+    check_date,
+    check_text,
+    map_strings,
+)
 from lumabri.engine.text.template import Template
+from lumabri.engine.text.template_options import EFFORT_NAMES, SWITCH_NAMES, check_read
 from lumabri.engine.text.vocabulary import JsonVocabulary, Vocabulary
 from lumabri.errors import BadInput
 from lumabri.limits import MAX_HEADER_BYTES, MAX_TOKENIZER_BYTES
 from lumabri.store.source import ByteSource, Extent
 
+__all__ = ["ChatFormat", "Unsupported", "read_json"]
+
+_TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
+_OWN_NAMES = {"messages", "tools", "add_generation_prompt", *_TOKEN_NAMES}
+
 # Not `clear_thinking` or `preserve_thinking`, which are about earlier turns.
 _SWITCH = re.compile(r"\benable_thinking\b|\bthinking is defined")
-
-
-class Unsupported(BadInput):
-    """This model cannot honour an option of `Model.chat`, although others can."""
-
-    def __init__(self, option: str, message: str) -> None:
-        super().__init__(message)
-        self.option = option
 
 
 class ChatFormat:
@@ -70,9 +76,45 @@ class ChatFormat:
                 f"tools are not supported for this {self._family} model, whose format for them "
                 "is untested; leave out tools and tool_calls",
             )
-        quote = self.vocabulary.controls.quote
-        messages, tools = map_strings([conversation.messages, conversation.tools], quote)
-        conversation = self.dialect.adapt(replace(conversation, messages=messages, tools=tools))
+        if conversation.options:
+            check_read(conversation, self._template.names - _OWN_NAMES if self._template else ())
+        texts = [conversation.messages, conversation.tools, conversation.options]
+        messages, tools, options = map_strings(texts, self.vocabulary.controls.quote)
+        conversation = replace(conversation, messages=messages, tools=tools, options=options)
+        if conversation.continues:
+            return self._write_unfinished(conversation, cut_chars)
+        return self._render(conversation, cut_chars)
+
+    def ends_in_text(self, prompt: str) -> bool:
+        """Whether a reply goes on from words that the prompt has begun, and so keeps its space."""
+        return self.vocabulary.strips_first_space and not prompt.endswith(self._after_question)
+
+    def close(self) -> None:
+        if self._template:
+            self._template.close()
+
+    @cached_property
+    def _after_question(self) -> str:
+        """What the template writes between a user's message and the reply."""
+        question = Conversation([{"role": "user", "content": HERE}], [], check_date(None))
+        with suppress(BadInput):
+            return self._render(question).partition(HERE)[2]
+        return ""
+
+    def _write_unfinished(self, conversation: Conversation, cut_chars: int | None) -> str:
+        """Up to the end of the last message's text, or of its reasoning if it has no text yet."""
+        *earlier, last = conversation.messages
+        key = "content" if last["content"] else "reasoning_content"
+        messages = [*earlier, last | {key: last[key] + HERE}]
+        written = self._render(replace(conversation, messages=messages), cut_chars)
+        prompt, found, _ = written.partition(HERE)
+        if not found and len(written) != cut_chars:
+            cause = f"this model's chat template does not write the last message's {key}"
+            raise Unsupported("continue_final", f"{cause}, so it cannot be continued; leave it out")
+        return prompt
+
+    def _render(self, conversation: Conversation, cut_chars: int | None = None) -> str:
+        conversation = self.dialect.adapt(conversation)
         if self._template:
             return self._template.render(
                 conversation.date, self._variables(conversation), cut_chars
@@ -82,10 +124,6 @@ class ChatFormat:
         raise BadInput(
             "the model has no chat template; use its instruction-tuned release, or complete text"
         )
-
-    def close(self) -> None:
-        if self._template:
-            self._template.close()
 
     def _honour_thinking(self, conversation: Conversation) -> Conversation:
         """Refuse a wish about reasoning that the format would silently ignore."""
@@ -108,18 +146,17 @@ class ChatFormat:
 
     def _variables(self, conversation: Conversation) -> dict[str, Any]:
         wishes = {
-            "enable_thinking": conversation.thinking,
-            "thinking": conversation.thinking,
-            "reasoning_effort": conversation.effort,
-            "thinking_effort": conversation.effort,
+            **dict.fromkeys(SWITCH_NAMES, conversation.thinking),
+            **dict.fromkeys(EFFORT_NAMES, conversation.effort),
         }
         return {
+            "documents": None,
+            **conversation.options,
             **self._named_tokens,
             **{name: wish for name, wish in wishes.items() if wish is not None},
             "messages": conversation.messages,
             "tools": conversation.tools or None,
-            "documents": None,
-            "add_generation_prompt": True,
+            "add_generation_prompt": not conversation.continues,
         }
 
 
@@ -156,7 +193,7 @@ def _usable_sampling(generation: Mapping[str, Any]) -> dict[str, Any]:
 
 def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
     tokens = {}
-    for name in ("bos_token", "eos_token", "unk_token", "pad_token"):
+    for name in _TOKEN_NAMES:
         match settings.get(name):
             case str(spelling) | {"content": str(spelling)}:
                 tokens[name] = spelling

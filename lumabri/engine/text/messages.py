@@ -4,7 +4,7 @@ import datetime
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lumabri.engine.text.json_size import count_json_values
@@ -20,6 +20,14 @@ _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"de
 _TOOL_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
 
 
+class Unsupported(BadInput):
+    """An option of `Model.chat` cannot be honoured, for this model or this conversation."""
+
+    def __init__(self, option: str, message: str) -> None:
+        super().__init__(message)
+        self.option = option
+
+
 @dataclass(frozen=True)
 class Conversation:
     """Everything that decides a prompt.
@@ -33,6 +41,8 @@ class Conversation:
     date: str
     thinking: bool | None = None  # None is the model's default
     effort: str | None = None
+    continues: bool = False  # The last message is the beginning of the reply.
+    options: dict[str, Any] = field(default_factory=dict)  # These are the template's variables.
 
 
 def check_date(date: str | None) -> str:

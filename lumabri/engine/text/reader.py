@@ -24,6 +24,21 @@ def split_at(text: str, needles: Collection[str]) -> tuple[str, str | None, str]
     return text, None, ""
 
 
+def first_part(format: ChatFormat, prompt: str | None) -> tuple[Part, bool]:
+    """Where a reply to `prompt` begins, and whether that part is still empty."""
+    controls, first = format.vocabulary.controls, (Part.ANSWER, False)
+    for markers in format.dialect.turns.values():
+        for marker, part in markers.items():
+            _, found, rest = (prompt or "").rpartition(marker)
+            if not found or MARK not in controls.mark(marker):
+                continue
+            if not rest.strip() and first[0] is not Part.REASONING:
+                first = part, part is not Part.ANSWER
+            elif part is Part.REASONING and len(controls.split(rest)) == 1:
+                first = part, not rest.strip()
+    return first
+
+
 class Reader:
     """Reads one reply. Its events add up to the same whatever tokens the text came in."""
 
@@ -38,12 +53,12 @@ class Reader:
         self.stopped = False  # by one of the stop strings
         self.vocabulary = format.vocabulary
         self._controls = format.vocabulary.controls
-        self._decoder = Decoder(format.vocabulary, continues=prompt is None)
+        self._decoder = Decoder(format.vocabulary, prompt is None or format.ends_in_text(prompt))
         self._stop_ids = format.stop_ids
         self._read_calls = format.dialect.read_calls
         self._schemas = schemas or {}
         self._stop = stop
-        self._part = Part.ANSWER
+        self._part, self._after_marker = first_part(format, prompt)
         self._turns: dict[Part, dict[str, Part]] = {part: {} for part in Part}
         for part, markers in format.dialect.turns.items() if prompt else ():
             for marker, following in markers.items():
@@ -53,13 +68,10 @@ class Reader:
                 leads_out = bool(schemas) if following is Part.CALLS else MARK in marked
                 if leads_out or part is not Part.ANSWER:
                     self._turns[part][marked] = following
-                if MARK in marked and prompt and prompt.rstrip().endswith(marker):
-                    self._part = following
         self._unread = ""  # what may be the beginning of a marker
         self._unsaid = ""  # answer that may be the beginning of a stop string
         self._calls: list[str] = []
         self._whole = False  # the model itself has ended the reply
-        self._after_marker = self._part is not Part.ANSWER
         self._opening = ""  # the marker that began this part
 
     def step(self, token: int) -> Iterator[Event]:

@@ -5,7 +5,7 @@ for a terabyte. The kernel bounds both, whichever filter or operator is at fault
 
 Standard input and output carry one JSON value a line: first the limits and the template, then
 a date, variables and the length to cut at for each rendering, answered by `{"prompt": …}` or
-`{"error": …}`.
+`{"error": …}`. A `null` asks instead for the variables that the template reads, as `{"names": …}`.
 """
 
 import json
@@ -16,7 +16,7 @@ import sys
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError, nodes
+from jinja2 import Template, TemplateError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -52,6 +52,15 @@ def _compile(source: str) -> Template:
     return environment.from_string(source, {"raise_exception": _raise_exception})
 
 
+def _render(
+    template: Template, most_chars: int, date: str, variables: dict[str, Any], cut_chars: int | None
+) -> str:
+    prompt = template.render(variables, strftime_now=datetime.fromisoformat(date).strftime)
+    if len(prompt) > most_chars:
+        raise TemplateError(f"it wrote over {most_chars} characters")
+    return prompt[:cut_chars]
+
+
 def _serve(source: str, memory_bytes: int, cpu_s: float, prompt_chars: int) -> None:
     inherited_bytes, _ = resource.getrlimit(resource.RLIMIT_AS)
     if inherited_bytes != resource.RLIM_INFINITY:  # A limit can be lowered, but not raised.
@@ -69,11 +78,11 @@ def _serve(source: str, memory_bytes: int, cpu_s: float, prompt_chars: int) -> N
         try:
             if isinstance(template, Exception):
                 raise template
-            date, variables, cut_chars = json.loads(line)
-            prompt = template.render(variables, strftime_now=datetime.fromisoformat(date).strftime)
-            if len(prompt) > prompt_chars:
-                raise TemplateError(f"it wrote over {prompt_chars} characters")
-            answer = {"prompt": prompt[:cut_chars]}
+            if question := json.loads(line):
+                answer = {"prompt": _render(template, prompt_chars, *question)}
+            else:
+                names = meta.find_undeclared_variables(template.environment.parse(source))
+                answer = {"names": " ".join(names - template.globals.keys() - {"strftime_now"})}
         except Exception as error:
             answer = {"error": str(error)[:300] or type(error).__name__}
         print(json.dumps(answer), flush=True)

@@ -7,15 +7,20 @@ import re
 import subprocess
 import sys
 import threading
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from lumabri.engine.errors import ModelClosed
-from lumabri.engine.text.controls import QUOTE
+from lumabri.engine.text.controls import HERE, QUOTE
 from lumabri.errors import BadInput
 from lumabri.limits import MAX_CONVERSATION_BYTES, MAX_TEMPLATE_CPU_S, MAX_TEMPLATE_MEMORY_BYTES
 
 _SANDBOXES = 3  # With several, a conversation that is slow to write holds up no other.
+
+
+class Objection(BadInput):
+    """The template raised an error at a conversation."""
 
 
 class Template:
@@ -33,17 +38,13 @@ class Template:
 
     def render(self, date: str, variables: dict[str, Any], cut_chars: int | None = None) -> str:
         """The prompt, up to `cut_chars`. `date` is what `strftime_now` takes for today."""
-        sandbox = self._idle.get()
-        try:
-            if self._closed:
-                raise ModelClosed()
-            answer = sandbox.ask([date, variables, cut_chars])
-        finally:
-            self._idle.put(sandbox)
-        if "error" in answer:
-            cause = _without_surrogates(answer["error"])
-            raise BadInput(f"the model's chat template failed: {cause}; change the conversation")
-        return _without_surrogates(answer["prompt"], keep=QUOTE)
+        prompt = self._ask([date, variables, cut_chars])["prompt"]
+        return _without_surrogates(prompt, keep=QUOTE + HERE)
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        """The variables that it reads."""
+        return frozenset(self._ask(None)["names"].split())
 
     def close(self) -> None:
         self._closed = True
@@ -51,6 +52,19 @@ class Template:
             for sandbox in [self._idle.get() for _ in range(_SANDBOXES)]:
                 sandbox.stop()
                 self._idle.put(sandbox)
+
+    def _ask(self, question: object) -> dict[str, str]:
+        sandbox = self._idle.get()
+        try:
+            if self._closed:
+                raise ModelClosed()
+            answer = sandbox.ask(question)
+        finally:
+            self._idle.put(sandbox)
+        if "error" in answer:
+            cause = _without_surrogates(answer["error"])
+            raise Objection(f"the model's chat template failed: {cause}; change the conversation")
+        return answer
 
 
 class _Sandbox:
@@ -112,4 +126,4 @@ def _send(process: subprocess.Popen[str], value: object) -> None:
 
 
 def _without_surrogates(text: str, keep: str = "") -> str:
-    return re.sub(f"[\ud800-\udfff](?<!{keep or '(?!)'})", "\ufffd", text)
+    return re.sub(f"[\ud800-\udfff](?<![ {keep}])", "\ufffd", text)

@@ -57,7 +57,9 @@ def _write(conversation: Conversation) -> str:
             continue
         for message in run:
             is_reply = message["role"] == "assistant"
-            prompt += _reply(message, keeps_reasoning) if is_reply else message["content"]
+            is_begun = conversation.continues and message is messages[-1]
+            reasons = keeps_reasoning or (is_begun and "reasoning_content" in message)
+            prompt += _reply(message, reasons) if is_reply else message["content"]
     return prompt + "<｜Assistant｜>" + ("<think>" if thinking else "</think>")
 
 
