@@ -79,6 +79,9 @@ class Core:
         model = self.model
         card = {"id": model.name, "object": "model", "created": self._created}
         card |= {"owned_by": "lumabri", "family": model.family, "quant": model.quant}
+        can = model.prompts.abilities
+        has = {"completion": True, "tools": can.call_tools, "thinking": can.reason}
+        card["capabilities"] = [name for name in has if has[name]]
         return card | {"context_length": self.budget.longest()}
 
     async def read(self, request: Request, parse: Callable[[Json], _Result]) -> _Result:

@@ -33,7 +33,6 @@ class Writer(ABC):
     """Puts one reply into the words of an API. It may wait long, so it keeps little of the body."""
 
     media_type = "text/event-stream"
-    keep_alive = ": keep-alive\n\n"  # It goes between two frames of a stream that is silent.
 
     @abstractmethod
     async def whole(self, output: Output) -> Json: ...
@@ -41,6 +40,10 @@ class Writer(ABC):
     @abstractmethod
     def stream(self, output: Output) -> AsyncIterator[str]:
         """Whole frames. An error is left to the core, which then asks for `failure`."""
+
+    def keep_alive(self) -> str:
+        """What goes between two frames of a stream that is silent."""
+        return ": keep-alive\n\n"
 
     @abstractmethod
     def failure(self, error: ApiError) -> str:

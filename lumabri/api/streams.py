@@ -27,7 +27,7 @@ async def _frames(writer: Writer, output: Output) -> AsyncIterator[str]:
         while True:
             await asyncio.wait([coming], timeout=KEEP_ALIVE_S)
             if not coming.done():
-                yield writer.keep_alive
+                yield writer.keep_alive()
             elif (frame := coming.result()) is None:
                 return
             else:

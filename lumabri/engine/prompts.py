@@ -43,6 +43,7 @@ class Prompts:
 
     def __init__(self, text_format: ChatFormat, context: int, date: str | None) -> None:
         self._format, self._context, self._date = text_format, context, date
+        self.abilities = text_format.abilities
 
     def conversation(
         self,

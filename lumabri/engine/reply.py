@@ -26,6 +26,8 @@ class Summary(Counts):
     reasoning: str
     tool_calls: list[dict[str, object]]
     finish_reason: str | None
+    stop_string: str | None
+    reasoning_tokens: int
     prompt_ids: list[int]
     token_ids: list[int]
     logits_sha256: str
@@ -71,6 +73,7 @@ class Reply:
         self._generation, self._reader, self._logprobs = generation, reader, logprobs
         self._model, self._tally = model, model.tally
         self._options, self._tools, self._begun = options, prompt.tools, prompt.begun
+        self._reasoning_tokens = 0
         self._counts_before = counts_before
         self._counts_after: Counts | None = None
         self._error: Exception | None = None
@@ -145,6 +148,8 @@ class Reply:
             reasoning=self.reasoning,
             tool_calls=[call.to_openai() for call in self.tool_calls],
             finish_reason=self.finish_reason,
+            stop_string=self._reader.stop_string,
+            reasoning_tokens=self._reasoning_tokens,
             prompt_ids=list(map(int, self.prompt_ids)),
             token_ids=token_ids,
             logits_sha256=generation.logits_sha256,
@@ -179,6 +184,7 @@ class Reply:
             for token in self._generation:
                 if self._logprobs is not None:
                     yield self._score(token, self._logprobs)
+                self._reasoning_tokens += self._reader.is_reasoning
                 yield from map(self._note, self._reader.step(token.id))
                 if self._reader.stopped:
                     self._generation.cancel()  # Unlike `close`, this waits for open checks.

@@ -89,8 +89,9 @@ def test_completions_take_text_or_ids_and_stop_at_a_string(api, model):
     assert create(prompt=[model.encode("Hello")], **request).choices == [whole]
     chunks = [chunk.choices[0] for chunk in create(prompt="Hello", stream=True, **request)]
     assert [(c.text, *c.logprobs.text_offset) for c in chunks[:-1]] == [("a", i) for i in range(16)]
-    [stopped] = create(prompt="Hello", stop=["b", "aa"], **request).choices
-    assert (stopped.text, stopped.finish_reason) == ("", "stop")
+    stopped = create(prompt="Hello", stop=["b", "aa"], **request)
+    assert (stopped.choices[0].text, stopped.choices[0].finish_reason) == ("", "stop")
+    assert stopped.lumabri["stop_string"] == "aa"
 
 
 def test_reasoning_is_apart_from_the_answer(tmp_path):

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -32,6 +32,16 @@ _OWN_NAMES = {"messages", "tools", "add_generation_prompt", *_TOKEN_NAMES}
 
 # Not `clear_thinking` or `preserve_thinking`, which are about earlier turns.
 _SWITCH = re.compile(r"\benable_thinking\b|\bthinking is defined")
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """What a conversation may ask of a model."""
+
+    call_tools: bool
+    reason: bool
+    stop_reasoning: bool
+    efforts: tuple[str, ...]
 
 
 class ChatFormat:
@@ -125,21 +135,32 @@ class ChatFormat:
             "the model has no chat template; use its instruction-tuned release, or complete text"
         )
 
-    def _honour_thinking(self, conversation: Conversation) -> Conversation:
-        """Refuse a wish about reasoning that the format would silently ignore."""
+    @property
+    def abilities(self) -> Abilities:
         efforts = self.dialect.efforts
         reasons = bool(efforts) or "<think>" in self._source or self.dialect.write is not None
-        has_switch = self.dialect.write is not None or _SWITCH.search(self._source)
+        has_switch = self.dialect.write is not None or bool(_SWITCH.search(self._source))
+        return Abilities(
+            call_tools=self.dialect.read_calls is not None,
+            reason=reasons or has_switch,
+            stop_reasoning=not reasons or has_switch or "none" in efforts,
+            efforts=efforts,
+        )
+
+    def _honour_thinking(self, conversation: Conversation) -> Conversation:
+        """Refuse a wish about reasoning that the format would silently ignore."""
+        can, efforts = self.abilities, self.dialect.efforts
         if conversation.effort and conversation.effort not in efforts:
             remedy = f"use one of: {', '.join(efforts)}" if efforts else "leave it out"
             cause = f"this model has no reasoning effort {conversation.effort!r:.40}"
             raise Unsupported("thinking", f"{cause}; {remedy}")
         if conversation.thinking is False and "none" in efforts:
             return replace(conversation, effort="none")
-        if conversation.thinking not in (None, reasons) and not has_switch:
+        wish = conversation.thinking
+        if wish is not None and not (can.reason if wish else can.stop_reasoning):
             raise Unsupported(
                 "thinking",
-                f"this model's reasoning cannot be turned {'off' if reasons else 'on'}; "
+                f"this model's reasoning cannot be turned {'on' if wish else 'off'}; "
                 "leave the choice to the model",
             )
         return conversation

@@ -50,7 +50,7 @@ class Reader:
         schemas: Schemas | None = None,
     ) -> None:
         """`prompt` is from `ChatFormat.write`. Without it, the reply continues raw text."""
-        self.stopped = False  # by one of the stop strings
+        self.stop_string: str | None = None  # the one that has ended the reply
         self.vocabulary = format.vocabulary
         self._controls = format.vocabulary.controls
         self._decoder = Decoder(format.vocabulary, prompt is None or format.ends_in_text(prompt))
@@ -73,6 +73,14 @@ class Reader:
         self._calls: list[str] = []
         self._whole = False  # the model itself has ended the reply
         self._opening = ""  # the marker that began this part
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._part is Part.REASONING
 
     def step(self, token: int) -> Iterator[Event]:
         if token in self._stop_ids:
@@ -112,7 +120,7 @@ class Reader:
 
     def _answer(self, text: str) -> Iterator[Event]:
         said, stop, self._unsaid = split_at(self._unsaid + self._controls.show(text), self._stop)
-        self.stopped = stop is not None
+        self.stop_string = stop
         if said:
             yield Answer(said)
 
