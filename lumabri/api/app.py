@@ -23,6 +23,8 @@ from lumabri.errors import BadInput, LumabriError
 
 log = logging.getLogger(__name__)
 
+_OTHER_KINDS_OF_MODEL = re.compile(r"/v1/(embeddings|images|audio|videos|moderations)\b")
+
 
 def create_app(core: Core, keys: Keys) -> FastAPI:
     app = FastAPI(openapi_url=None)  # its own pages would load scripts from other hosts
@@ -66,8 +68,10 @@ def _policy(page: str) -> str:
 
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        message = f"{request.method} {request.url.path:.100} is not served; see docs/api.md"
-        error = ApiError(error.status_code, message)
+        message = f"{request.method} {request.url.path:.100} is not served; "
+        kind = _OTHER_KINDS_OF_MODEL.match(request.url.path)
+        remedy = f"models here write only text, so get {kind[1]} elsewhere" if kind else None
+        error = ApiError(error.status_code, message + (remedy or "see docs/api.md"))
     if isinstance(error, LumabriError) and not isinstance(error, ApiError | BadInput):
         log.warning("a reply failed: %s", error)
     return dialect_of(request.scope["path"]).refusal(ApiError.of(error))

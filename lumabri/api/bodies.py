@@ -1,6 +1,7 @@
 """The bodies of requests: received and parsed in bounded memory, whatever clients send."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -22,6 +23,13 @@ from lumabri.limits import (
 Json = dict[str, Any]
 
 _BLOCK_BYTES = 4096  # Shorter chunks are joined, or their overhead would outweigh them.
+
+# This is JSON up to an escape of half a character, which a client makes when it cuts a string.
+_TO_LONE_SURROGATE = re.compile(
+    rb"(?:[^\\]++|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|\\(?!u[dD][89a-fA-F]).)*+"
+    rb"\\u([dD][89a-fA-F][0-9a-fA-F]{2})",
+    re.DOTALL,
+)
 
 
 class Body:
@@ -50,7 +58,7 @@ class Body:
         if count_json_values(text) > MAX_JSON_VALUES:
             raise ApiError(400, f"the body has over {MAX_JSON_VALUES} JSON values; send fewer")
         try:
-            fields = from_json(text, allow_inf_nan=False)
+            fields = from_json(_replace_lone_surrogates(text), allow_inf_nan=False)
         except ValueError as error:
             raise ApiError(400, f"the body is not JSON: {error}; send one JSON object") from None
         if not isinstance(fields, dict):
@@ -149,6 +157,16 @@ class DiscardUnread:
             await send(message)
 
         await self._app(scope, note_receive, send_then_discard)
+
+
+def _replace_lone_surrogates(text: bytes) -> bytes | bytearray:
+    if not _TO_LONE_SURROGATE.match(text):
+        return text
+    mended, at = bytearray(text), 0
+    while found := _TO_LONE_SURROGATE.match(text, at):
+        start, at = found.span(1)
+        mended[start:at] = b"fffd"
+    return mended
 
 
 def _check_size(size_bytes: int) -> None:

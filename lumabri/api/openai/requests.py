@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from lumabri.api.bodies import Json
 from lumabri.api.errors import ApiError
+from lumabri.api.openai.extensions import in_our_words
 from lumabri.engine.model import Model, Options
 from lumabri.engine.options import check_stop
 from lumabri.engine.prompts import Prompt
@@ -21,7 +22,8 @@ _Texts = Annotated[list[str], _FIRST_ERROR]
 _Objects = Annotated[list[Json], _FIRST_ERROR]
 _Biases = Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], _FIRST_ERROR]
 
-_Count = Annotated[int, Field(ge=1)]
+_NO_LIMIT = -1
+_Count = Annotated[int, Field(ge=1)] | Literal[-1]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Rivals = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
@@ -43,7 +45,8 @@ class _Strict(BaseModel):
 
 class _StreamOptions(_Strict):
     include_usage: bool | None = None
-    include_obfuscation: Literal[False] | None = None
+    include_obfuscation: bool | None = None  # It asks for padding, which clients ignore.
+    continuous_usage_stats: Literal[False] | None = None
 
 
 class _TextFormat(_Strict):
@@ -73,7 +76,6 @@ class GenerationRequest(_Strict, ABC):
     frequency_penalty: _Penalty | None = None
     logit_bias: Annotated[_Biases, Field(max_length=MAX_LOGIT_BIASES)] | None = None
     n: Literal[1] = 1
-    user: str = ""  # like the other labels for OpenAI's bookkeeping, it asks nothing of us
 
     # Not OpenAI's.
     top_k: Annotated[int, Field(ge=0)] | None = None
@@ -83,9 +85,8 @@ class GenerationRequest(_Strict, ABC):
 
     @classmethod
     def of(cls, fields: Json) -> Self:
-        given = {name: value for name, value in fields.items() if value is not None}
         try:
-            return cls.model_validate(given)  # A null asks for nothing, whatever the field.
+            return cls.model_validate(in_our_words(fields))
         except ValidationError as error:
             raise _invalid(error) from None
 
@@ -115,12 +116,6 @@ class ChatRequest(GenerationRequest):
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     response_format: _TextFormat | None = None
-    modalities: tuple[Literal["text"]] = ("text",)
-    store: Literal[False] = False
-    service_tier: Literal["auto", "default"] = "auto"
-    metadata: dict[str, Any] = {}
-    prompt_cache_key: str = ""
-    safety_identifier: str = ""
 
     # Not OpenAI's.
     date: str | None = None
@@ -140,7 +135,7 @@ class ChatRequest(GenerationRequest):
 
     @property
     def _max_new(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
+        return _limit(self.max_completion_tokens or self.max_tokens)
 
     def write_prompt(self, model: Model, longest: int) -> Prompt:
         for tool in self.tools:
@@ -185,7 +180,7 @@ class CompletionRequest(GenerationRequest):
     best_of: Literal[1] = 1
 
     def options(self) -> Options:
-        return self._options(self.max_tokens or 16, self.logprobs)
+        return self._options(_limit(self.max_tokens or 16), self.logprobs)
 
     def write_prompt(self, model: Model, longest: int) -> Prompt:
         prompt: Any = self.prompt
@@ -195,6 +190,10 @@ class CompletionRequest(GenerationRequest):
                 raise ApiError(400, message, "unsupported_value", "prompt")
             prompt = prompt[0]
         return model.prompts.raw(prompt)
+
+
+def _limit(max_tokens: int | None) -> int | None:
+    return None if max_tokens == _NO_LIMIT else max_tokens
 
 
 def _invalid(error: ValidationError) -> ApiError:
