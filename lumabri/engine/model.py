@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from lumabri.engine.errors import ContextFull
 from lumabri.engine.generate.generation import Generator
 from lumabri.engine.generate.sampler import check_whole
+from lumabri.engine.grammar.grammars import Grammars
 from lumabri.engine.options import check_sampling, check_stop, record_options
 from lumabri.engine.pack import Pack
 from lumabri.engine.prompts import Objects, Prompt, Prompts
@@ -83,6 +84,7 @@ class Model:
             self._generator.close()
             raise
         self.prompts = Prompts(self._format, self.context, date)
+        self.grammars = Grammars(self._format, pack.vocab_size)
 
     @property
     def root(self) -> str:
@@ -125,19 +127,36 @@ class Model:
         thinking: bool | str | None = None,
         continue_final: bool = False,
         template_options: Mapping[str, Any] | None = None,
+        response_format: Mapping[str, Any] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
         drop_oldest: bool = False,
         **options: Unpack[Options],
     ) -> Reply:
         """Begin the assistant's next message. `thinking` is a switch, or the name of an effort."""
+        tools = None if tool_choice == "none" else tools
         conversation = self.prompts.conversation(
             messages, tools, date, thinking, continue_final, template_options
         )
         fit = self.context if drop_oldest else None
-        return self.reply(self.prompts.chat(conversation, options.get("max_new"), fit), **options)
+        prompt = self.grammars.constrain(
+            self.prompts.chat(conversation, options.get("max_new"), fit),
+            response_format=response_format,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+        )
+        return self.reply(prompt, **options)
 
-    def complete(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Reply:
+    def complete(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        response_format: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> Reply:
         """Continue raw text or ids, with no template."""
-        return self.reply(self.prompts.raw(prompt), **options)
+        raw = self.grammars.constrain(self.prompts.raw(prompt), response_format=response_format)
+        return self.reply(raw, **options)
 
     def verify(self, receipt: Receipt, progress: Progress = no_progress, **options: Any) -> Verdict:
         """Replay a receipt. `options` are for one that does not record its own."""
@@ -147,7 +166,9 @@ class Model:
                 f"has the root {self.root}; verify it with the same model, version and --quant"
             )
         vocab_size = self._pack.vocab_size
-        return verify(receipt, options, self._generator, self._format, vocab_size, progress)
+        return verify(
+            receipt, options, self._generator, self._format, self.grammars, vocab_size, progress
+        )
 
     def close(self) -> None:
         self._generator.close()
@@ -177,18 +198,19 @@ class Model:
         # 53 bits survive a trip through any JSON parser.
         given.setdefault("seed", secrets.randbits(53))
         sampling = check_sampling(self._format.sampling | given)
-        stop_ids = self._format.stop_ids
+        stop_ids, constraint = self._format.stop_ids, self.grammars.compile(prompt)
         generation = self._generator.generate(
-            prompt.ids, sampling, max_new, stop_ids, progress, cache_key
+            prompt.ids, sampling, max_new, stop_ids, progress, cache_key, constraint
         )
         longest = int(min(max_new or self.context, self.context - len(prompt.ids)))
+        recorded = record_options(sampling, check_stop(options.get("stop")), longest)
         replied, self._replied = self._replied, True
         return Reply(
             generation,
             reader,
             prompt,
             seed=sampling.seed,
-            options=record_options(sampling, check_stop(options.get("stop")), longest),
+            options=recorded | prompt.grammar_options,
             logprobs=logprobs,
             # The first reply also counts what opening the model cost.
             counts_before=self.tally.read() if replied else Counts(),

@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any
 
 from lumabri.engine.generate.sampler import Sampling, check_whole
+from lumabri.engine.grammar.demand import DEMAND_OPTIONS
 from lumabri.errors import BadInput
 from lumabri.limits import MAX_STOP_CHARS, MAX_STOP_STRINGS
 
@@ -38,10 +39,13 @@ def check_stop(stop: str | Sequence[str] | None) -> list[str]:
 
 
 def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Some of `RECORDED_OPTIONS`, checked, and less those that are `None`."""
+    """Some of `RECORDED_OPTIONS`, checked, and less those that are `None`.
+
+    A constrained reply also has some of `DEMAND_OPTIONS`, which are checked with its grammar.
+    """
     checked = {name: value for name, value in options.items() if value is not None}
-    if unknown := checked.keys() - RECORDED_OPTIONS:
-        known = ", ".join(RECORDED_OPTIONS)
+    if unknown := checked.keys() - RECORDED_OPTIONS - {*DEMAND_OPTIONS}:
+        known = ", ".join((*RECORDED_OPTIONS, *DEMAND_OPTIONS))
         raise BadInput(f"there is no option {min(unknown)!r:.40}; use one of: {known}")
     check_sampling({name: checked[name] for name in SAMPLING_OPTIONS if name in checked})
     check_whole("max_new", checked.get("max_new", 0))

@@ -36,6 +36,8 @@ class Prompt:
     dropped: int = 0
     tools: list[dict[str, Any]] = field(default_factory=list)
     begun: Message = field(default_factory=dict)  # The reply continues this message.
+    grammar: str | None = None  # The reply must follow it,
+    grammar_options: dict[str, Any] = field(default_factory=dict)  # as these asked.
 
 
 class Prompts:

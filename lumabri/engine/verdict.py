@@ -6,15 +6,18 @@ makes a check much quicker than the reply, which had to wait for each token in t
 
 import hashlib
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 from lumabri import kernels
+from lumabri.engine.generate.constraints import Constraint, DeadEnd, TokenIds
 from lumabri.engine.generate.generation import Generator
 from lumabri.engine.generate.sampler import Sampling
+from lumabri.engine.grammar.demand import DEMAND_OPTIONS
+from lumabri.engine.grammar.grammars import Grammars
 from lumabri.engine.options import (
     RECORDED_OPTIONS,
     SAMPLING_OPTIONS,
@@ -23,6 +26,7 @@ from lumabri.engine.options import (
     merge_options,
     record_options,
 )
+from lumabri.engine.prompts import Prompt
 from lumabri.engine.receipt import Json, Receipt
 from lumabri.engine.text.controls import QUOTE
 from lumabri.engine.text.events import Answer, Event, Reasoning, ToolCall
@@ -68,6 +72,7 @@ def verify(
     given: Mapping[str, Any],
     generator: Generator,
     text_format: ChatFormat,
+    grammars: Grammars,
     vocab_size: int,
     progress: Progress,
 ) -> Verdict:
@@ -81,8 +86,11 @@ def verify(
     if largest >= vocab_size or min(sampling.logit_bias, default=0) < 0:
         raise BadInput(f"the receipt has a token that the model lacks; ids are below {vocab_size}")
 
-    wrong, logits_sha256 = _draw_again(receipt, sampling, generator, progress)
     prompt = _spell(receipt.prompt_ids, text_format.vocabulary)
+    demanded = {name: options[name] for name in DEMAND_OPTIONS if name in options}
+    asked = Prompt(receipt.prompt_ids, prompt if receipt.date else None, tools=receipt.tools or [])
+    constraint = grammars.compile(grammars.constrain(asked, **demanded)) if demanded else None
+    wrong, logits_sha256 = _draw_again(receipt, sampling, constraint, generator, progress)
     reading = _Reading(receipt, text_format, stop, prompt)
 
     problems = reading.problems(max_new)
@@ -106,22 +114,28 @@ def verify(
         reasoning=_joined(reading.events, Reasoning),
         tool_calls=[{"name": call.name, "arguments": call.arguments} for call in reading.calls],
         seed=receipt.seed,
-        options=record_options(sampling, stop, max_new),
+        options=record_options(sampling, stop, max_new) | demanded,
         unrecorded=unrecorded,
         verify_s=time.perf_counter() - started,
     )
 
 
 def _draw_again(
-    receipt: Receipt, sampling: Sampling, generator: Generator, progress: Progress
+    receipt: Receipt,
+    sampling: Sampling,
+    constraint: Constraint | None,
+    generator: Generator,
+    progress: Progress,
 ) -> tuple[list[WrongToken], str]:
     """The tokens that the model would not draw, and the digest of its logits."""
     claimed, prompt_length = receipt.token_ids, len(receipt.prompt_ids)
     ids, digest = receipt.prompt_ids + claimed, hashlib.sha256()
     drawn: list[int] = []
 
-    def draw(position: int, logits: Floats) -> int:
-        return sampling.draw(logits, ids[: prompt_length + position], prompt_length)
+    masks = _allowed_tokens(constraint, claimed)
+
+    def draw(position: int, logits: Floats, allowed: TokenIds | None) -> int:
+        return sampling.draw(logits, ids[: prompt_length + position], prompt_length, allowed)
 
     if claimed:
         progress("Replaying the reply", 0, len(claimed))
@@ -130,7 +144,7 @@ def _draw_again(
         # core too.
         with ThreadPoolExecutor(kernels.describe().threads) as threads:
             while batch := list(islice(rows, _ROWS_AT_ONCE)):
-                draws = threads.map(draw, range(len(drawn), len(claimed)), batch)
+                draws = threads.map(draw, range(len(drawn), len(claimed)), batch, masks)
                 for logits in batch:
                     digest.update(logits.data)
                 drawn += draws
@@ -138,6 +152,22 @@ def _draw_again(
     pairs = enumerate(zip(claimed, drawn, strict=True))
     wrong = [WrongToken(at, token, right) for at, (token, right) in pairs if token != right]
     return wrong, digest.hexdigest()
+
+
+def _allowed_tokens(constraint: Constraint | None, claimed: list[int]) -> Iterator[TokenIds | None]:
+    """What may stand at each position. After a token that may not, which is wrong, anything may."""
+    if constraint:
+        matcher = constraint.follow([])
+        for position, token in enumerate(claimed):
+            try:
+                allowed = matcher.allowed()
+            except DeadEnd as error:
+                raise BadInput(f"the receipt goes on at position {position}, but {error}") from None
+            yield allowed
+            if token not in allowed:
+                break
+            matcher.advance(token)
+    yield from repeat(None)
 
 
 def _describe(wrong: list[WrongToken], total: int, vocabulary: Vocabulary) -> str:

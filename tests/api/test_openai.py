@@ -125,7 +125,7 @@ def test_a_shared_prefix_is_not_computed_again(api):
     [
         ("n", 2),
         ("audio", {"voice": "alloy"}),
-        ("response_format", {"type": "json_object"}),
+        ("response_format", {"type": "yaml"}),
         ("tool_choice", "required"),
         ("tools", TOOLS),
         ("tools", [{"type": "function", "function": {"name": "f", "strict": True}}]),

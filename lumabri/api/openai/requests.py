@@ -49,10 +49,6 @@ class _StreamOptions(_Strict):
     continuous_usage_stats: Literal[False] | None = None
 
 
-class _TextFormat(_Strict):
-    type: Literal["text"]
-
-
 @dataclass(frozen=True)
 class Style:
     """What a request says about the form of its response."""
@@ -75,6 +71,7 @@ class GenerationRequest(_Strict, ABC):
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
     logit_bias: Annotated[_Biases, Field(max_length=MAX_LOGIT_BIASES)] | None = None
+    response_format: Json | None = None
     n: Literal[1] = 1
 
     # Not OpenAI's.
@@ -112,10 +109,9 @@ class ChatRequest(GenerationRequest):
     logprobs: bool = False
     top_logprobs: _Rivals = 0
     tools: Annotated[_Objects, Field(max_length=MAX_REQUEST_TOOLS)] = []
-    tool_choice: Literal["auto", "none"] = "auto"
+    tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
-    response_format: _TextFormat | None = None
 
     # Not OpenAI's.
     date: str | None = None
@@ -138,11 +134,6 @@ class ChatRequest(GenerationRequest):
         return _limit(self.max_completion_tokens or self.max_tokens)
 
     def write_prompt(self, model: Model, longest: int) -> Prompt:
-        for tool in self.tools:
-            match tool:
-                case {"function": {"strict": True}}:
-                    message = "strict tools are not supported; leave it out, and check arguments"
-                    raise ApiError(400, message, "unsupported_value", "tools")
         effort = self.reasoning_effort
         if self.add_generation_prompt == self.continue_final_message:
             message = (
@@ -152,14 +143,19 @@ class ChatRequest(GenerationRequest):
         try:
             conversation = model.prompts.conversation(
                 self.messages,
-                self.tools if self.tool_choice == "auto" else None,
+                None if self.tool_choice == "none" else self.tools,
                 self.date,
                 thinking=False if effort == "none" else effort or self.thinking,
                 continue_final=self.continue_final_message,
                 template_options=self.chat_template_kwargs,
             )
             fit = longest if self.drop_oldest else None
-            return model.prompts.chat(conversation, self._max_new, fit)
+            return model.grammars.constrain(
+                model.prompts.chat(conversation, self._max_new, fit),
+                response_format=self.response_format,
+                tool_choice=self.tool_choice,
+                parallel_tool_calls=self.parallel_tool_calls,
+            )
         except Unsupported as error:
             param = self._param(error.option)
             raise ApiError(400, f"{param}: {error}", "unsupported_parameter", param) from None
@@ -189,7 +185,11 @@ class CompletionRequest(GenerationRequest):
                 message = "several prompts are not supported; send a request for each, at once"
                 raise ApiError(400, message, "unsupported_value", "prompt")
             prompt = prompt[0]
-        return model.prompts.raw(prompt)
+        raw = model.prompts.raw(prompt)
+        try:
+            return model.grammars.constrain(raw, response_format=self.response_format)
+        except Unsupported as error:
+            raise ApiError(400, f"{error.option}: {error}", "invalid_value", error.option) from None
 
 
 def _limit(max_tokens: int | None) -> int | None:

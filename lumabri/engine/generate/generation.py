@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from lumabri.engine.errors import ContextFull, ModelClosed
+from lumabri.engine.generate.constraints import Constraint
 from lumabri.engine.generate.job import Job, ReplayJob, ReplyJob, Token
 from lumabri.engine.generate.sampler import Sampling, check_whole
 from lumabri.engine.generate.scheduler import Scheduler
@@ -128,6 +129,7 @@ class Generator:
         stop_ids: Collection[int] = (),
         progress: Progress = no_progress,
         cache_key: str = "",
+        constraint: Constraint | None = None,
     ) -> Generation:
         """Replies with different `cache_key`s never start from each other's prefixes."""
         ids = self._prompt(prompt_ids, self.context - 1)
@@ -146,6 +148,7 @@ class Generator:
             speculate=self._speculate,
             cache_key=cache_key,
             progress=progress,
+            constraint=constraint,
         )
         return Generation(self._scheduler, job)
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lumabri.engine.generate.constraints import Constraint, Matcher
 from lumabri.engine.generate.drafters import LookupDrafter
 from lumabri.engine.generate.sampler import Sampling
 from lumabri.engine.seams import EXACT_REWIND, Review, State
@@ -183,11 +184,14 @@ class ReplyJob(Job):
         speculate: bool,
         cache_key: str,
         progress: Progress = no_progress,
+        constraint: Constraint | None = None,
     ) -> None:
         super().__init__(prompt, len(prompt) - 1, cache_key)
         self._prompt_length, self._last_length = len(prompt), last_length
         self._sampling, self._stop_ids, self._progress = sampling, stop_ids, progress
         self._drafter = LookupDrafter() if speculate else None
+        self._constraint = constraint
+        self._matcher: Matcher | None = None  # If there is one, it has seen the whole reply.
 
     def next_turn(self) -> Turn:
         self._report(self.fed)
@@ -200,7 +204,7 @@ class ReplyJob(Job):
         self._report(self._prompt_length)
         draft = turn.rows[len(turn.rows) - turn.guesses :]
         for row, guess in zip(logits, [*draft, _NO_TOKEN], strict=True):
-            token = self._sampling.draw(_finite(row), self.ids, self._prompt_length)
+            token = self._draw(_finite(row))
             self.ids.append(token)
             self._hold(token, row)
             if token in self._stop_ids:
@@ -216,8 +220,17 @@ class ReplyJob(Job):
     def go_back(self) -> None:
         super().go_back()
         del self.ids[self._drawn + 1 :]
+        self._matcher = None  # A lie may have led it to a dead end, from which it cannot return.
         if self._drafter:
             self._drafter = LookupDrafter()  # The old one has indexed tokens that are now gone.
+
+    def _draw(self, logits: Floats) -> int:
+        if self._constraint is None:
+            return self._sampling.draw(logits, self.ids, self._prompt_length)
+        self._matcher = self._matcher or self._constraint.follow(self.ids[self._prompt_length :])
+        token = self._sampling.draw(logits, self.ids, self._prompt_length, self._matcher.allowed())
+        self._matcher.advance(token)
+        return token
 
     def _draft(self) -> list[int]:
         room = min(EXACT_REWIND - 1, self._last_length - len(self.ids) - 1)

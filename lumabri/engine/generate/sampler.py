@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lumabri import kernels
+from lumabri.engine.generate.constraints import TokenIds
 from lumabri.errors import BadInput
 from lumabri.kernels import Floats
 
@@ -44,7 +45,7 @@ def _check_range(name: str, value: float, low: float, high: float) -> None:
 
 @dataclass(frozen=True)
 class Sampling:
-    """Applied in this order: bias and penalties, temperature, top-k, top-p, min-p."""
+    """Applied in this order: bias and penalties, a grammar, temperature, top-k, top-p, min-p."""
 
     temperature: float = 0.7  # 0 always takes the likeliest
     top_p: float = 1
@@ -66,11 +67,22 @@ class Sampling:
         for bias in self.logit_bias.values():
             _check_range("a logit_bias", bias, -100, 100)
 
-    def draw(self, logits: Floats, ids: Sequence[int], prompt_length: int) -> int:
+    def draw(
+        self,
+        logits: Floats,
+        ids: Sequence[int],
+        prompt_length: int,
+        allowed: TokenIds | None = None,
+    ) -> int:
         """The token that follows `ids`, of which the first `prompt_length` are the prompt."""
         penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty
         if self.logit_bias or penalties != (0, 0, 1):
             logits = self._penalise(logits.copy(), ids, prompt_length)
+        if allowed is None:
+            return self._pick(logits, len(ids))
+        return int(allowed[self._pick(logits[allowed], len(ids))])
+
+    def _pick(self, logits: Floats, position: int) -> int:
         if self.temperature < 1e-5:
             return int(logits.argmax())
         odds = kernels.exp((logits - logits.max()) / np.float32(self.temperature))
@@ -81,7 +93,7 @@ class Sampling:
         if self.min_p:
             weights[weights < int(self.min_p * _LIKELIEST)] = 0
         totals = np.cumsum(weights, out=weights)
-        point = _noise(self.seed, len(ids)) * int(totals[-1]) >> 64
+        point = _noise(self.seed, position) * int(totals[-1]) >> 64
         place = np.searchsorted(totals, point, side="right")
         return int(place if tokens is None else tokens[place])
 
