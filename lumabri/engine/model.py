@@ -65,7 +65,7 @@ class Model:
         layers: Layers,
         settings: Settings,
         *,
-        context: int | None,
+        context: int | Callable[[Pack], int] | None,
         release: Callable[[], None],
         swarm: "Swarm | None" = None,
     ) -> None:
@@ -76,6 +76,7 @@ class Model:
         self._replied = False
         self._pack, self._release = pack, release
         date = settings.date and check_date(settings.date)
+        context = context(pack) if callable(context) else context
         self._generator = Generator(pack, layers, context, settings.speculate)
         self.context = self._generator.context
         try:
@@ -169,6 +170,10 @@ class Model:
         return verify(
             receipt, options, self._generator, self._format, self.grammars, vocab_size, progress
         )
+
+    def forget(self) -> None:
+        """Give back the memory of finished conversations, unless replies are under way."""
+        self._generator.forget()
 
     def close(self) -> None:
         self._generator.close()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from lumabri import kernels
 from lumabri.engine.generate.generation import Generation, Token
+from lumabri.engine.generate.room import Room
 from lumabri.engine.prompts import Prompt
 from lumabri.engine.receipt import Receipt
 from lumabri.engine.text.events import Answer, Event, Logprob, Reasoning, Scored, ToolCall
@@ -91,6 +92,10 @@ class Reply:
         for _ in self.events():
             pass
         return self.text
+
+    def keep_within(self, room: Room) -> None:
+        """For a server with a budget of memory. Call it before reading."""
+        self._generation.keep_within(room)
 
     def cancel(self) -> None:
         """Make the reply end soon, as "cancelled". Any thread may call it."""

@@ -87,6 +87,10 @@ between_layers: ContextVar[Callable[[], None]] = ContextVar("between_layers", de
 """Called before each layer that runs on the caller's thread. It may raise, to abandon the call."""
 
 
+class Abandoned(Exception):
+    """Nobody wants the pass in progress. Unlike other errors, it spoils nothing before it."""
+
+
 PendingPass = Callable[[], Carry | None]
 """Takes a pass as far as it can go without waiting, and returns its output once there is one."""
 
@@ -107,7 +111,7 @@ class Layers(Protocol):
     A conversation's output depends neither on how its rows are cut into passes, nor on the other
     conversations in them. Several passes may be in flight, even over one state. A state can be
     rewound only while it is in none. After an error, a pass's states can only be reviewed and
-    closed.
+    closed, or recovered if the error is `Abandoned`.
     """
 
     def open(self) -> State:
@@ -129,5 +133,11 @@ class Layers(Protocol):
 
     def review(self, state: State, *, hurry: bool) -> Review:
         """Never waits. Checks are made in batches, unless the caller is in a `hurry` for them."""
+
+    def recover(self, state: State) -> None:
+        """Make a state usable again, once all its passes have ended and one was abandoned.
+
+        It keeps the positions before that pass, with their checks, or fewer as in a deep rewind.
+        """
 
     def close(self) -> None: ...

@@ -38,6 +38,15 @@ _LOOK_S = 0.02
 _Pass = dict[Track, range]
 
 
+def _is_worth_finishing(track: Track, due: range) -> bool:
+    """A peer's windows and recurrences cannot take rows back, so leaving a pass costs a replay.
+
+    That is no loss if the pass is all that the track has, or if a replay is under way already.
+    """
+    is_replaying = any(state.length < due.start for state in track.states.values())
+    return track.length > len(due) and not is_replaying
+
+
 class SwarmLayers:
     """Layers that run `HERE` use `experts`. `verify` is the setting."""
 
@@ -101,6 +110,11 @@ class SwarmLayers:
             self._count_hold(is_held=bool(checks) and not self._passes)
         return state.review()
 
+    def recover(self, state: State) -> None:
+        assert isinstance(state, SwarmState)
+        state.recover()
+        state.track.follow(self._pipeline.stages)
+
     def close(self) -> None:
         """Close the table of peers first, which ends the checks in flight."""
         self._checker.close()
@@ -115,7 +129,8 @@ class SwarmLayers:
             while any(track.finished < due.stop for track, due in positions.items()):
                 if error := next((track.error for track in positions if track.error), None):
                     raise error
-                between_layers.get()()
+                if not any(_is_worth_finishing(*feed) for feed in positions.items()):
+                    between_layers.get()()
                 if not self._step(wake):
                     return None
         except Exception as error:

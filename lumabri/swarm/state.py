@@ -1,6 +1,6 @@
 """What a chatter remembers of one conversation: its track, and on whose word each part rests."""
 
-from lumabri.engine.seams import Review
+from lumabri.engine.seams import Abandoned, Review
 from lumabri.errors import LumabriError, Tainted
 from lumabri.swarm.checks.checker import Check
 from lumabri.swarm.checks.span_checks import Branch
@@ -74,6 +74,15 @@ class SwarmState:
         twin._checks, twin._trusted = self._checks, self._trusted
         twin.rewind(length)
         return twin
+
+    def recover(self) -> None:
+        """Go on with a fork of the track, since calls to peers may still be feeding the old one."""
+        spoiled = self.track
+        length = spoiled.finished if isinstance(spoiled.error, Abandoned | None) else 0
+        self.track = spoiled.fork(length)
+        self._registry[self.track] = self._registry.pop(spoiled)
+        spoiled.close()
+        self.rewind(length)
 
     def close(self) -> None:
         self._registry.pop(self.track, None)

@@ -8,9 +8,11 @@ import pytest
 
 from lumabri.engine.generate import scheduler
 from lumabri.engine.generate.generation import Generator
+from lumabri.engine.generate.room import Room
 from lumabri.engine.generate.sampler import Sampling
 from lumabri.engine.run.experts import LocalExperts
 from lumabri.engine.run.layers import LocalLayers
+from lumabri.engine.seams import EXACT_REWIND
 from lumabri.errors import BadInput, LumabriError, Tainted, Unavailable
 from tests.support.models import local_generator
 from tests.support.swarm import wait_until
@@ -266,3 +268,38 @@ def test_a_cancelled_prompt_stops_between_layers(pack, monkeypatch):
     wait_until(lambda: not generator._scheduler._jobs)
     assert started == [0]
     assert finish(generator.generate(PROMPT, WARM, 12)) == alone(pack, PROMPT)
+
+
+def test_a_cancelled_prompt_keeps_what_it_had_read_and_the_conversation_before(pack, monkeypatch):
+    experts = LocalExperts(pack, 1 << 30)  # With a budget, no kernel runs them unasked.
+    generator = Generator(pack, LocalLayers(pack, experts))
+    earlier = PROMPT + finish(generator.generate(PROMPT, WARM, 12))[0]
+    prompt = earlier + PROMPT * 7
+
+    def cancel_and_start(call):
+        if len(call.rows) in cancelled_rows:
+            generation.cancel()
+        return LocalExperts.start(experts, call)
+
+    monkeypatch.setattr(scheduler, "_PATIENCE_S", 0)
+    monkeypatch.setattr(experts, "start", cancel_and_start)
+    for cancelled_rows, reused in (([512], 111), ([189], 111), ([], 111 + 512)):  # noqa: B007
+        generation = generator.generate(prompt, WARM, 12)
+        reply = finish(generation)
+        assert generation.reused == reused
+    assert reply == alone(pack, prompt)
+
+
+def test_a_reply_waits_for_room_and_is_the_same_after_giving_up_its_state(pack):
+    generation, room = local_generator(pack).generate(PROMPT, WARM, 60), Room(allowed=110)
+    generation.keep_within(room)
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(finish, generation)
+        try:
+            wait_until(lambda: room.filled >= 110)
+            room.allowed = 0
+            wait_until(lambda: room.filled == 0)
+            assert len(generation.token_ids) <= 10 + EXACT_REWIND
+        finally:
+            room.allowed = 160
+    assert reply.result() == alone(pack, PROMPT, max_new=60)

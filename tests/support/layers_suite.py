@@ -4,15 +4,16 @@ Subclass `LayersSuite` with two fixtures: `pack`, and `layers`, which runs all o
 layers. The reference is one call on this machine, from a fresh state.
 """
 
+import itertools
 import threading
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import numpy as np
 import pytest
 
 from lumabri.engine.run.experts import LocalExperts
 from lumabri.engine.run.layers import LocalLayers
-from lumabri.engine.seams import EXACT_REWIND, Feed, Review
+from lumabri.engine.seams import EXACT_REWIND, Abandoned, Feed, Review, between_layers
 from tests.support.swarm import wait_until
 
 
@@ -27,9 +28,25 @@ def bits(carry, start=0, stop=None):
     }
 
 
+@contextmanager
+def abandoning_after(looks):
+    counter = itertools.count()
+
+    def check_in():
+        if next(counter) >= looks:
+            raise Abandoned
+
+    before = between_layers.set(check_in)
+    try:
+        yield
+    finally:
+        between_layers.reset(before)
+
+
 class Bench:
     def __init__(self, pack, layers, stack):
         self.layers, self._stack, self._woken = layers, stack, threading.Event()
+        self.layer_count = pack.layer_count
         self._ends, self._reference = pack.ends(), LocalLayers(pack, LocalExperts(pack))
 
     def embed(self, ids):
@@ -68,6 +85,8 @@ class Bench:
 
 
 class LayersSuite:
+    has_peers = False
+
     @pytest.fixture
     def bench(self, pack, layers):
         with ExitStack() as stack:
@@ -138,6 +157,20 @@ class LayersSuite:
         bench.finish(near, ids[:45] + text(4, 2))
         bench.finish(far, ids[:3] + text(4, 3))
         bench.finish(twig, ids)
+
+    def test_a_state_outlives_a_pass_that_is_abandoned_at_any_point(self, bench):
+        ids = text(65)
+        for looks in range(bench.layer_count + 2):
+            long, short = (bench.finish(bench.open(), ids[:40]) for _ in range(2))
+            carry = bench.embed(ids[40:60] + ids[40:43])
+            with suppress(Abandoned), abandoning_after(looks):
+                bench.run(carry, [Feed(long, 20), Feed(short, 3)])
+                break
+            for state in (long, short):
+                bench.layers.recover(state)
+                assert state.length == 40 or (state.length < 40 and self.has_peers)
+                bench.finish(state, ids)
+        assert looks
 
     def test_the_caller_keeps_its_arrays(self, bench):
         ids, state = text(24), bench.open()

@@ -118,6 +118,8 @@ def test_a_rewind_or_fork_costs_no_round_trip_and_no_more_rows_than_here(swarm):
 
 
 class TestSwarmLayers(LayersSuite):
+    has_peers = True
+
     @pytest.fixture
     def pack(self, swarm):
         return swarm.pack

@@ -10,6 +10,7 @@ import numpy as np
 from lumabri.engine.errors import ContextFull, ModelClosed
 from lumabri.engine.generate.constraints import Constraint
 from lumabri.engine.generate.job import Job, ReplayJob, ReplyJob, Token
+from lumabri.engine.generate.room import Room
 from lumabri.engine.generate.sampler import Sampling, check_whole
 from lumabri.engine.generate.scheduler import Scheduler
 from lumabri.engine.pack import Pack
@@ -84,6 +85,10 @@ class Generation:
         self._digest.update(token.logits.data)
         return token
 
+    def keep_within(self, room: Room) -> None:
+        """Call this before the first token is asked for."""
+        self._job.room = room
+
     def cancel(self) -> None:
         """For any thread. The iteration ends as soon as no spot check of its tokens is open."""
         self._job.cancel()
@@ -151,6 +156,9 @@ class Generator:
             constraint=constraint,
         )
         return Generation(self._scheduler, job)
+
+    def forget(self) -> None:
+        self._scheduler.forget()
 
     def close(self) -> None:
         self._scheduler.close()

@@ -15,6 +15,7 @@ import numpy as np
 
 from lumabri.engine.generate.constraints import Constraint, Matcher
 from lumabri.engine.generate.drafters import LookupDrafter
+from lumabri.engine.generate.room import Room
 from lumabri.engine.generate.sampler import Sampling
 from lumabri.engine.seams import EXACT_REWIND, Review, State
 from lumabri.errors import LumabriError
@@ -50,6 +51,7 @@ class Job(ABC):
         """Outputs are wanted from position `first` on. With no `cache_key`, nothing is reused."""
         self.ids, self.cache_key = ids, cache_key
         self.state: State | None = None
+        self.room = Room()
         self.reused = 0
         self.passes = 0  # So many are in flight.
         self.turned_at = 0.0

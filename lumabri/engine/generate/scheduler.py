@@ -16,7 +16,16 @@ from lumabri.engine.errors import ModelClosed
 from lumabri.engine.family import Ends
 from lumabri.engine.generate.job import Job, Turn
 from lumabri.engine.generate.prefixes import Prefix, Prefixes
-from lumabri.engine.seams import EXACT_REWIND, Carry, Feed, Layers, PendingPass, between_layers
+from lumabri.engine.seams import (
+    EXACT_REWIND,
+    Abandoned,
+    Carry,
+    Feed,
+    Layers,
+    PendingPass,
+    State,
+    between_layers,
+)
 from lumabri.errors import Unavailable
 from lumabri.routine import Routine
 
@@ -25,7 +34,7 @@ _LEAD_TOKENS = 4  # A job runs so far ahead of its reader.
 # A job runs so far ahead of its checks. Each held token keeps a row of logits.
 _HELD_TOKENS, _HELD_TOKENS_IN_ALL, _UNCHECKED_POSITIONS = 64, 256, 1024
 _MAX_SETBACKS = 8
-_PATIENCE_S = 0.5  # A pass over a cancelled prompt may take so long, to save its state.
+_PATIENCE_S = 0.5  # A pass over a cancelled prompt may take so long, to save its rows.
 _TICK_S = 0.1  # A silent peer wakes nobody, so its pass is looked at so often.
 
 
@@ -35,12 +44,8 @@ class _Pass(NamedTuple):
     output: PendingPass
 
 
-class _Abandoned(Exception):
-    """Nobody wants the pass in progress."""
-
-
 class Scheduler:
-    """Any thread may call `add`, `wake` and `close`."""
+    """Any thread may call `add`, `wake`, `forget` and `close`."""
 
     def __init__(self, ends: Ends, layers: Layers, context: int) -> None:
         self._ends, self._layers = ends, layers
@@ -66,6 +71,12 @@ class Scheduler:
         """Say that something has changed. A signal handler or a finalizer may call it."""
         if routine := self._routine:
             routine.wake()
+
+    def forget(self) -> None:
+        """Give back the memory of finished conversations. It does nothing while there are jobs."""
+        with self._lock:
+            if self._routine is None and not self.closed:
+                self._prefixes.clear()
 
     def close(self) -> None:
         with self._lock:
@@ -125,7 +136,8 @@ class Scheduler:
     def _is_hungry(self, job: Job) -> bool:
         stopped = job.end or job.failure or job.halted or job.cancelled
         has_rows = job.fed < len(job.ids) and job.unread < _LEAD_TOKENS
-        return has_rows and not stopped and not self._is_far_ahead(job)
+        has_room = len(job.ids) <= job.room.allowed
+        return has_rows and has_room and not stopped and not self._is_far_ahead(job)
 
     def _is_far_ahead(self, job: Job) -> bool:
         most_held = max(_LEAD_TOKENS, min(_HELD_TOKENS, _HELD_TOKENS_IN_ALL // len(self._jobs)))
@@ -141,6 +153,9 @@ class Scheduler:
 
     def _find_state(self, job: Job) -> bool:
         if job.state is None:
+            kin = (other for other in self._jobs if other.cache_key == job.cache_key)
+            if any(isinstance(other.failure, Abandoned) for other in kin):
+                return False  # This may be its retry, and its state is about to be recovered.
             sound = (other for other in self._jobs if not other.failure)
             running = [Prefix(j.ids, j.cache_key, j.state) for j in sound if j.state]
             job.state = self._prefixes.take(job.ids, job.cache_key, running)
@@ -196,7 +211,7 @@ class Scheduler:
         def check_in() -> None:
             unwanted = is_long and all(turn.job.cancelled for turn in turns)
             if self.closed or (unwanted and time.perf_counter() > started_at + _PATIENCE_S):
-                raise _Abandoned
+                raise Abandoned
 
         before = between_layers.set(check_in)
         try:
@@ -222,20 +237,34 @@ class Scheduler:
         job.halted = review.refuted or review.error is not None
         if job.passes:
             return
+        job.room.filled = job.fed
+        is_settled = not (job.held or review.checking or review.sampling)
         if review.error and (job.has_released or not review.refuted):
             self._end(job, review.error)
         elif review.refuted:
             self._go_back(job)
+        elif isinstance(job.failure, Abandoned):
+            self._recover(job, job.state)
         elif job.failure:
             # A lie can cause an error further on, so the checks have the first word.
             if not (review.checking or review.sampling) or job.cancelled:
                 self._retry_or_fail(job)
         elif (job.cancelled or (job.end and not job.held)) and not review.sampling:
             self._end(job)
+        elif not job.room.allowed and not job.end and is_settled:
+            job.state.close()
+            job.state, job.room.filled = None, 0
+
+    def _recover(self, job: Job, state: State) -> None:
+        self._layers.recover(state)
+        job.failure = None
+        if job.cancelled:
+            self._review(job)
+        else:  # Another job's cancelled pass was computed together with this one's.
+            self._go_back(job)
 
     def _retry_or_fail(self, job: Job) -> None:
-        # Another job's cancelled pass may have been computed together with this one's.
-        if (job.suspect or isinstance(job.failure, _Abandoned)) and not job.cancelled:
+        if job.suspect and not job.cancelled:
             self._go_back(job)
         else:
             self._end(job, job.failure)
@@ -254,11 +283,11 @@ class Scheduler:
         """The state is put away first, so that the reader's next request finds it."""
         self._jobs.remove(job)
         state, job.state = job.state, None
-        if state and (error or job.cache_key is None):
+        if state and (error or job.cache_key is None or not state.length):
             state.close()
         elif state:
             self._prefixes.keep(Prefix(job.ids, job.cache_key, state))
-        if isinstance(error, _Abandoned):
+        if isinstance(error, Abandoned):
             error = ModelClosed() if self.closed else None
         job.finish(error)
 

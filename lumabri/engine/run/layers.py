@@ -6,7 +6,17 @@ from lumabri.engine.pack import Pack
 from lumabri.engine.run.batch import Batch, Segment
 from lumabri.engine.run.fusion import fuse
 from lumabri.engine.run.state import LocalState
-from lumabri.engine.seams import Carry, Experts, Feed, PendingPass, Review, State, between_layers
+from lumabri.engine.seams import (
+    EXACT_REWIND,
+    Abandoned,
+    Carry,
+    Experts,
+    Feed,
+    PendingPass,
+    Review,
+    State,
+    between_layers,
+)
 
 
 class LocalLayers:
@@ -34,17 +44,37 @@ class LocalLayers:
             carry = layer(carry, batch)
         return carry
 
+    def run_or_undo(self, carry: Carry, feeds: Sequence[Feed]) -> Carry:
+        """As `run`, but if it is abandoned, the states are left as they were before."""
+        # Windows and recurrences cannot take back a long feed. Pages are shared, not copied.
+        before = [
+            (state, state.length, state.fork(state.length) if rows > EXACT_REWIND else None)
+            for state, rows in feeds
+        ]
+        try:
+            return self.run(carry, feeds)
+        except Abandoned:
+            for state, length, copy in before:
+                if isinstance(state, LocalState) and isinstance(copy, LocalState):
+                    state.length, state.caches = copy.length, copy.caches
+                else:
+                    state.rewind(length)
+            raise
+
     def prepare(self) -> bool:
         return True
 
     def start(self, carry: Carry, feeds: Sequence[Feed], wake: Callable[[], None]) -> PendingPass:
         """There is nothing to wait for, so the pass is over when this returns."""
-        output = self.run(carry, feeds)
+        output = self.run_or_undo(carry, feeds)
         return lambda: output
 
     def review(self, state: State, *, hurry: bool) -> Review:
         """What this machine computes needs no check."""
         return Review(checked=state.length)
+
+    def recover(self, state: State) -> None:
+        """An abandoned pass has been undone already."""
 
     def close(self) -> None:
         """The experts are their owner's to close."""

@@ -41,7 +41,7 @@ class LocalStage:
 
     def _run(self, carry: Carry, feeds: Sequence[Feed]) -> StageOutput:
         began_s = self._own_clock_s()
-        carry = self._layers.run(carry, feeds)
+        carry = self._layers.run_or_undo(carry, feeds)
         if row_count(carry) == 1:
             self._estimator.record(self.leg, self._own_clock_s() - began_s)
         return StageOutput(carry)

@@ -21,7 +21,7 @@ class Track:
         self._entry, self._exit = layers.start, layers.stop
         self.tapes = {self._entry: Tape(), self._exit: Tape()}  # These are by the layer entered.
         self.states: dict[Stage, State] = {}
-        self.error: Exception | None = None  # After one, the track can only be closed.
+        self.error: Exception | None = None  # After one, it can only be forked or closed.
 
     @property
     def length(self) -> int:
