@@ -9,6 +9,7 @@ from lumabri.engine.errors import ContextFull
 from lumabri.engine.generate.generation import list_ids
 from lumabri.engine.generate.sampler import check_whole
 from lumabri.engine.text.format import ChatFormat
+from lumabri.engine.text.history import leading_systems
 from lumabri.engine.text.messages import (
     Conversation,
     Message,
@@ -82,7 +83,7 @@ class Prompts:
     def raw(self, prompt: str | Iterable[int]) -> Prompt:
         longest = self._context - 1
         if isinstance(prompt, str):
-            self._check_text(check_text(prompt), longest)
+            self._check_text(prompt := check_text(prompt), longest)
             prompt = self._format.vocabulary.encode_document(prompt)
         return Prompt(self._check_ids(list_ids(prompt), longest))
 
@@ -104,7 +105,7 @@ class Prompts:
     def _shorten(self, conversation: Conversation, target: int) -> Prompt:
         """Drop whole turns. `target` is well below what fits, since each drop costs a prefill."""
         messages = conversation.messages
-        kept = 1 if messages[0]["role"] == "system" else 0
+        kept = leading_systems(messages)
         starts = [i for i, message in enumerate(messages) if message["role"] == "user"] or [kept]
 
         def write_from(start: int, longest: int) -> Prompt:

@@ -25,7 +25,11 @@ def main():
     for name, spelling in cases.NAMED_TOKENS.items():
         setattr(tokenizer, name, spelling)
     templates = cases.templates() | unofficial_templates()
-    rendered = {name: render(tokenizer, name, source) for name, source in templates.items()}
+    rendered = {
+        name: render(tokenizer, name, source)
+        for name, source in templates.items()
+        if name not in cases.MORE_TEMPLATES
+    }
     lines = [f"{json.dumps(k)}: {json.dumps(v, ensure_ascii=False)}" for k, v in rendered.items()]
     text = f'{{"granite": {json.dumps(granite)},\n' + ",\n".join(lines) + "}\n"
     Path(__file__).with_suffix(".json").write_text(text, encoding="utf-8")

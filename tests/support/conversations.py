@@ -22,6 +22,8 @@ TEMPLATES = {
     "gpt-oss": "gptoss",
     "Inkling": "inkling",
 }
+# These have no rendered references, and serve to try conversations on.
+MORE_TEMPLATES = {"Qwen3-Coder": "qwen3_coder", "Mistral": "mistral", "Gemma": "gemma"}
 TEMPLATES_WITHOUT_TOOLS = {"Mixtral": "mistral_v2", "DeepSeek-V3": "deepseekv3_v3"}
 
 TOOLS = [
@@ -136,5 +138,5 @@ def templates():
     ):
         return {
             name: wheel.read(f"trl/chat_templates/{file}.jinja").decode()
-            for name, file in (TEMPLATES | TEMPLATES_WITHOUT_TOOLS).items()
+            for name, file in (TEMPLATES | TEMPLATES_WITHOUT_TOOLS | MORE_TEMPLATES).items()
         }

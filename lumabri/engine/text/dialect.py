@@ -2,12 +2,19 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
+from lumabri.engine.text.loose_json import read_value, read_whole
 from lumabri.engine.text.messages import Conversation
+from lumabri.engine.text.parameters import Schemas, typed
+
+__all__ = ["Call", "Dialect", "Part", "Schemas", "typed"]
+
+# This may stand around calls in JSON: a fence, a separator, a bracket or a tag too many.
+_AROUND_JSON = re.compile(r"(?:[\s,;\]}]|```(?:json)?|</?tool_call>)*")
 
 
 class Part(Enum):
@@ -16,14 +23,12 @@ class Part(Enum):
     ANSWER = auto()
     REASONING = auto()
     CALLS = auto()
+    UNSURE = auto()  # calls that began inside reasoning, and are reasoning if that is closed later
     HEADER = auto()  # markup between the others, which nobody sees
 
 
 Turns = Mapping[Part, Mapping[str, Part]]
 """For each part, the markers that end it, and the part that each of them begins."""
-
-Schemas = Mapping[str, Any]
-"""The JSON Schema of each offered tool's arguments, by the tool's name."""
 
 Call = tuple[str, Any]
 """A tool's name and arguments."""
@@ -46,11 +51,20 @@ class Dialect:
 
     turns: Turns = field(default_factory=think_tags)
 
-    read_calls: Callable[[str, Schemas], Iterable[Call]] | None = None
-    """Parses a `Part.CALLS`, or raises `ValueError`. Without it, tools are refused."""
+    read_calls: Callable[[str, Schemas], Iterable[Call | str]] | None = None
+    """Parses a `Part.CALLS` into calls and any answer after them, or raises `ValueError`.
+
+    Without it, tools are refused.
+    """
+
+    bare_call: str = ""
+    """How a call begins inside its opening marker, which a model may forget."""
 
     adapt: Callable[[Conversation], Conversation] = lambda conversation: conversation
     """Rewrites a conversation for a template that has its own idea of messages."""
+
+    mend: Callable[[str], str] = lambda prompt: prompt
+    """Finishes, in the template's prompt, what `adapt` could not say in messages."""
 
     write: Callable[[Conversation], str] | None = None
     """Writes the prompt, for publishers that give no template."""
@@ -70,44 +84,42 @@ def bare(value: Any) -> str:
     return value if isinstance(value, str) else to_json(value)
 
 
-def typed(text: str, schemas: Schemas, tool: str, key: str) -> Any:
-    """Undo `bare` where the format does not say which it was, so that only the schema can."""
-    match schemas.get(tool):
-        case {"properties": dict(properties)}:
-            kinds = _kinds(properties.get(key))
-        case _:
-            kinds = set()
-    if "string" in kinds and not ("null" in kinds and text in ("null", "None")):
-        return text
-    try:
-        # Qwen's template writes Python's constants.
-        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-    except ValueError:
-        return text
+def read_json_calls(text: str, schemas: Schemas) -> Iterator[Call | str]:
+    """`{"name": …, "arguments": {…}}`, several of those, or a list of them."""
+    end = _skip_around_json(text, 0)
+    if not text.startswith(("{", "["), end):
+        raise ValueError("there is no call")
+    while text.startswith(("{", "["), position := _skip_around_json(text, end)):
+        calls, end = read_value(text, position)
+        yield from map(_json_call, calls if isinstance(calls, list) else [calls])
+    yield text[position:]
 
 
-def _kinds(schema: Any) -> set[str]:
-    match schema:
-        case {"type": str(kind)}:
-            return {kind}
-        case {"type": list(kinds)}:
-            return set(map(str, kinds))
-        case {"anyOf": list(choices)} | {"oneOf": list(choices)}:
-            return {kind for choice in choices for kind in _kinds(choice)}
-        case {"enum": [str(), *_]}:
-            return {"string"}
-    return set()
+def json_arguments(given: Any) -> Any:
+    """A model may leave them out, or write them as JSON inside a string."""
+    for _ in range(2):
+        if isinstance(given, str):
+            given = read_whole(given.strip() or "{}")
+    return {} if given is None else given
 
 
-def read_json_calls(text: str, schemas: Schemas) -> Iterable[Call]:
-    """`{"name": …, "arguments": {…}}`, or a list of those."""
-    calls = json.loads(text)
-    for call in calls if isinstance(calls, list) else [calls]:
-        match call:
-            case {"name": str(name)}:
-                yield name, call.get("arguments", call.get("args", {}))
-            case _:
-                raise ValueError("a call has no name")
+def _skip_around_json(text: str, position: int) -> int:
+    around = _AROUND_JSON.match(text, position)
+    assert around
+    return around.end()
+
+
+def _json_call(call: Any) -> Call:
+    match call:
+        case {"function": dict(inner)}:
+            return _json_call(inner)
+        case {"name": str(name), **rest} | {"function": str(name), **rest}:
+            for key in ("arguments", "args", "parameters", "input"):
+                if key in rest:
+                    return name, json_arguments(rest[key])
+            # What stands beside the name can only be the arguments.
+            return name, {k: v for k, v in rest.items() if (k, v) != ("type", "function")}
+    raise ValueError("a call has no name")
 
 
 def elements(pattern: str, text: str) -> list[tuple[str, ...]]:

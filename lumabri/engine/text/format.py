@@ -11,6 +11,7 @@ from typing import Any
 from lumabri.engine.generate.sampler import Sampling
 from lumabri.engine.text.controls import HERE
 from lumabri.engine.text.dialects import choose_dialect
+from lumabri.engine.text.history import write_whole
 from lumabri.engine.text.messages import (
     Conversation,
     Unsupported,
@@ -93,7 +94,7 @@ class ChatFormat:
         conversation = replace(conversation, messages=messages, tools=tools, options=options)
         if conversation.continues:
             return self._write_unfinished(conversation, cut_chars)
-        return self._render(conversation, cut_chars)
+        return write_whole(conversation, self._render, cut_chars)
 
     def ends_in_text(self, prompt: str) -> bool:
         """Whether a reply goes on from words that the prompt has begun, and so keeps its space."""
@@ -116,7 +117,7 @@ class ChatFormat:
         *earlier, last = conversation.messages
         key = "content" if last["content"] else "reasoning_content"
         messages = [*earlier, last | {key: last[key] + HERE}]
-        written = self._render(replace(conversation, messages=messages), cut_chars)
+        written = write_whole(replace(conversation, messages=messages), self._render, cut_chars)
         prompt, found, _ = written.partition(HERE)
         if not found and len(written) != cut_chars:
             cause = f"this model's chat template does not write the last message's {key}"
@@ -126,9 +127,9 @@ class ChatFormat:
     def _render(self, conversation: Conversation, cut_chars: int | None = None) -> str:
         conversation = self.dialect.adapt(conversation)
         if self._template:
-            return self._template.render(
-                conversation.date, self._variables(conversation), cut_chars
-            )
+            variables = self._variables(conversation)
+            prompt = self._template.render(conversation.date, variables, cut_chars)
+            return prompt if len(prompt) == cut_chars else self.dialect.mend(prompt)
         if self.dialect.write:
             return self.dialect.write(conversation)[:cut_chars]
         raise BadInput(

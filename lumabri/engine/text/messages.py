@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lumabri.engine.text.json_size import count_json_values
+from lumabri.engine.text.results import order_results
 from lumabri.errors import BadInput
 from lumabri.limits import MAX_CONVERSATION_BYTES, MAX_JSON_VALUES, MAX_NESTING, MIB
 from lumabri.settings import iso_date
@@ -16,8 +17,22 @@ Message = dict[str, Any]
 Tool = dict[str, Any]
 
 
-_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
+_ROLES |= {"developer": "system", "function": "tool"}
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _TOOL_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
+
+# A client may send one reasoning under several of these names, so the first that it has counts.
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "reasoning_details")
+_REASONING_KEYS += ("thinking_blocks",)
+_READ_KEYS = {"role", "content", "refusal", "name", "tool_call_id", "tool_calls", "function_call"}
+_READ_KEYS |= {"prefix", "partial", *_REASONING_KEYS}
+# These are for a client's or a provider's own books, and say nothing to a model.
+_IGNORED_KEYS = {
+    *("id", "type", "index", "status", "phase", "model", "timestamp", "created_at", "metadata"),
+    *("annotations", "parsed", "cache_control", "provider_specific_fields", "extra_content"),
+    *("finish_reason", "logprobs", "usage", "weight", "tool_name"),
+}
 
 
 class Unsupported(BadInput):
@@ -33,7 +48,7 @@ class Conversation:
     """Everything that decides a prompt.
 
     Every `content` is a string, and every call's `arguments` a dict. Tool results have the
-    `name` of their call, and stand in the order of the calls.
+    `name` of their call, and follow it, in the order of the calls.
     """
 
     messages: list[Message]
@@ -54,6 +69,7 @@ def check_date(date: str | None) -> str:
 
 
 def check_text(text: str) -> str:
+    """Half of a character, which JavaScript leaves when it cuts a string, becomes U+FFFD."""
     if not isinstance(text, str):
         raise BadInput(f"the text is {text!r:.40}; give a string")
     try:
@@ -61,7 +77,7 @@ def check_text(text: str) -> str:
         slices = (text[at : at + MIB] for at in range(0, len(text), MIB))
         size_bytes = len(text) if text.isascii() else sum(len(part.encode()) for part in slices)
     except UnicodeEncodeError:
-        raise BadInput("the text is not valid Unicode; send it as UTF-8") from None
+        return check_text(_LONE_SURROGATE.sub("\ufffd", text))
     if size_bytes > MAX_CONVERSATION_BYTES:
         raise BadInput(f"the text is over {MAX_CONVERSATION_BYTES >> 20} MiB; shorten it")
     return text
@@ -87,31 +103,24 @@ def check_tools(tools: Sequence[Mapping[str, Any]]) -> list[Tool]:
         raise BadInput('tools is not a list; give a list like [{"function": {"name": …}}]')
     checked: list[Tool] = map_strings(tools, check_text)
     for index, tool in enumerate(checked):
-        _function(tool, f"tools[{index}]")
+        match tool:
+            case {"function": {"name": str(name)}} if _TOOL_NAME.fullmatch(name):
+                continue
+        raise BadInput(
+            f"tools[{index}] is not a named function; give function.name in letters, digits, _.-"
+        )
     return checked
 
 
 def check_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise BadInput('there are no messages; give a list like [{"role": "user", "content": …}]')
-    checked: list[Message] = []
-    calls: dict[str, tuple[int, str]] = {}  # of the latest assistant: id to place and name
-    results: list[Message] = []
     arguments = _ArgumentsParser()
-    for index, given in enumerate(messages):
-        message = _message(map_strings(given, check_text, 1), f"messages[{index}]", arguments)
-        if message["role"] == "tool":
-            if message.get("tool_call_id") not in calls:
-                raise BadInput(
-                    f"messages[{index}] answers no call; give it the tool_call_id of a call "
-                    "in the assistant's message before it"
-                )
-            results.append(message | {"name": calls[message["tool_call_id"]][1]})
-            continue
-        checked += [*sorted(results, key=lambda result: calls[result["tool_call_id"]]), message]
-        made = enumerate(message.get("tool_calls", ()))
-        calls, results = {call["id"]: (i, call["function"]["name"]) for i, call in made}, []
-    return checked + sorted(results, key=lambda result: calls[result["tool_call_id"]])
+    checked = (
+        _message(map_strings(given, check_text, 1), f"messages[{index}]", arguments)
+        for index, given in enumerate(messages)
+    )
+    return list(order_results(checked))
 
 
 class _ArgumentsParser:
@@ -121,7 +130,7 @@ class _ArgumentsParser:
         self._value_count = 0
 
     def __call__(self, text: str) -> Any:
-        """None if it is not JSON."""
+        """The text itself if it is not JSON."""
         self._value_count += count_json_values(text.encode())
         if self._value_count > MAX_JSON_VALUES:
             raise BadInput(
@@ -131,54 +140,82 @@ class _ArgumentsParser:
         try:
             return map_strings(json.loads(text), check_text)
         except (ValueError, RecursionError):
-            return None
+            return text
 
 
 def _message(given: Any, where: str, parse: _ArgumentsParser) -> Message:
     role = given.get("role") if isinstance(given, dict) else None
     if not isinstance(role, str) or role not in _ROLES:
         raise BadInput(f"{where} has no known role; use one of: {', '.join(_ROLES)}")
-    message = {"role": _ROLES[role], "content": _content(given.get("content"), where)}
-    for key in ("name", "reasoning_content", "tool_call_id"):
-        if value := given.get(key):
-            if not isinstance(value, str):
-                raise BadInput(f"{where}.{key} is not text; give a string")
-            message[key] = value
-    if not (calls := given.get("tool_calls")):
+    for key, value in given.items():
+        if value and key not in _READ_KEYS and key not in _IGNORED_KEYS:
+            raise BadInput(f"{where}.{key:.40} is not supported; put it in the content, as text")
+    content, reasoning = _texts([given.get("content"), given.get("refusal")], where)
+    if key := next((key for key in _REASONING_KEYS if given.get(key)), ""):
+        reasoning = "".join(_texts([given[key]], f"{where}.{key}")) or reasoning
+    if reasoning and role != "assistant":
+        raise BadInput(f"{where} has reasoning, which only an assistant's may; make it content")
+    message = {"role": _ROLES[role], "content": content}
+    labels = {"name": given.get("name") or given.get("tool_name"), "reasoning_content": reasoning}
+    for key, value in (labels | {"tool_call_id": _call_id(given.get("tool_call_id"))}).items():
+        if value and not isinstance(value, str):
+            raise BadInput(f"{where}.{key} is not text; give a string")
+        message |= {key: value} if value else {}
+    older_calls = [{"function": given["function_call"]}] if given.get("function_call") else []
+    if not (calls := given.get("tool_calls") or older_calls):
         return message
-    if message["role"] != "assistant" or not isinstance(calls, list):
+    if role != "assistant" or not isinstance(calls, list):
         raise BadInput(f"{where}.tool_calls is misplaced; give a list, in an assistant's message")
     checked = [_call(call, f"{where}.tool_calls[{i}]", parse) for i, call in enumerate(calls)]
     return message | {"tool_calls": checked}
 
 
-def _content(content: Any, where: str) -> str:
-    texts = []
-    for part in content if isinstance(content, list) else [content]:
+def _texts(values: list[Any], where: str) -> tuple[str, str]:
+    """The content and the reasoning in `values`, each of which is a part or a list of parts."""
+    content, reasoning = [], []
+    for part in (part for v in values for part in (v if isinstance(v, list) else [v])):
         match part:
-            case str(text) | {"type": "text", "text": str(text)}:
-                texts.append(text)
+            case (
+                str(text)
+                | {"type": "text" | "input_text" | "output_text", "text": str(text)}
+                | {"type": "refusal", "refusal": str(text)}
+            ):
+                content.append(text)
+            case (
+                {"type": "thinking", "thinking": str(text)}
+                | {"type": "reasoning" | "reasoning.text", "text": str(text)}
+                | {"type": "reasoning.summary", "summary": str(text)}
+            ):
+                reasoning.append(text)
             case None:
                 pass
             case _:
                 kind = part.get("type") if isinstance(part, dict) else type(part).__name__
                 raise BadInput(f"{where} has content of type {kind!s:.40}; only text is supported")
-    return "".join(texts)
+    return "".join(content), "".join(reasoning)
 
 
-def _function(holder: Any, where: str) -> dict[str, Any]:
-    match holder:
-        case {"function": {"name": str(name)} as function} if _TOOL_NAME.fullmatch(name):
-            return dict(function)
-    raise BadInput(f"{where} is not a named function; give function.name in letters, digits, _.-")
+def _call_id(given: Any) -> str:
+    return "" if given is None else str(given)
 
 
 def _call(call: Any, where: str, parse: _ArgumentsParser) -> dict[str, Any]:
-    function = _function(call, where)
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        arguments = parse(arguments)
-    if not isinstance(arguments, dict):
-        raise BadInput(f"{where} has arguments that are not a JSON object; send them as they came")
-    function = {"name": function["name"], "arguments": arguments}
-    return {"id": str(call.get("id", "")), "type": "function", "function": function}
+    """A client sends back whatever a model once wrote, so neither name nor arguments is judged."""
+    match call:
+        case {"function": {"name": str(name)} as function}:
+            arguments = _arguments(function.get("arguments"), parse)
+        case _:
+            raise BadInput(f"{where} is not a named function; give function.name")
+    function = {"name": name, "arguments": arguments}
+    return {"id": _call_id(call.get("id")), "type": "function", "function": function}
+
+
+def _arguments(given: Any, parse: _ArgumentsParser) -> dict[str, Any]:
+    """Templates need an object. Anything else is wrapped in one, so the model sees its slip."""
+    value = given
+    for _ in range(2):  # Some clients encode them twice.
+        value = parse(value) if isinstance(value, str) and value.strip() else value
+    if isinstance(value, dict):
+        return value
+    is_empty = not value.strip() if isinstance(value, str) else value in (None, [])
+    return {} if is_empty else {"INVALID_JSON": given}

@@ -208,7 +208,8 @@ def test_harmony_keeps_a_call_that_got_no_result(tmp_path, answered, expected, l
     results = [{"role": "tool", "tool_call_id": f"call_{n}", "content": f"{n}"} for n in answered]
     questions = [{"role": "user", "content": text} for text in last]
     with open_model(tmp_path, GPT_OSS, template) as format:
-        prompt = write(format, [cases.calling(cases.CALLS), *results, *questions], cases.TOOLS)
+        calling = cases.calling(cases.CALLS) | {"reasoning_content": None}
+        prompt = write(format, [calling, *results, *questions], cases.TOOLS)
     assert prompt.split() == expected.split() + last
 
 

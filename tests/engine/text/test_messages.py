@@ -38,19 +38,92 @@ def test_results_are_named_and_put_in_the_order_of_their_calls():
         ("Hello", "no messages"),
         ([{"role": "user<|end|>", "content": ""}], r"messages\[0\] has no known role"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "image_url; only text"),
-        ([{"role": "user", "content": "\udc00"}], "not valid Unicode"),
+        ([{"role": "user", "images": ["aGk="]}], r"messages\[0\].images is not supported"),
+        ([{"role": "assistant", "audio": {"id": "1"}}], r"messages\[0\].audio is not supported"),
+        ([{"role": "user", "reasoning": "Hm"}], "only an assistant's may"),
+        ([{"role": "assistant", "content": [{"type": "redacted_thinking"}]}], "redacted_thinking"),
         ([{"role": "user", "content": b"a"}], "holds a bytes"),
         ([{"role": "user", "content": nested(100)}], "nested"),
         ([{"role": "user", "content": "a" * (17 << 20)}], "over 16 MiB"),
-        ([{"role": "tool", "content": "", "tool_call_id": "1"}], "answers no call"),
-        ([cases.calling([{"name": "f", "arguments": "{"}])], "not a JSON object"),
-        ([cases.calling([{"name": "f", "arguments": '{"a": "\\udc00"}'}])], "not valid Unicode"),
-        ([cases.calling([{"name": 'f"><'}])], "not a named function"),
+        ([cases.calling([{"arguments": "{}"}])], "not a named function"),
     ],
 )
 def test_a_bad_message_is_named(messages, cause):
     with pytest.raises(BadInput, match=cause):
         check_messages(messages)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ('{"city": "Par', {"INVALID_JSON": '{"city": "Par'}),
+        ("[1]", {"INVALID_JSON": "[1]"}),
+        ("0", {"INVALID_JSON": "0"}),
+        *[(empty, {}) for empty in (" ", "", None, "null", '""', "[]")],
+        ('"{\\"a\\": 1}"', {"a": 1}),
+        ('{"a": "\\ud83d"}', {"a": "\ufffd"}),
+    ],
+)
+def test_an_earlier_call_is_taken_whatever_its_arguments(given, expected):
+    [message] = check_messages([cases.calling([{"name": "no such", "arguments": given}])])
+    assert message["tool_calls"][0]["function"] == {"name": "no such", "arguments": expected}
+
+
+def test_half_a_character_is_replaced_and_cannot_forge_a_mark():
+    [message] = check_messages([{"role": "user", "content": "a\ud83d b\udc00\udc03🙂"}])
+    assert message["content"] == "a\ufffd b\ufffd\ufffd🙂"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"content": "A", "reasoning": "R"},
+        {"content": "A", "thinking": "R", "images": None, "annotations": [], "parsed": {"a": 1}},
+        {"content": "A", "reasoning_content": "R", "reasoning": "R"},
+        {"refusal": "A", "reasoning_details": [{"type": "reasoning.text", "text": "R"}]},
+        {"content": "A", "thinking_blocks": [{"type": "thinking", "thinking": "R"}]},
+        {"content": [{"type": "thinking", "thinking": "R"}, {"type": "output_text", "text": "A"}]},
+        {"content": [{"type": "reasoning", "text": "R"}, {"type": "refusal", "refusal": "A"}]},
+    ],
+)
+def test_each_clients_words_for_content_and_reasoning_are_read(fields):
+    expected = {"role": "assistant", "content": "A", "reasoning_content": "R"}
+    assert check_messages([{"role": "assistant"} | fields]) == [expected]
+
+
+def result(content, **labels):
+    return {"role": "tool", "content": content, **labels}
+
+
+def calls(*ids):
+    made = [{"id": id, "function": {"name": name}} for id, name in zip(ids, "fg", strict=False)]
+    return {"role": "assistant", "tool_calls": made}
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (
+            [calls("a", "a"), result("1", tool_call_id="a"), result("2", tool_call_id="a")],
+            "f:1 g:2",
+        ),
+        ([calls(None, None), result("1"), result("2"), result("3")], "f:1 g:2 g:3"),
+        ([calls("a", "b"), result("2", name="g"), result("1", tool_name="f")], "f:1 g:2"),
+        ([calls(7), result("1", tool_call_id=7)], "f:1"),
+        ([calls("a"), {"role": "user", "content": "Go"}, result("1", tool_call_id="a")], "f:1 :Go"),
+        ([calls("a"), result("1", tool_call_id="z")], ":The result of z:\n1"),
+        (
+            [
+                {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}},
+                {"role": "function", "name": "f", "content": "1"},
+            ],
+            "f:1",
+        ),
+    ],
+)
+def test_a_result_finds_its_call_or_is_told_as_text(given, expected):
+    _, *rest = check_messages(given)
+    assert " ".join(f"{m.get('name', '')}:{m['content']}" for m in rest) == expected
 
 
 WORDS = st.sampled_from(

@@ -1,11 +1,20 @@
 """DeepSeek V4, which has no template. Calls are written in its markup language, DSML."""
 
-import json
 from collections.abc import Iterator
 from itertools import groupby
 
-from lumabri.engine.text.dialect import Call, Dialect, Schemas, bare, elements, think_tags, to_json
+from lumabri.engine.text.dialect import (
+    Call,
+    Dialect,
+    bare,
+    elements,
+    json_arguments,
+    think_tags,
+    to_json,
+)
+from lumabri.engine.text.loose_json import read_whole
 from lumabri.engine.text.messages import Conversation, Message
+from lumabri.engine.text.parameters import Schemas, parsed, typed
 
 _BEGIN, _END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 _OPEN, _CLOSE = "<｜DSML｜", "</｜DSML｜"
@@ -86,16 +95,29 @@ def _invoke(name: str, arguments: dict[str, object]) -> str:
 
 
 def _read_calls(text: str, schemas: Schemas) -> Iterator[Call]:
-    parameter = f'{_OPEN}parameter name="([^"]*)" string="(true|false)">(.*?){_CLOSE}parameter>'
-    for name, body in elements(f'{_OPEN}invoke name="([^"]*)">(.*?){_CLOSE}invoke>', text):
-        found = elements(parameter, body)
-        yield name, {key: v if string == "true" else json.loads(v) for key, string, v in found}
+    def element(tag: str, attributes: str) -> str:
+        """Without its closing tag, it ends where the next begins."""
+        end = rf"{_CLOSE}{tag}>|\s*(?={_OPEN}{tag})|\s*\Z"
+        return rf'{_OPEN}{tag}\s+name="([^"]*)"{attributes}\s*>(.*?)(?:{end})'
+
+    def value(tool: str, key: str, is_string: str | None, text: str) -> object:
+        if not is_string:
+            return typed(text, schemas, tool, key)
+        return text if is_string == "true" else parsed(text, read_whole)
+
+    parameter = element("parameter", r'(?:\s+string="(true|false)")?')
+    for name, body in elements(element("invoke", ""), text):
+        if body.lstrip().startswith("{"):
+            yield name, json_arguments(body)
+        else:
+            yield name, {found[0]: value(name, *found) for found in elements(parameter, body)}
 
 
 DIALECT = Dialect(
     signature="｜DSML｜",
     turns=think_tags(f"{_OPEN}tool_calls>", f"{_CLOSE}tool_calls>"),
     read_calls=_read_calls,
+    bare_call=f"{_OPEN}invoke",
     write=_write,
     stops=(_END,),
 )

@@ -3,12 +3,29 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from lumabri.engine.text.dialect import Call, Dialect, Schemas, elements, think_tags, typed
+from lumabri.engine.text.dialect import (
+    Call,
+    Dialect,
+    elements,
+    json_arguments,
+    read_json_calls,
+    think_tags,
+)
+from lumabri.engine.text.parameters import Schemas, typed
+
+_PAIR = r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)(?:</arg_value>|\s*(?=<arg_key>)|\Z)"
 
 
-def _read_calls(text: str, schemas: Schemas) -> Iterator[Call]:
-    for name, body in elements(r"([^\s<]+)(.*)", text):
-        pairs = elements(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>", body)
+def _read_calls(text: str, schemas: Schemas) -> Iterator[Call | str]:
+    if text.lstrip().startswith(("{", "[", "`")):
+        yield from read_json_calls(text, schemas)
+        return
+    # The next call may begin although this one was not closed.
+    for name, body in elements(r"([^\s<{]+)\s*(.*?)(?:(?<=</arg_value>)\s*<tool_call>|\Z)", text):
+        if body.startswith("{"):
+            yield name, json_arguments(body)
+            continue
+        pairs = [(key.strip(), value) for key, value in elements(_PAIR, body)]
         yield name, {key: typed(value, schemas, name, key) for key, value in pairs}
 
 

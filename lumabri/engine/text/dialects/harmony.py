@@ -1,18 +1,50 @@
 """gpt-oss: a reply is several messages, each with a header that names its channel or recipient."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import replace
 
-from lumabri.engine.text.dialect import Call, Dialect, Part, Schemas, elements
+from lumabri.engine.text.dialect import Call, Dialect, Part, Schemas, elements, json_arguments
+from lumabri.engine.text.dialects.harmony_tools import adapt_tool
+from lumabri.engine.text.history import leading_systems
 from lumabri.engine.text.messages import Conversation, Message
 
 _END = {"<|end|>": Part.HEADER, "<|start|>assistant": Part.HEADER}
 
 
 def _read_calls(text: str, schemas: Schemas) -> Iterator[Call]:
-    for name, arguments in elements(r"functions\.([^\s<]+).*?<\|message\|>(.*)", text):
-        yield name, json.loads(arguments)
+    for name, arguments in elements(r"(?:functions[./])?([^\s<]+).*?<\|message\|>(.*)", text):
+        # The model sometimes runs the next word of the header into the name.
+        shortened = name.removesuffix("json").removesuffix("commentary")
+        yield name if name in schemas else shortened, json_arguments(arguments)
+
+
+def _headed(header: str, text: str) -> Message:
+    """A message with a header that the template never writes. `_mend` takes the user's off it."""
+    return {"role": "user", "content": f"<|start|>{header}<|message|>{text}"}
+
+
+def _mend(prompt: str) -> str:
+    return prompt.replace("<|start|>user<|message|><|start|>", "<|start|>")
+
+
+def _keeping_text(messages: list[Message]) -> Iterator[Message]:
+    """The template would lose a later system message, and most words before a call."""
+    first_turn = leading_systems(messages)
+    answers = (
+        i for i, m in enumerate(messages) if m["role"] == "assistant" and "tool_calls" not in m
+    )
+    last_answer = max(answers, default=-1)
+    for index, message in enumerate(messages):
+        content, reasoning = message["content"], message.get("reasoning_content")
+        if message["role"] == "system" and index > first_turn and content.strip():
+            yield _headed("developer", f"# Instructions\n\n{content}")
+        elif "tool_calls" in message and content.strip() and (reasoning or index < last_answer):
+            if index > last_answer:
+                yield _headed("assistant<|channel|>analysis", str(reasoning))
+            yield _headed("assistant<|channel|>commentary", content)
+            yield message | {"content": "", "reasoning_content": ""}
+        else:
+            yield message
 
 
 def _one_call_each(messages: list[Message]) -> Iterator[Message]:
@@ -39,8 +71,8 @@ def _one_call_each(messages: list[Message]) -> Iterator[Message]:
 
 
 def _adapt(conversation: Conversation) -> Conversation:
-    tools = [t | {"function": {"description": ""} | t["function"]} for t in conversation.tools]
-    return replace(conversation, messages=list(_one_call_each(conversation.messages)), tools=tools)
+    messages = list(_one_call_each(list(_keeping_text(conversation.messages))))
+    return replace(conversation, messages=messages, tools=list(map(adapt_tool, conversation.tools)))
 
 
 DIALECT = Dialect(
@@ -57,6 +89,7 @@ DIALECT = Dialect(
     },
     read_calls=_read_calls,
     adapt=_adapt,
+    mend=_mend,
     stops=("<|return|>", "<|call|>"),
     efforts=("low", "medium", "high"),
 )

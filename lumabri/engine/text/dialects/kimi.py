@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from lumabri.engine.text.controls import CUT
-from lumabri.engine.text.dialect import Call, Dialect, Part, Schemas, bare, elements
+from lumabri.engine.text.dialect import Call, Dialect, Part, bare, elements, json_arguments
+from lumabri.engine.text.loose_json import read_whole
 from lumabri.engine.text.messages import Conversation, Message
+from lumabri.engine.text.parameters import Schemas, parsed, typed
 
 # The model was trained on these very words.
 _TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n```json\n%s\n```"
@@ -78,19 +80,25 @@ def _call(index: int, name: str, arguments: dict[str, Any]) -> str:
 
 
 def _pattern(tag: str, attributes: str) -> str:
-    return rf"<\|open\|>{tag} {attributes}[^<]*<\|sep\|>(.*?)<\|close\|>{tag}<\|sep\|>"
+    """Without its closing tag, an element ends where the next begins."""
+    end = rf"<\|close\|>{tag}<\|sep\|>|(?=<\|open\|>{tag})|\Z"
+    return rf"<\|open\|>{tag}{attributes}[^<]*<\|sep\|>(.*?)(?:{end})"
 
 
 def _read_calls(text: str, schemas: Schemas) -> Iterator[Call]:
-    for name, body in elements(_pattern("call", 'tool="([^"]*)"'), text):
+    for name, body in elements(_pattern("call", ' tool="([^"]*)"'), text):
         if body.startswith("<|open|>json"):
             [(whole,)] = elements(_pattern("json", ""), body)
-            yield name, json.loads(whole)
+            yield name, json_arguments(whole)
             continue
         arguments = {}
-        for key, kind, value in elements(_pattern("argument", r'key="([^"]*)" type="(\w+)"'), body):
+        argument = _pattern("argument", r' key="([^"]*)"(?: type="(\w+)")?')
+        for key, kind, value in elements(argument, body):
             key = key.replace("&quot;", '"').replace("&amp;", "&")
-            arguments[key] = value if kind == "string" else json.loads(value)
+            if not kind:
+                arguments[key] = typed(value, schemas, name, key)
+            else:
+                arguments[key] = value if kind == "string" else parsed(value, read_whole)
         yield name, arguments
 
 
@@ -106,7 +114,7 @@ DIALECT = Dialect(
         Part.HEADER: _OPENERS,
         Part.REASONING: _OPENERS | {_close("think"): Part.HEADER},
         Part.ANSWER: _OPENERS | {_close("response"): Part.HEADER, _close("message"): Part.HEADER},
-        Part.CALLS: {_close("tools"): Part.HEADER},
+        Part.CALLS: {_close("tools"): Part.HEADER, _close("message"): Part.HEADER},
     },
     read_calls=_read_calls,
     write=_write,

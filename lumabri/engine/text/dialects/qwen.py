@@ -1,25 +1,52 @@
 """Qwen: each call in `<tool_call>` tags, as JSON in Qwen3 and as nested tags from Qwen3.5 on."""
 
+import re
 from collections.abc import Iterator
 
-from lumabri.engine.text.dialect import (
-    Call,
-    Dialect,
-    Schemas,
-    elements,
-    read_json_calls,
-    think_tags,
-    typed,
+from lumabri.engine.text.dialect import Call, Dialect, read_json_calls, think_tags
+from lumabri.engine.text.parameters import Schemas, parameter_names, typed
+
+_FUNCTION = re.compile(r"""\s*(?:<tool_call>\s*)?<function=["']?([^>"']+)["']?>""")
+_PARAMETER = re.compile(r"""\s*<parameter=("?)([^>]+)\1>\n?""")
+_FUNCTION_END = re.compile(r"\s*(?:</function>|(?=<function=|<tool_call>)|\Z)")
+# The first of these that is found ends a value. So one may hold tags, or lack its own.
+_VALUE_ENDS = (
+    re.compile(r"\n?</parameter>(?=\s*(?:<parameter=|</function>|<function=|<tool_call>|\Z))"),
+    re.compile(r"\n?(?:</parameter>|(?=</function>)|\Z)"),
 )
 
 
-def _read_calls(text: str, schemas: Schemas) -> Iterator[Call]:
-    for name, body in elements(r"<function=([^>]+)>(.*)</function>", text):
-        pairs = elements(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", body)
-        yield name, {key: typed(value, schemas, name, key) for key, value in pairs}
+def _read_calls(text: str, schemas: Schemas) -> Iterator[Call | str]:
+    """Either generation of Qwen may slip into the other's format."""
+    if not _FUNCTION.match(text):
+        yield from read_json_calls(text, schemas)
+        return
+    position = 0
+    while function := _FUNCTION.match(text, position):
+        name, position, arguments = function[1].strip(), function.end(), {}
+        awaited = parameter_names(schemas, name)
+        while parameter := _PARAMETER.match(text, position):
+            awaited.discard(key := parameter[2])
+            value, position = _read_value(text, parameter.end(), awaited)
+            arguments[key] = typed(value, schemas, name, key)
+        if not (end := _FUNCTION_END.match(text, position)):
+            raise ValueError("malformed markup")
+        position = end.end()
+        yield name, arguments
+    yield text[position:].lstrip("\n")
+
+
+def _read_value(text: str, start: int, awaited: set[str]) -> tuple[str, int]:
+    """The value, and where its markup ends. The tool's `awaited` parameters have not come yet."""
+    end = next(filter(None, (pattern.search(text, start) for pattern in _VALUE_ENDS)))
+    value = text[start : end.start()]
+    for inner in re.finditer(r"\n(<parameter=([^>]+)>)", value):
+        if inner[2] in awaited and text.find(inner[1], end.end()) < 0:
+            return value[: inner.start()], start + inner.start()
+    return value, end.end()
 
 
 _TURNS = think_tags("<tool_call>", "</tool_call>")
 
-JSON_DIALECT = Dialect("arguments within <tool_call></tool_call>", _TURNS, read_json_calls)
-XML_DIALECT = Dialect("<function=", _TURNS, _read_calls)
+JSON_DIALECT = Dialect("arguments within <tool_call></tool_call>", _TURNS, _read_calls)
+XML_DIALECT = Dialect("<function=", _TURNS, _read_calls, bare_call="<function=")
