@@ -39,7 +39,7 @@ def write_whole(conversation: Conversation, render: Render, cut_chars: int | Non
         index, key = lost[0]
         cause = f"the {key} of a message from the {messages[index]['role']}"
         errors.append(BadInput(f"the model's chat template has no place for {cause}; leave it out"))
-    raise errors[0]
+    raise errors[-1]
 
 
 def leading_systems(messages: list[Message]) -> int:

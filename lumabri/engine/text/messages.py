@@ -23,8 +23,10 @@ _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _TOOL_NAME = re.compile(r"[\w.-]{1,128}", re.ASCII)
 
 # A client may send one reasoning under several of these names, so the first that it has counts.
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "reasoning_details")
-_REASONING_KEYS += ("thinking_blocks",)
+_REASONING_KEYS = (
+    *("reasoning_content", "reasoning", "thinking"),
+    *("reasoning_details", "thinking_blocks"),
+)
 _READ_KEYS = {"role", "content", "refusal", "name", "tool_call_id", "tool_calls", "function_call"}
 _READ_KEYS |= {"prefix", "partial", *_REASONING_KEYS}
 # These are for a client's or a provider's own books, and say nothing to a model.

@@ -83,8 +83,16 @@ def _writable(schema: Any) -> dict[str, Any]:
     """Each keyword that the template reads, with the type that it takes for granted."""
     if not isinstance(schema, dict):
         return {}
-    kinds = {"properties": dict, "items": dict, "required": list, "oneOf": list, "enum": list}
-    kept = {key: v for key, v in schema.items() if isinstance(v, kinds.get(key, object))}
+    kinds: dict[str, type] = {
+        "properties": dict,
+        "items": dict,
+        "required": list,
+        "oneOf": list,
+        "enum": list,
+    }
+    kept: dict[str, Any] = {
+        key: v for key, v in schema.items() if isinstance(v, kinds.get(key, object))
+    }
     kept["properties"] = {name: _writable(v) for name, v in kept.get("properties", {}).items()}
     kept["oneOf"] = list(map(_writable, kept.get("oneOf", ())))
     kept["items"] = _writable(kept["items"]) if kept.get("items") else None
