@@ -7,7 +7,7 @@ OUT    ?= $(CURDIR)
 PYTEST := $(BIN)/pytest
 
 .PHONY: build demo fixture install clean lint bench references generated protos kernels shim
-.PHONY: test test-granite test-system test-gpu soak fuzz
+.PHONY: test test-granite test-system test-gpu test-agents soak fuzz
 .PHONY: test-engines test-cas test-key-rotation test-hedge test-relay-exec
 
 build: $(VENV)/installed
@@ -40,13 +40,13 @@ lint: build
 bench: build
 	$(PY) -m benchmarks.engine
 
-# Tests. These four together run everything.
+# Tests. These five together run everything.
 
 # Many tests wait for a lease or a timeout, so there is a worker more than there are cores.
 WORKERS ?= $(shell n=$$(nproc); echo $$((n < 8 ? n + 1 : 8)))
 
 test: build
-	$(PYTEST) -n $(WORKERS) --dist loadfile -m 'not granite and not system and not gpu'
+	$(PYTEST) -n $(WORKERS) --dist loadfile -m 'not granite and not system and not gpu and not agents'
 
 test-granite: build
 	$(PYTEST) -m granite
@@ -57,6 +57,10 @@ test-system: build $(VENV)/installed-cuda
 test-gpu: build $(VENV)/installed-cuda
 	$(PYTEST) -m gpu
 	$(PY) -m benchmarks.gpu
+
+test-agents: build
+	npm install --prefix build/agents @anthropic-ai/claude-code @openai/codex opencode-ai
+	$(PYTEST) -m agents
 
 # Longer forms of two tests in test-system. Another SEED gives other faults and inputs.
 

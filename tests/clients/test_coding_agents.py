@@ -1,0 +1,70 @@
+"""Real coding agents, with the settings in docs/clients.md, where only loopback can be reached."""
+
+import os
+import re
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tests.support.manual import REPOSITORY
+from tests.support.namespaces import Host
+from tests.support.swarm import LUMABRI, environment
+
+pytestmark = [pytest.mark.agents, pytest.mark.timeout(1200)]
+
+PROGRAMS = REPOSITORY / "build/agents/node_modules/.bin"
+QUESTION = "Use no tools. What is the capital of France?"
+COMMANDS = {
+    "Codex": ["codex", "exec", "--skip-git-repo-check"],
+    "Claude Code": ["claude", "--print"],
+    "opencode": ["opencode", "run"],
+}
+
+
+@pytest.fixture
+def host(granite_pack, tmp_path):
+    """A namespace in which the API listens at its usual address."""
+    with ExitStack() as stack:
+        host = Host(stack, "127.0.0.1")
+        log = stack.enter_context((tmp_path / "api.log").open("w"))
+        named = tmp_path / "granite-3.1-1b-a400m-instruct"
+        named.symlink_to(granite_pack)
+        server = subprocess.Popen(
+            [*host.prefix, *LUMABRI, "api", "--local", named, "--ctx", "65536"],
+            env=environment(tmp_path / "api", {"LUMABRI_THREADS": None}),
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+        )
+        stack.enter_context(server)
+        stack.callback(server.kill)
+        assert "ready" in server.stdout.readline()
+        yield host
+
+
+def write_settings(agent, home):
+    page = (REPOSITORY / "docs/clients.md").read_text()
+    path, text = re.search(rf"## {agent}\n\nIn `~/(.*?)`:\n\n```\w+\n(.*?)```", page, re.S).groups()
+    Path(home, path).parent.mkdir(parents=True)
+    Path(home, path).write_text(text)
+
+
+@pytest.mark.parametrize("agent", COMMANDS)
+def test_an_agent_completes_a_turn(agent, host, tmp_path):
+    home, project = tmp_path / "home", tmp_path / "project"
+    project.mkdir()
+    write_settings(agent, home)
+    program, *words = COMMANDS[agent]
+    turn = subprocess.run(
+        [*host.prefix, PROGRAMS / program, *words, QUESTION],
+        env={"PATH": os.environ["PATH"], "HOME": home, "OPENCODE_DISABLE_MODELS_FETCH": "1"},
+        cwd=project,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+    print(turn.stdout, turn.stderr, (tmp_path / "api.log").read_text())
+    assert turn.returncode == 0
+    assert "Paris" in turn.stdout
