@@ -4,6 +4,7 @@ Every command imports this module, so it imports the engine only when a model is
 """
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from lumabri.telemetry import Progress, no_progress
 
 if TYPE_CHECKING:
     from lumabri.engine.model import Model
+    from lumabri.engine.pack import Pack
 
 __all__ = ["BadInput", "LumabriError", "Settings", "Tainted", "Unavailable", "connect", "load"]
 
@@ -24,7 +26,7 @@ def load(
     quant: str | None = None,
     *,
     device: str | None = None,
-    context: int | None = None,
+    context: "int | Callable[[Pack], int] | None" = None,
     settings: Settings | None = None,
     progress: Progress = no_progress,
 ) -> "Model":
@@ -72,9 +74,4 @@ def connect(
     settings = replace(settings, tracker=tracker or settings.tracker, model=model or settings.model)
     kernels.configure(settings.isa, settings.threads)
     swarm = open_swarm(settings, experts=experts, spans=spans, progress=progress)
-    try:
-        parts = swarm.name, swarm.pack, swarm.layers
-        return Model(*parts, settings, context=context, release=swarm.close, swarm=swarm)
-    except BaseException:
-        swarm.close()
-        raise
+    return Model.on_swarm(swarm, settings, context)

@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -26,6 +27,17 @@ def iso_date(text: str) -> str:
         return datetime.date.fromisoformat(text).isoformat()
     except ValueError:
         raise ValueError("write it as YYYY-MM-DD") from None
+
+
+def _origins(text: str) -> tuple[str, ...]:
+    """As browsers send them: in lower case, and with neither a slash nor a default port."""
+    origins = []
+    for given in text.lower().replace(",", " ").split():
+        if not (found := re.fullmatch(r"([a-z][a-z0-9+.-]*)://([a-z0-9._:\[\]-]+)/?", given)):
+            raise ValueError("list each origin in full, such as https://chat.example.org:8443")
+        default_port = {"http": ":80", "https": ":443"}.get(found[1], "")
+        origins.append(f"{found[1]}://{found[2].removesuffix(default_port)}")
+    return tuple(origins)
 
 
 def _switch(text: str) -> bool:
@@ -74,6 +86,7 @@ class Settings:
     api_key: str | None = _setting(str, show=False)
     api_key_file: Path | None = _setting(_path)
     api_gb: float | None = _setting(_number(float, 0, 1_000_000))
+    api_origins: tuple[str, ...] = _setting(_origins, ())
 
     pubkey: str | None = _setting(str)
     token: str | None = _setting(str, show=False)

@@ -1,17 +1,21 @@
-"""The routes: OpenAI's, the swarm's state, and the page."""
+"""The routes: each API's, the state of the server and its swarm, and the page."""
 
 import asyncio
 import base64
 import hashlib
 import logging
 import re
+from collections.abc import Collection
 from dataclasses import asdict
 from importlib.resources import files
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse
+from prometheus_client import CONTENT_TYPE_LATEST, Gauge, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
 from lumabri.api.bodies import DiscardUnread, Json
 from lumabri.api.core import Core
@@ -19,42 +23,76 @@ from lumabri.api.dialects import all_routes, dialect_of
 from lumabri.api.errors import ApiError
 from lumabri.api.guard import AccessGuard
 from lumabri.api.keys import Keys
+from lumabri.api.records import RecordRequests
 from lumabri.errors import BadInput, LumabriError
+from lumabri.telemetry import Counts
 
 log = logging.getLogger(__name__)
 
 _OTHER_KINDS_OF_MODEL = re.compile(r"/v1/(embeddings|images|audio|videos|moderations)\b")
 
+_ACTIVE = Gauge("lumabri_api_active_requests", "Requests that are running or waiting")
+_WAITING = Gauge("lumabri_api_waiting_requests", "Requests that wait for memory")
+_BUDGET = Gauge("lumabri_api_budget_bytes", "The memory that conversations may take")
+_TAKEN = Gauge("lumabri_api_taken_bytes", "The memory that they take, or are promised")
+_OPEN = Gauge("lumabri_api_open_models", "Models that are open")
 
-def create_app(core: Core, keys: Keys) -> FastAPI:
+
+def create_app(core: Core, keys: Keys, origins: Collection[str]) -> ASGIApp:
     app = FastAPI(openapi_url=None)  # its own pages would load scripts from other hosts
-    app.add_middleware(AccessGuard, keys=keys)
+    app.add_middleware(AccessGuard, keys=keys, origins=origins)
     app.add_middleware(DiscardUnread)
     for kind in (LumabriError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
 
-    model = core.model
     page = files("lumabri.api").joinpath("page.html").read_text(encoding="utf-8")
 
     for router in all_routes(core):
         app.include_router(router)
 
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def show_health() -> Json:
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def show_metrics() -> Response:
+        memory = core.budget.describe()
+        _ACTIVE.set(core.request_count)
+        _WAITING.set(memory["waiting"])
+        _BUDGET.set(memory["budget_bytes"])
+        _TAKEN.set(memory["taken_bytes"])
+        _OPEN.set(len(core.models.open_names))
+        return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
+
     @app.get("/swarm")
-    async def show_swarm() -> Json:
-        return {
-            "model": await core.card(""),
-            "system_fingerprint": core.fingerprint,
-            "requests": core.request_count,
-            "memory": core.budget.describe(),
-            "counts": asdict(model.tally.read()),
-            "swarm": model.swarm and asdict(await asyncio.to_thread(model.swarm.view)),
-        }
+    async def show_swarm(model: str = "") -> Json:
+        return await _describe_swarm(core, model)
 
     @app.get("/")
     async def show_page() -> Response:
         return HTMLResponse(page, headers={"Content-Security-Policy": _policy(page)})
 
-    return app
+    # These go around the whole app, so that they see its answer to a bug too.
+    with_origins = CORSMiddleware(app, origins, ["*"], ["*"], allow_private_network=True)
+    return RecordRequests(with_origins)
+
+
+async def _describe_swarm(core: Core, name: str) -> Json:
+    """As one model sees it. Looking opens none."""
+    models = core.models
+    name = models.match(name) or await asyncio.to_thread(models.resolve, name or models.names[0])
+    with models.use_if_open(name, is_request=False) as opened:
+        swarm = opened.model.swarm if opened else None
+        return {
+            "model": models.card(name),
+            "models": models.names,
+            "open": models.open_names,
+            "system_fingerprint": opened and opened.fingerprint,
+            "requests": core.request_count,
+            "memory": core.budget.describe(),
+            "counts": asdict(opened.model.tally.read() if opened else Counts()),
+            "swarm": swarm and asdict(await asyncio.to_thread(swarm.view)),
+        }
 
 
 def _policy(page: str) -> str:

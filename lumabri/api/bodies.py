@@ -52,9 +52,8 @@ class Body:
         self._blocks = [b""]
 
     def parse(self) -> Json:
-        """This can be done once."""
         text = b"".join(self._blocks)
-        self.clear()
+        self._blocks = [text]
         if count_json_values(text) > MAX_JSON_VALUES:
             raise ApiError(400, f"the body has over {MAX_JSON_VALUES} JSON values; send fewer")
         try:

@@ -1,19 +1,26 @@
-"""The memory that replies may take together, and the queue of those that wait for some.
+"""The memory that the replies of all models may take together, and the queue for it.
 
-A reply starts only if there is room for the longest that it may become, so none is ever stopped
-for lack of memory. The pages that exist already are counted where they are made, in
-`kernels.pages`. That covers the cache of prefixes, and counts a shared prefix once.
+A reply starts with room for its prompt and a little more, and is given more as it fills that. If
+none can go on, the youngest gives up its state and waits again, so none ever fails for lack of
+memory. The pages that exist already are counted where they are made, in `kernels.pages`. That
+covers the cache of prefixes, and counts a shared prefix once.
 """
 
 import asyncio
 import logging
+import math
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from lumabri.api.errors import ApiError
-from lumabri.engine.model import Model
+from lumabri.api.footprint import Footprint
+from lumabri.api.open_model import OpenModel
+from lumabri.engine.generate.generation import DEFAULT_CONTEXT
+from lumabri.engine.generate.room import Room
+from lumabri.engine.pack import Pack
 from lumabri.engine.seams import EXACT_REWIND
+from lumabri.engine.state_size import StateSize
 from lumabri.errors import BadInput
 from lumabri.kernels.pages import page_bytes_in_use
 from lumabri.machine import spare_ram_bytes
@@ -22,65 +29,96 @@ from lumabri.telemetry import Notice
 
 log = logging.getLogger(__name__)
 
-_CACHED_CONVERSATIONS = 4  # The scheduler keeps this many, with one context between them.
-_UNREAD_LOGIT_ROWS = 2 * EXACT_REWIND
-_UNCHECKED_LOGIT_ROWS = 256  # These wait for the checks of peers' results, in all replies.
-_TOKEN_BYTES = 300  # A token's id, in several lists, and its text.
-_LOGPROB_BYTES = 1000  # One alternative to a token, as an event and then in the response.
-_RETRY_S = 0.02  # Room also appears when a prompt proves shared, or the cache drops one.
+_STEP_TOKENS = 512
+_LOOK_S = 0.02  # Nobody says when a reply grows, a prompt proves shared, or the cache drops one.
 
 
 @dataclass(eq=False)
 class Reservation:
-    """One reply's share of the budget."""
+    """One reply's share of the budget. The reply must keep within `room` and `max_new`."""
 
-    most_bytes: int
-    max_new: int  # The reply must be no longer than this.
-    length: int = 0  # The positions that its state is known to hold. Its owner keeps it current.
+    model: OpenModel
+    prompt: int
+    max_new: int
+    logprobs: int | None
+    length: int = 0  # It covers so many tokens, of the prompt and the reply.
+    most_bytes: int = 0
+    room: Room = field(default_factory=Room)
+
+    @property
+    def wants_more(self) -> bool:
+        return 0 < self.room.allowed < self.room.filled + _STEP_TOKENS // 2
+
+    @property
+    def is_held_back(self) -> bool:
+        return 0 < self.room.allowed <= self.room.filled
+
+    def longer(self) -> tuple[int, int]:
+        """The next `length` and `most_bytes`. A reply with scores gets all at once."""
+        length = self.prompt + self.max_new
+        if self.logprobs is None:
+            length = min(length, max(self.length, self.prompt) + _STEP_TOKENS)
+        return length, self.model.footprint.reply_bytes(length, length - self.prompt, self.logprobs)
+
+    def grow(self) -> None:
+        self.length, self.most_bytes = self.longer()
+        is_whole = self.length == self.prompt + self.max_new
+        self.room.allowed = math.inf if is_whole else self.length - EXACT_REWIND  # A draft fits.
 
 
 class MemoryBudget:
-    """First come, first served. Only `reserve` and `longest` may be called off the loop."""
+    """First come, first served. `enqueue`, `release` and `describe` are for the loop alone."""
 
-    def __init__(self, model: Model, settings: Settings) -> None:
-        self._model, self._size = model, model.state_size()
-        self._caches = self._size.caches(self._size.layers)
-        self._bounded_caches = [cache for cache in self._caches if cache.most_steps]
-        self._growing_caches = [cache for cache in self._caches if not cache.most_steps]
-        unchecked_rows = _UNCHECKED_LOGIT_ROWS if model.swarm else 0
-        self._unchecked_bytes = unchecked_rows * self._size.logit_row_bytes
-        self._tape_row_bytes = 0
-        self._follow_route()
-        self._running: set[Reservation] = set()
+    def __init__(self, settings: Settings) -> None:
+        self.spare_bytes = spare_ram_bytes(replace(settings, ram_gb=None))
+        self._is_fixed = settings.api_gb is not None
+        half_bytes = self.spare_bytes // 2  # The other half is for weights.
+        self.size_bytes = half_bytes if settings.api_gb is None else int(settings.api_gb * 1e9)
+        self._running: list[Reservation] = []  # The oldest is first.
         self._waiting: dict[Reservation, Callable[[], None]] = {}
-        self._retry: asyncio.TimerHandle | None = None
+        self._in_memory: set[OpenModel] = set()  # These may hold conversations.
+        self._next_look: asyncio.TimerHandle | None = None
         self._notice = Notice(log)
 
-        full_bytes = self._alone_bytes(model.context)
-        if settings.api_gb is None:
-            # The other half is for weights, unless one full context needs it.
-            spare_bytes = spare_ram_bytes(replace(settings, ram_gb=None))
-            self.size_bytes = max(spare_bytes // 2, min(spare_bytes, full_bytes))
+    def choose_context(self, pack: Pack, asked: int | None, *, on_swarm: bool) -> int:
+        """What was asked for, or else the model's own as far as the budget goes."""
+        size = StateSize(pack)
+
+        def footprint(context: int) -> Footprint:
+            footprint = Footprint(size, context, on_swarm=on_swarm)
+            footprint.follow_spans([size.layers] if on_swarm else [])
+            return footprint
+
+        def need_bytes(context: int) -> int:
+            return footprint(context).alone_bytes(context)
+
+        if not self._is_fixed:
+            least_bytes = need_bytes(min(asked or DEFAULT_CONTEXT, pack.max_context))
+            self.size_bytes = max(self.size_bytes, min(self.spare_bytes, least_bytes))
+        whole = min(asked or pack.max_context, pack.max_context)
+        if asked:
+            held = footprint(whole).longest(self.size_bytes)
         else:
-            self.size_bytes = int(settings.api_gb * 1e9)
-        remedy = f"set LUMABRI_API_GB to {full_bytes * 1.01 / 1e9:.3g} for the whole context"
-        if self.longest() < 2:
+            contexts = range(1, whole + 1)
+            held = bisect_left(contexts, True, key=lambda n: need_bytes(n) > self.size_bytes)
+        whole_gb = need_bytes(whole) * 1.01 / 1e9
+        remedy = f"set LUMABRI_API_GB to {whole_gb:.3g} for the whole context of {whole}"
+        if held < 2:
             raise BadInput(f"{self._describe()} is too small for any request; {remedy}")
-        if self.longest() < model.context:
-            log.warning("%s holds %d tokens; %s", self._describe(), self.longest(), remedy)
+        if held < whole:
+            log.warning("%s holds %d tokens; %s", self._describe(), held, remedy)
+        return asked or held
 
-    def longest(self, logprobs: int | None = None) -> int:
-        """The most tokens, of a prompt and its reply together, that could ever fit."""
-        lengths = range(1, self._model.context + 1)
-        return bisect_left(
-            lengths, True, key=lambda n: self._alone_bytes(n, logprobs) > self.size_bytes
-        )
+    def longest(self, model: OpenModel, logprobs: int | None = None) -> int:
+        return model.footprint.longest(self.size_bytes, logprobs)
 
-    def reserve(self, prompt: int, max_new: int | None, logprobs: int | None) -> Reservation:
+    def reserve(
+        self, model: OpenModel, prompt: int, max_new: int | None, logprobs: int | None
+    ) -> Reservation:
         """For a prompt of this many tokens. Without `max_new`, the reply may be as long as fits."""
-        self._follow_route()
-        longest = self.longest(logprobs)
-        length = min(self._model.context, prompt + max_new) if max_new else max(longest, prompt + 1)
+        model.follow_route()
+        longest, context = self.longest(model, logprobs), model.model.context
+        length = min(context, prompt + max_new) if max_new else max(longest, prompt + 1)
         if length > longest:
             raise ApiError(
                 400,
@@ -88,18 +126,18 @@ class MemoryBudget:
                 f"{longest}; shorten the prompt, lower max_tokens, or raise LUMABRI_API_GB",
                 "context_length_exceeded",
             )
-        return Reservation(self._reply_bytes(length, length - prompt, logprobs), length - prompt)
+        return Reservation(model, prompt, length - prompt, logprobs)
 
     def enqueue(self, reservation: Reservation, start: Callable[[], None]) -> None:
         """Call `start` once there is room, which may be now."""
         self._waiting[reservation] = start
-        self._admit()
+        self._share_out()
 
     def release(self, reservation: Reservation) -> None:
         """Whether it runs, waits, or has been released already."""
-        self._running.discard(reservation)
+        self._running = [each for each in self._running if each is not reservation]
         self._waiting.pop(reservation, None)
-        self._admit()
+        self._share_out()
 
     def describe(self) -> dict[str, int]:
         return {
@@ -108,60 +146,65 @@ class MemoryBudget:
             "waiting": len(self._waiting),
         }
 
-    def _admit(self) -> None:
-        if self._retry:
-            self._retry.cancel()
-        for reservation in list(self._waiting):
-            # Alone, any reservation fits, or it would not have been made.
-            if self._running and self._taken_bytes() + reservation.most_bytes > self.size_bytes:
-                break
-            self._running.add(reservation)
-            self._waiting.pop(reservation)()
+    def _share_out(self) -> None:
+        if self._next_look:
+            self._next_look.cancel()
+        self._in_memory = {model for model in self._in_memory if not model.is_closed}
+        self._requeue_set_aside()
+        if self._grow_running():
+            self._start_waiting()
         if self._waiting:
             self._notice.say(
-                f"requests wait their turn in {self._describe()}; to run more at once, "
-                "lower their max_tokens or raise LUMABRI_API_GB"
+                f"requests wait their turn in {self._describe()}; "
+                "to run more at once, raise LUMABRI_API_GB"
             )
-            self._retry = asyncio.get_running_loop().call_later(_RETRY_S, self._admit)
+        if self._waiting or any(each.room.allowed < math.inf for each in self._running):
+            self._next_look = asyncio.get_running_loop().call_later(_LOOK_S, self._share_out)
+
+    def _requeue_set_aside(self) -> None:
+        """One that has given up its state goes to the head of the queue."""
+        for reservation in list(self._running):
+            if not (reservation.room.allowed or reservation.room.filled):
+                self._running.remove(reservation)
+                reservation.most_bytes = 0
+                self._waiting = {reservation: lambda: None, **self._waiting}
+
+    def _grow_running(self) -> bool:
+        """Returns whether all have the room that they want."""
+        for reservation in (each for each in self._running if each.wants_more):
+            if not self._make_room(reservation):
+                if len(self._running) > 1 and all(each.is_held_back for each in self._running):
+                    self._running[-1].room.allowed = 0
+                return False
+            reservation.grow()
+        return True
+
+    def _start_waiting(self) -> None:
+        while self._waiting and self._make_room(reservation := next(iter(self._waiting))):
+            reservation.grow()
+            self._running.append(reservation)
+            self._waiting.pop(reservation)()
+
+    def _make_room(self, reservation: Reservation) -> bool:
+        """Whether it may grow. For that, models at rest forget their cached conversations."""
+        self._in_memory.add(reservation.model)
+        left_bytes = self.size_bytes - (reservation.longer()[1] - reservation.most_bytes)
+        busy = {each.model for each in (*self._running, reservation)}
+        for model in self._in_memory - busy:
+            if self._taken_bytes() > left_bytes and model.model.forget():
+                self._in_memory.remove(model)
+        # Alone, any reservation fits, or it would not have been made.
+        is_alone = self._running in ([], [reservation]) and self._in_memory == busy
+        return is_alone or self._taken_bytes() <= left_bytes
 
     def _taken_bytes(self) -> int:
         """What is in use, and what the running replies may add to it."""
         promised = sum(
-            reservation.most_bytes - self._paged_bytes(reservation) for reservation in self._running
+            each.most_bytes - each.model.footprint.paged_bytes(each.room.filled)
+            for each in self._running
         )
-        # Cached conversations also hold recurrences and tapes, which are not in pages.
-        bounded = sum(cache.most_bytes(self._model.context) for cache in self._bounded_caches)
-        cached = _CACHED_CONVERSATIONS * bounded + self._model.context * self._tape_row_bytes
-        return page_bytes_in_use() + promised + cached + self._unchecked_bytes
-
-    def _paged_bytes(self, reservation: Reservation) -> int:
-        """What has become pages, of a reservation. Layers on a peer may yet come back here."""
-        length = 0 if self._tape_row_bytes else reservation.length
-        return sum(cache.settled_bytes(length) for cache in self._caches)
-
-    def _alone_bytes(self, length: int, logprobs: int | None = None) -> int:
-        """One reply, beside a cache that is full of conversations as long as it."""
-        each = min(length, -(-self._model.context // _CACHED_CONVERSATIONS))
-        # However the context is divided between them, each may end in a page that is part full.
-        growing = sum(cache.most_bytes(each) + cache.step_bytes for cache in self._growing_caches)
-        bounded = sum(cache.most_bytes(length) for cache in self._bounded_caches)
-        cached = growing + bounded + each * self._tape_row_bytes
-        shared = _CACHED_CONVERSATIONS * cached + self._unchecked_bytes
-        return self._reply_bytes(length, length, logprobs) + shared
-
-    def _reply_bytes(self, length: int, new: int, logprobs: int | None) -> int:
-        state = sum(cache.most_bytes(length) for cache in self._caches)
-        rows = length * (self._tape_row_bytes + _TOKEN_BYTES)
-        logits = min(new, _UNREAD_LOGIT_ROWS) * self._size.logit_row_bytes
-        scores = 0 if logprobs is None else new * (1 + logprobs) * _LOGPROB_BYTES
-        return state + rows + logits + scores
-
-    def _follow_route(self) -> None:
-        """A chatter keeps the rows that enter and leave each span, to replay or check them."""
-        route = self._model.swarm.view().route if self._model.swarm else ()
-        spans = [leg for leg in route if leg.peer is not None]
-        edges = {edge for leg in spans for edge in (leg.first, leg.last + 1)}
-        self._tape_row_bytes = sum(map(self._size.carry_row_bytes, edges))
+        shared = sum(model.footprint.shared_bytes() for model in self._in_memory)
+        return page_bytes_in_use() + promised + shared
 
     def _describe(self) -> str:
         return f"the API's memory budget of {self.size_bytes / 1e9:.3g} GB"

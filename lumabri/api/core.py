@@ -5,31 +5,32 @@ thread of its own, for as long as its client is there. Each API brings a transla
 """
 
 import asyncio
-import time
+import threading
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 
-from lumabri import kernels
 from lumabri.api.bodies import Body, Json, Uploads
 from lumabri.api.budget import MemoryBudget, Reservation
 from lumabri.api.dialect import Item, Output, Translation, Writer
 from lumabri.api.errors import ApiError
+from lumabri.api.models import Models
+from lumabri.api.open_model import OpenModel
 from lumabri.api.openai.requests import GenerationRequest
+from lumabri.api.records import Record
 from lumabri.api.streams import stream_response
-from lumabri.engine.model import Model, Options
+from lumabri.engine.model import Options
 from lumabri.engine.prompts import Prompt
 from lumabri.engine.reply import Reply, Summary
 from lumabri.engine.reply_thread import Cancellation, ReplyThread
 from lumabri.engine.text.events import Event
 from lumabri.errors import BadInput
 from lumabri.limits import MAX_REQUESTS
-from lumabri.settings import Settings
 
 _Result = TypeVar("_Result")
 
@@ -47,23 +48,32 @@ class _Order:
     writer: Writer
 
 
+@dataclass(frozen=True)
+class _NotOpen:
+    """The model that a request names must be opened, and then the request is read again."""
+
+    name: str
+
+
+_Find = Callable[[str], OpenModel | None]
+
+
 class Core:
     """For the event loop alone. The functions that it is given run on other threads.
 
     They may be called more than once for one request, so they must change nothing.
     """
 
-    def __init__(self, model: Model, settings: Settings) -> None:
-        self.model, self.budget = model, MemoryBudget(model, settings)
-        self.fingerprint = f"fp_{model.root[:32]}_n{kernels.NUMERICS_VERSION}"
-        self._created = int(time.time())
+    def __init__(self, models: Models) -> None:
+        self.models, self.budget = models, models.budget
         self._uploads = Uploads()
         # Large bodies take turns, which bounds their memory, and never hold up small ones.
         self._large_worker = ThreadPoolExecutor(1, "large request")
         self._small_workers = ThreadPoolExecutor(2, "small request")
         self._translating = 0
         self._exchanges: set[_Exchange] = set()
-        self._stopping = False
+        self._waits: set[asyncio.Timeout] = set()
+        self.is_stopping = False
 
     @property
     def request_count(self) -> int:
@@ -71,96 +81,151 @@ class Core:
         return self._translating + len(self._exchanges)
 
     async def cards(self) -> list[Json]:
-        """Every model that is served, as OpenAI describes one."""
-        return [await self.card("")]
+        """Every model that is served, as OpenAI describes one. None is opened for it."""
+        return list(map(self.models.card, await asyncio.to_thread(self.models.refresh)))
 
     async def card(self, name: str) -> Json:
-        self._check_name(name)
-        model = self.model
-        card = {"id": model.name, "object": "model", "created": self._created}
-        card |= {"owned_by": "lumabri", "family": model.family, "quant": model.quant}
-        can = model.prompts.abilities
-        has = {"completion": True, "tools": can.call_tools, "thinking": can.reason}
-        card["capabilities"] = [name for name in has if has[name]]
-        return card | {"context_length": self.budget.longest()}
+        """One model, which is opened if it never has been."""
+        name = self.models.match(name) or await asyncio.to_thread(self.models.resolve, name)
+        if self.models.card(name)["family"] is None:
+            with ExitStack() as held:
+                await self._open(name, held)
+        return self.models.card(name)
 
     async def read(self, request: Request, parse: Callable[[Json], _Result]) -> _Result:
         """What `parse` makes of the request's body."""
-        async with self._uploads.receive(request) as body:
-            if self.request_count >= MAX_REQUESTS:
-                message = f"{MAX_REQUESTS} requests are running or waiting; try again shortly"
-                raise ApiError(429, message, "rate_limit_exceeded")
-            workers = self._large_worker if body.is_large else self._small_workers
-            self._translating += 1
-            try:
-                result = await asyncio.wrap_future(workers.submit(_parse, body, parse))
-            finally:
-                self._translating -= 1
-        if isinstance(result, ApiError):
-            raise result
-        return result
+        async with self._receive(request) as body:
+            return await self._work(body, parse)
 
     async def count_tokens(
         self, request: Request, translate: Callable[[Json], GenerationRequest]
     ) -> int:
         """The length of the prompt that the request would be answered from."""
 
-        def count(fields: Json) -> int:
+        def count(fields: Json, find: _Find) -> int | _NotOpen:
             asked = translate(fields)
-            self._check_name(asked.model)
-            return len(asked.write_prompt(self.model, self.budget.longest()).ids)
+            if not (opened := find(asked.model)):
+                return _NotOpen(asked.model)
+            return len(asked.write_prompt(opened.model, self.budget.longest(opened)).ids)
 
-        return await self.read(request, count)
+        with ExitStack() as held:
+            return await self._read_with_model(request, held, count)
 
     async def respond(
         self, request: Request, translate: Callable[[Json], Translation | Response]
     ) -> Response:
         """`translate` may give the response itself, to a request that asks nothing of a model."""
-        order = await self.read(request, lambda fields: self._order(translate(fields)))
-        if isinstance(order, Response):
-            return order
-        if self._stopping:
-            raise _stopping_error()
-        options = order.options.copy()
-        options.update({"max_new": order.reservation.max_new, "cache_key": request.user})
-        exchange = _Exchange(
-            request,
-            self.budget,
-            order.reservation,
-            lambda: self.model.reply(order.prompt, **options),
-        )
-        self._exchanges.add(exchange)
-        exchange.over.add_done_callback(lambda _: self._exchanges.remove(exchange))
+        with ExitStack() as held:
+            order = await self._read_with_model(
+                request, held, lambda fields, find: self._order(translate(fields), find)
+            )
+            if isinstance(order, Response):
+                return order
+            if self.is_stopping:
+                raise _stopping_error()
+            exchange = self._begin(request, order, held.pop_all())
         first = None
         with suppress(TimeoutError):
             async with asyncio.timeout(_EARLY_FAILURE_S):
                 first = await exchange.next()
-        items = exchange.items(first)
-        output = Output(self.model.name, self.fingerprint, len(order.prompt.ids), items)
+        opened, items = order.reservation.model, exchange.items(first)
+        output = Output(opened.model.name, opened.fingerprint, len(order.prompt.ids), items)
         if order.stream:
             return stream_response(order.writer, output)
         return JSONResponse(await order.writer.whole(output))
 
     def stop(self) -> None:
         """End every reply, and tell its client why."""
-        self._stopping = True
+        self.is_stopping = True
         for exchange in self._exchanges:
             exchange.cancel()
+        for wait in self._waits:
+            wait.reschedule(0)
 
-    def _check_name(self, name: str) -> None:
-        if name and self.model.name not in (name, name.rpartition("/")[2]):  # A hub id will do.
-            message = f"the model {name[:100]!r} is not served here; ask for {self.model.name}"
-            raise ApiError(404, message, "model_not_found", "model")
+    @asynccontextmanager
+    async def _receive(self, request: Request) -> AsyncIterator[Body]:
+        async with self._uploads.receive(request) as body:
+            if self.request_count >= MAX_REQUESTS:
+                raise _too_many_error()
+            self._translating += 1
+            try:
+                yield body
+            finally:
+                self._translating -= 1
 
-    def _order(self, translation: Translation | Response) -> _Order | Response:
+    async def _work(self, body: Body, parse: Callable[[Json], _Result]) -> _Result:
+        workers = self._large_worker if body.is_large else self._small_workers
+        result = await asyncio.wrap_future(workers.submit(_parse, body, parse))
+        if isinstance(result, ApiError):
+            raise result
+        return result
+
+    async def _read_with_model(
+        self, request: Request, held: ExitStack, work: Callable[[Json, _Find], _Result | _NotOpen]
+    ) -> _Result:
+        """The model that `work` finds stays open for as long as `held` does."""
+
+        def find(name: str) -> OpenModel | None:
+            return held.enter_context(self.models.use_if_open(self.models.match(name) or ""))
+
+        async with self._receive(request) as body:
+            result = await self._work(body, lambda fields: work(fields, find))
+            if isinstance(result, _NotOpen):
+                opened = await self._open(result.name, held)
+                result = await self._work(body, lambda fields: work(fields, lambda _: opened))
+        assert not isinstance(result, _NotOpen)
+        return result
+
+    async def _open(self, name: str, held: ExitStack) -> OpenModel:
+        """A download may take long, so it gets a thread that a stopping server need not await."""
+        if len(self._waits) >= MAX_REQUESTS:
+            raise _too_many_error()
+        opening = Future[OpenModel]()
+        opening.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                opening.set_result(held.enter_context(self.models.use(self.models.resolve(name))))
+            except Exception as error:
+                opening.set_exception(error)
+
+        threading.Thread(target=run, name="opening", daemon=True).start()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0 if self.is_stopping else None) as wait:
+                self._waits.add(wait)
+                try:
+                    return await asyncio.wrap_future(opening)
+                finally:
+                    self._waits.remove(wait)
+        raise _stopping_error()
+
+    def _order(
+        self, translation: Translation | Response, find: _Find
+    ) -> _Order | Response | _NotOpen:
         if isinstance(translation, Response):
             return translation
         asked = translation.request
-        self._check_name(asked.model)
         options = asked.options()
-        prompt = asked.write_prompt(self.model, self.budget.longest(options["logprobs"]))
-        reservation = self.budget.reserve(len(prompt.ids), options["max_new"], options["logprobs"])
+        if not (opened := find(asked.model)):
+            return _NotOpen(asked.model)
+        max_new, logprobs = options["max_new"], options["logprobs"]
+        prompt = asked.write_prompt(opened.model, self.budget.longest(opened, logprobs))
+        reservation = self.budget.reserve(opened, len(prompt.ids), max_new, logprobs)
         return _Order(prompt, options, reservation, asked.stream, translation.writer)
+
+    def _begin(self, request: Request, order: _Order, held: ExitStack) -> "_Exchange":
+        """`held` is closed when the exchange is over."""
+        model, record = order.reservation.model.model, request.scope["record"]
+        record.model, record.prompt_tokens = model.name, len(order.prompt.ids)
+        options = order.options.copy()
+        options.update({"max_new": order.reservation.max_new, "cache_key": request.user})
+        exchange = _Exchange(
+            request, self.budget, order.reservation, lambda: model.reply(order.prompt, **options)
+        )
+        self._exchanges.add(exchange)
+        held.callback(self._exchanges.remove, exchange)
+        exchange.over.add_done_callback(lambda _: held.close())
+        return exchange
 
 
 def _parse(body: Body, parse: Callable[[Json], _Result]) -> _Result | ApiError:
@@ -187,7 +252,7 @@ class _Exchange:
         self._items: asyncio.Queue[Item | BaseException] = asyncio.Queue()
         self._reply_ended = asyncio.Event()
         self._thread: ReplyThread | None = None
-        self._reply: Reply | None = None
+        self._record: Record = request.scope["record"]
         self.over = asyncio.create_task(self._watch(request))
         budget.enqueue(reservation, self._start_thread)
 
@@ -211,6 +276,7 @@ class _Exchange:
             self._thread.cancel()
         else:
             self._budget.release(self._reservation)
+            self._reply_ended.set()
             self._put(_stopping_error())
 
     async def _watch(self, request: Request) -> None:
@@ -228,23 +294,25 @@ class _Exchange:
             self._put(ApiError(503, message, "unavailable"))
 
     def _open_reply(self, cancellation: Cancellation) -> Reply:
-        self._reply = self._start_reply()
-        return self._reply
+        reply = self._start_reply()
+        reply.keep_within(self._reservation.room)
+        return reply
 
     def _deliver(self, item: Item | BaseException) -> None:
         """This runs on the reply's thread."""
-        if self._reply and isinstance(item, Event):
-            # The last token has not been fed yet.
-            self._reservation.length = len(self._reply.prompt_ids) + len(self._reply.token_ids) - 1
-        else:
-            self._reply = None
         with suppress(RuntimeError):  # The loop has closed, and nobody is listening.
             self._loop.call_soon_threadsafe(self._put, item)
 
     def _put(self, item: Item | BaseException) -> None:
         self._items.put_nowait(item)
-        if not isinstance(item, Event):
+        if not isinstance(item, Event) and not self._reply_ended.is_set():
+            self._record.note_end(item)
             self._reply_ended.set()
+
+
+def _too_many_error() -> ApiError:
+    message = f"{MAX_REQUESTS} requests are running or waiting; try again shortly"
+    return ApiError(429, message, "rate_limit_exceeded")
 
 
 def _stopping_error() -> ApiError:

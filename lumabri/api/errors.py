@@ -14,7 +14,7 @@ class ApiError(LumabriError):
         self.status, self.code, self.param = status, code, param
 
     @classmethod
-    def of(cls, error: Exception) -> "ApiError":
+    def of(cls, error: BaseException) -> "ApiError":
         match error:
             case ApiError():
                 return error

@@ -1,7 +1,8 @@
-"""Who may use the API. Without a key, that is programs on this machine, and never a web site."""
+"""Who may use the API. Without a key, that is programs on this machine, and listed web sites."""
 
 import ipaddress
 import re
+from collections.abc import Collection
 
 from fastapi.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -18,7 +19,7 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def identify(path: str, headers: Headers, keys: Keys) -> str:
+def identify(path: str, headers: Headers, keys: Keys, origins: Collection[str]) -> str:
     """The user who makes this request, or an `ApiError`. Without keys, all are one user."""
     host = headers.get("host", "").lower()
     # A site can point its own name at 127.0.0.1, and so count as the same origin.
@@ -28,9 +29,11 @@ def identify(path: str, headers: Headers, keys: Keys) -> str:
         return ""
     origin = headers.get("origin")
     foreign = origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}")
-    if foreign or headers.get("sec-fetch-site") in ("cross-site", "same-site"):
-        raise ApiError(403, "other web origins may not use this API; call it from a program")
-    if not keys:
+    is_foreign = foreign or headers.get("sec-fetch-site") in ("cross-site", "same-site")
+    if is_foreign and origin not in origins:
+        message = "this web origin may not use the API; list it in LUMABRI_API_ORIGINS"
+        raise ApiError(403, message)
+    if not keys or path == "/health":
         return ""
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
     offers = [bearer] if scheme.lower() == "bearer" else []
@@ -46,13 +49,13 @@ def identify(path: str, headers: Headers, keys: Keys) -> str:
 class AccessGuard:
     """Middleware that sets `request.user`, or refuses before a byte of the body is read."""
 
-    def __init__(self, app: ASGIApp, keys: Keys) -> None:
-        self._app, self._keys = app, keys
+    def __init__(self, app: ASGIApp, keys: Keys, origins: Collection[str]) -> None:
+        self._app, self._keys, self._origins = app, keys, origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         try:
-            scope["user"] = identify(scope["path"], Headers(scope=scope), self._keys)
+            scope["user"] = identify(scope["path"], Headers(scope=scope), self._keys, self._origins)
         except ApiError as error:
             app = dialect_of(scope["path"]).refusal(error)
         await app(scope, receive, send)

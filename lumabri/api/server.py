@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import time
+from collections.abc import Collection
 
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -60,11 +61,11 @@ class _Connection(H11Protocol):
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, core: Core, keys: Keys) -> None:
+    def __init__(self, core: Core, keys: Keys, origins: Collection[str]) -> None:
         allow_many_connections()
         self._core = core
         config = uvicorn.Config(
-            create_app(core, keys),
+            create_app(core, keys, origins),
             http=_Connection,
             lifespan="off",
             ws="none",

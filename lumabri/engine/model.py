@@ -87,6 +87,18 @@ class Model:
         self.prompts = Prompts(self._format, self.context, date)
         self.grammars = Grammars(self._format, pack.vocab_size)
 
+    @classmethod
+    def on_swarm(
+        cls, swarm: "Swarm", settings: Settings, context: int | Callable[[Pack], int] | None
+    ) -> Self:
+        """The model takes `swarm` over, and closes it even if this fails."""
+        try:
+            parts = swarm.name, swarm.pack, swarm.layers
+            return cls(*parts, settings, context=context, release=swarm.close, swarm=swarm)
+        except BaseException:
+            swarm.close()
+            raise
+
     @property
     def root(self) -> str:
         """The digest of the model's files, in hex."""
@@ -171,9 +183,9 @@ class Model:
             receipt, options, self._generator, self._format, self.grammars, vocab_size, progress
         )
 
-    def forget(self) -> None:
-        """Give back the memory of finished conversations, unless replies are under way."""
-        self._generator.forget()
+    def forget(self) -> bool:
+        """Give back the memory of finished conversations. Returns false if replies are running."""
+        return self._generator.forget()
 
     def close(self) -> None:
         self._generator.close()

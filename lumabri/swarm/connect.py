@@ -58,8 +58,12 @@ def open_swarm(
     experts: str = "auto",
     spans: str | None = None,
     progress: Progress = no_progress,
+    directory: Directory | None = None,
 ) -> Swarm:
-    """Open `settings.model` at `settings.tracker`. The kernels must have been configured."""
+    """Open `settings.model` at `settings.tracker`. The kernels must have been configured.
+
+    Models may share a `directory`, which stays its owner's to close.
+    """
     if experts not in MODES:
         raise BadInput(f"experts is {experts!r}; use one of {', '.join(MODES)}")
     spans = spans or ("auto" if experts == "auto" else "never")
@@ -67,7 +71,7 @@ def open_swarm(
         raise BadInput(f"spans is {spans!r}; use one of {', '.join(SPAN_MODES)}")
     tally, uses_spans = Tally(), spans != "never"
     with ExitStack() as stack:
-        directory = stack.enter_context(Directory(settings))
+        directory = directory or stack.enter_context(Directory(settings))
         mirror = open_model(directory, settings.model, settings, tally, progress, discreet=True)
         pack, table = Pack(stack.enter_context(closing(mirror))), mirror.table
         local = stack.enter_context(closing(LocalExperts(pack, settings.ram_bytes)))

@@ -10,10 +10,14 @@ import openai
 import pytest
 
 import lumabri
-from lumabri.api import budget
+from lumabri.api import budget, footprint
+from lumabri.api.models import Models
+from lumabri.api.sources import LocalSource
+from lumabri.engine.fixture import write_fixture
 from lumabri.engine.generate import prefixes, scheduler
 from lumabri.engine.seams import EXACT_REWIND
 from lumabri.limits import MAX_REQUESTS
+from lumabri.telemetry import no_progress
 from tests.support.api import serve_api, write_wide
 from tests.support.footprint import peak_bytes
 from tests.support.swarm import Swarm, wait_until
@@ -35,6 +39,14 @@ def api(wide, tmp_path_factory):
         # The weights and the working memory of a pass are outside the budget.
         api.rest_bytes = peak_bytes(api.process.pid) - 512 * TOKEN_BYTES
         yield api
+
+
+def choose_context(checkpoint, settings):
+    """The budget's size, and the context that a model gets in it."""
+    source = LocalSource([str(checkpoint)], None, settings, no_progress)
+    with closing(Models(source, settings, None)) as models:
+        models.start()
+        return models.budget.size_bytes, models.card(checkpoint.name)["context_length"]
 
 
 def longest(api):
@@ -108,8 +120,7 @@ def test_a_budget_that_holds_nothing_is_refused_with_one_that_holds_all(wide, tm
     assert refused.returncode == 1
     enough = re.search(r"too small for any request; set LUMABRI_API_GB to (\S+)", refused.stderr)
     settings = lumabri.Settings(tmp_path, api_gb=float(enough[1]))
-    with lumabri.load(wide, settings=settings) as model:
-        assert budget.MemoryBudget(model, settings).longest() == model.context
+    assert choose_context(wide, settings)[1] == 8192
 
 
 @pytest.mark.parametrize(("spare_gb", "budget_gb"), [(9, 4.5), (0.8, 0.55), (0.3, 0.3)])
@@ -118,13 +129,33 @@ def test_the_default_is_half_of_spare_ram_or_what_one_context_needs(
 ):
     monkeypatch.setattr(budget, "spare_ram_bytes", lambda settings: int(spare_gb * 1e9))
     settings = lumabri.Settings(tmp_path)
-    with lumabri.load(wide, settings=settings) as model:
-        size_bytes = budget.MemoryBudget(model, settings).size_bytes
+    size_bytes, _ = choose_context(wide, settings)
     # A context and the cache are 8,192 tokens of 32 KiB each.
     assert size_bytes / 1e9 == pytest.approx(budget_gb, abs=0.01)
 
 
+def test_the_default_context_is_the_models_own_as_far_as_the_budget_goes(tmp_path):
+    long = write_fixture(
+        tmp_path / "long", num_attention_heads=8, num_key_value_heads=8, head_dim=256,
+        max_position_embeddings=131072,
+    )  # fmt: skip
+    assert choose_context(long, lumabri.Settings(tmp_path, api_gb=10))[1] == 131072
+    _, context = choose_context(long, lumabri.Settings(tmp_path, api_gb=2))
+    assert context == pytest.approx(2e9 / 2 / TOKEN_BYTES, rel=0.02)  # The cache has the rest.
+
+
+def test_replies_take_memory_as_they_grow_and_are_the_same_if_it_runs_out(wide, tmp_path):
+    env = {"LUMABRI_API_GB": "0.06"}  # Three replies can start in it, and two can end.
+    with serve_api(tmp_path, "--local", wide, env=env) as api, ThreadPoolExecutor(3) as pool:
+        answers = [pool.submit(complete, api, [number], 750) for number in range(3)]
+        wait_until(lambda: (now := api.state())["requests"] == 3 and not now["memory"]["waiting"])
+        wait_until(lambda: api.state()["memory"]["waiting"])
+        assert api.state()["memory"]["taken_bytes"] <= 0.06e9
+        digests = [answer.result()["lumabri"]["logits_sha256"] for answer in answers]
+        assert digests == [complete(api, [n], 750)["lumabri"]["logits_sha256"] for n in range(3)]
+
+
 def test_the_budget_counts_what_the_scheduler_keeps():
-    assert budget._CACHED_CONVERSATIONS == prefixes._KEPT
-    assert budget._UNCHECKED_LOGIT_ROWS == scheduler._HELD_TOKENS_IN_ALL
-    assert budget._UNREAD_LOGIT_ROWS >= scheduler._LEAD_TOKENS + EXACT_REWIND
+    assert footprint._CACHED_CONVERSATIONS == prefixes._KEPT
+    assert footprint._UNCHECKED_LOGIT_ROWS == scheduler._HELD_TOKENS_IN_ALL
+    assert footprint._UNREAD_LOGIT_ROWS >= scheduler._LEAD_TOKENS + EXACT_REWIND

@@ -16,8 +16,8 @@ from tests.support.swarm import LUMABRI, TIMEOUT_S, environment
 
 
 class Api:
-    def __init__(self, process, url, key):
-        self.process, self.url = process, url
+    def __init__(self, process, url, key, log):
+        self.process, self.url, self.log = process, url, log
         self.address = urlsplit(url).hostname, urlsplit(url).port
         self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0)
         self.model = self.client.models.list().data[0].id
@@ -62,7 +62,7 @@ def serve_api(home, *flags, key=None, env=None, prefix=()):
         try:
             ready = re.search(r"ready.*?(http://\S+)", process.stdout.readline())
             assert ready, log.read_text()
-            api = Api(process, ready[1], key)
+            api = Api(process, ready[1], key, log)
             with api.client:
                 yield api
             process.terminate()

@@ -13,6 +13,7 @@ from lumabri import limits
 from lumabri.bitset import Bitset
 from lumabri.settings import Settings
 from lumabri.swarm.peers.backoff import Fault
+from lumabri.swarm.peers.bans import Bans
 from lumabri.swarm.peers.contact import Status
 from lumabri.swarm.peers.listing import Peer
 from lumabri.swarm.peers.table import PeerTable
@@ -39,6 +40,7 @@ def churn(tmp_path):
     link = SimpleNamespace(close=lambda: None)
     settings = Settings(tmp_path, tracker="127.0.0.1:1", trusted_peers="anyone")
     directory = SimpleNamespace(settings=settings, connect=lambda peer, service: link)
+    directory.bans = Bans(tmp_path)
     churn.table = PeerTable(directory, version())
     with closing(churn.table):
         yield churn

@@ -36,8 +36,14 @@ quant_option = click.option(
     help="The format to pack weights in.  [default: q8]",
 )
 
+_LOCAL = click.option("--local", metavar="DIR|HUB_ID", help="Run this model on this machine alone.")
+_SEVERAL_LOCAL = click.option(
+    "--local",
+    multiple=True,
+    metavar="[NAME=]DIR|HUB_ID",
+    help="Run this model on this machine alone. Repeat it for several.",
+)
 _FLAGS = (
-    click.option("--local", metavar="DIR|HUB_ID", help="Run this model on this machine alone."),
     quant_option,
     device_option,
     click.option("--tracker", metavar="H:P", help="The swarm: an address or an invitation."),
@@ -112,7 +118,20 @@ class ModelChoice:
 
 def model_options(function: Callback) -> Callback:
     """Give a command the flags above. It receives them as one argument, `choice`."""
+    return with_flags(_with_choice(function), (_LOCAL, *_FLAGS))
 
+
+def several_model_options(function: Callback) -> Callback:
+    """The same, but `--local` may be repeated. All its values come as `local_models`."""
+
+    @functools.wraps(function)
+    def command(local: tuple[str, ...], **flags: Any) -> None:
+        _with_choice(function)(local=next(iter(local), None), local_models=local, **flags)
+
+    return with_flags(command, (_SEVERAL_LOCAL, *_FLAGS))
+
+
+def _with_choice(function: Callback) -> Callback:
     @functools.wraps(function)
     def command(**flags: Any) -> None:
         if flags["local"] is None and flags["quant"]:
@@ -126,7 +145,7 @@ def model_options(function: Callback) -> Callback:
         own = {name: flags.pop(name) for name in ("local", "quant", "experts", "spans", "ctx")}
         function(choice=ModelChoice(settings, **own), **flags)
 
-    return with_flags(command, _FLAGS)
+    return command
 
 
 def with_flags(function: Callback, flags: Sequence[Callable[[Callback], object]]) -> Callback:

@@ -157,8 +157,8 @@ class Generator:
         )
         return Generation(self._scheduler, job)
 
-    def forget(self) -> None:
-        self._scheduler.forget()
+    def forget(self) -> bool:
+        return self._scheduler.forget()
 
     def close(self) -> None:
         self._scheduler.close()

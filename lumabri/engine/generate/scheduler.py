@@ -72,11 +72,12 @@ class Scheduler:
         if routine := self._routine:
             routine.wake()
 
-    def forget(self) -> None:
-        """Give back the memory of finished conversations. It does nothing while there are jobs."""
+    def forget(self) -> bool:
+        """Give back the memory of finished conversations. Returns false if there are jobs."""
         with self._lock:
             if self._routine is None and not self.closed:
                 self._prefixes.clear()
+            return self._routine is None or self.closed
 
     def close(self) -> None:
         with self._lock:

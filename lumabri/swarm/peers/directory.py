@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import replace
+from functools import cached_property
 from typing import Self
 
 from lumabri.disk import make_private
@@ -12,6 +13,7 @@ from lumabri.rpc.dialer import CONNECT_TIMEOUT_S, Dialer, Link
 from lumabri.rpc.invitation import parse_trackers
 from lumabri.rpc.status import most_telling
 from lumabri.settings import Settings
+from lumabri.swarm.peers.bans import Bans
 from lumabri.swarm.peers.listing import Listing, Peer
 from lumabri.tracker.client import TrackerClient
 from lumabri.tracker.holdings import Service
@@ -39,6 +41,11 @@ class Directory:
         self._news = threading.Condition()
         self._listings: dict[str, list[Listing]] = {}
         self._merged: dict[str, tuple[list[tuple[Peer, ...]], tuple[Peer, ...]]] = {}
+
+    @cached_property
+    def bans(self) -> Bans:
+        """A peer that lied about one model is banned for all."""
+        return Bans(self.settings.home)
 
     def versions(self, name: str = "") -> tuple[Version, ...]:
         """Ask for the versions of one model, or of all. Each is genuine, but may be anyone's."""

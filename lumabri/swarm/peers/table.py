@@ -9,7 +9,6 @@ from contextlib import suppress
 from lumabri.bitset import Bitset
 from lumabri.errors import LumabriError
 from lumabri.limits import MAX_DEPARTED_PEERS
-from lumabri.swarm.peers.bans import Bans
 from lumabri.swarm.peers.contact import Contact, Status
 from lumabri.swarm.peers.directory import Directory
 from lumabri.swarm.peers.listing import Peer
@@ -28,7 +27,7 @@ class PeerTable:
 
     def __init__(self, directory: Directory, version: Version) -> None:
         self.directory, self.version = directory, version
-        self.bans = Bans(directory.settings.home)
+        self.bans = directory.bans
         self.contacts: dict[str, Contact] = {}  # These are by id, the longest unlisted first.
         self.closed = False
         self._standings = Standings(directory, version)
