@@ -86,7 +86,7 @@ class Settings:
     api_key: str | None = _setting(str, show=False)
     api_key_file: Path | None = _setting(_path)
     api_gb: float | None = _setting(_number(float, 0, 1_000_000))
-    api_origins: tuple[str, ...] = _setting(_origins, ())
+    api_origins: tuple[str, ...] | None = _setting(_origins)
 
     pubkey: str | None = _setting(str)
     token: str | None = _setting(str, show=False)

@@ -48,7 +48,7 @@ def command(choice: ModelChoice, local_models: tuple[str, ...], port: int, liste
             raise BadInput("no model was named; give --tracker H:P or --local DIR")
         with contextlib.closing(Models(source, settings, choice.ctx)) as models:
             models.start()
-            http = server.HttpServer(Core(models), keys, settings.api_origins)
+            http = server.HttpServer(Core(models), keys, settings.api_origins or ())
             url = f"http://{Address(host, socket.getsockname()[1])}"
             served = ", ".join(models.names) + (" are" if models.names[1:] else " is")
             click.echo(f"{served} ready: the page is {url} and the API is {url}/v1")

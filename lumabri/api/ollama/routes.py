@@ -82,9 +82,9 @@ def ollama_routes(core: Core) -> APIRouter:
 
 
 def _describe(card: Json) -> Json:
-    family = card["family"]
+    family, quant = card["family"] or "", card["quant"] or ""  # It may never have been open.
     details = {"parent_model": "", "format": "lumabri", "family": family, "families": [family]}
     return {
         "modified_at": timestamp(card["created"]),
-        "details": details | {"parameter_size": "", "quantization_level": card["quant"]},
+        "details": details | {"parameter_size": "", "quantization_level": quant},
     }
