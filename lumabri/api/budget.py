@@ -143,6 +143,7 @@ class MemoryBudget:
         return {
             "budget_bytes": self.size_bytes,
             "taken_bytes": self._taken_bytes(),
+            "tokens": sum(each.room.filled for each in self._running),
             "waiting": len(self._waiting),
         }
 

@@ -1,4 +1,6 @@
+import http.client
 import json
+from contextlib import closing
 
 import pytest
 
@@ -6,7 +8,7 @@ import lumabri
 from lumabri.chat.saved import SavedChats
 from tests.support import conversations as cases
 from tests.support.api import serve_api
-from tests.support.swarm import Swarm
+from tests.support.swarm import Swarm, wait_until
 
 pytestmark = pytest.mark.granite
 
@@ -41,6 +43,19 @@ def test_terminal_api_and_python_agree_with_each_other_and_with_transformers(
     tomorrow = api.chat(cases.MULTI_TURN, {"date": "2026-02-01"}, max_tokens=1).lumabri
     assert tomorrow["date"] == "2026-02-01"
     assert tomorrow["prompt_ids"] != expected
+
+
+def test_a_client_that_drops_in_a_long_prompt_and_retries_reads_at_most_half_again(api):
+    body = {"prompt": list(range(1000, 5000)), "max_tokens": 1}
+    with closing(http.client.HTTPConnection(*api.address)) as connection:
+        connection.request("POST", "/v1/completions", json.dumps(body | {"stream": True}))
+        with connection.getresponse() as response:
+            assert response.status == 200
+            assert api.state()["memory"]["tokens"] < 2048, "the headers waited for the prompt"
+            # The pass that follows this position is the one that holds 60% of the prompt.
+            wait_until(lambda: api.state()["memory"]["tokens"] >= 2048)
+    _, retry = api.request("/v1/completions", json.dumps(body).encode())
+    assert 2048 <= retry["usage"]["prompt_tokens_details"]["cached_tokens"] <= 2560
 
 
 def test_a_tool_call_goes_there_and_back(api):

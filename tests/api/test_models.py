@@ -40,7 +40,10 @@ def digests(packs, tmp_path_factory):
 @pytest.fixture(scope="module")
 def origin(packs, tmp_path_factory):
     with Swarm(tmp_path_factory.mktemp("swarm")) as swarm:
-        yield swarm.serve("--model", packs["tiny"], "--model", packs["other"])
+        tracker = swarm.serve("--tracker-only")
+        for server in [swarm.start("--join", tracker.address, "--model", p) for p in packs.values()]:
+            server.wait_until_ready()
+        yield tracker
 
 
 def ask(api, name):
@@ -103,10 +106,11 @@ def test_all_that_a_swarm_offers_is_listed_and_opens_on_demand(origin, digests, 
 
 def test_a_peer_that_one_model_bans_is_banned_for_the_others(origin, tmp_path):
     settings = lumabri.Settings(tmp_path, tracker=origin.address, threads=1)
-    with closing(Models(SwarmSource(settings, "remote", None, no_progress), settings, None)) as models:
+    source = SwarmSource(settings, "remote", None, no_progress)
+    with closing(Models(source, settings, None)) as models:
         models.start()
         with models.use("tiny") as one, models.use("other") as other:
-            [here], [there] = (each.model.swarm.table.contacts.values() for each in (one, other))
-            assert not there.is_banned(Service.EXECUTOR)
-            here.ban(Service.EXECUTOR)
-            assert there.is_banned(Service.EXECUTOR)
+            [peer] = other.model.swarm.table.contacts.values()
+            assert not peer.is_banned(Service.EXECUTOR)
+            one.model.swarm.table.bans.add(peer.key, Service.EXECUTOR)
+            assert peer.is_banned(Service.EXECUTOR)
