@@ -124,10 +124,11 @@ class Model:
         thinking: bool | str | None = None,
         continue_final: bool = False,
         template_options: Mapping[str, Any] | None = None,
+        response_format: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The ids that `chat` would start from."""
         conversation = self.prompts.conversation(
-            messages, tools, date, thinking, continue_final, template_options
+            messages, tools, date, thinking, continue_final, template_options, response_format
         )
         return self._format.vocabulary.encode_prompt(self._format.write(conversation))
 
@@ -149,7 +150,7 @@ class Model:
         """Begin the assistant's next message. `thinking` is a switch, or the name of an effort."""
         tools = None if tool_choice == "none" else tools
         conversation = self.prompts.conversation(
-            messages, tools, date, thinking, continue_final, template_options
+            messages, tools, date, thinking, continue_final, template_options, response_format
         )
         fit = self.context if drop_oldest else None
         prompt = self.grammars.constrain(

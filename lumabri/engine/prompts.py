@@ -8,6 +8,7 @@ from typing import Any
 from lumabri.engine.errors import ContextFull
 from lumabri.engine.generate.generation import list_ids
 from lumabri.engine.generate.sampler import check_whole
+from lumabri.engine.grammar.demand import show_schema
 from lumabri.engine.text.format import ChatFormat
 from lumabri.engine.text.history import leading_systems
 from lumabri.engine.text.messages import (
@@ -56,6 +57,7 @@ class Prompts:
         thinking: bool | str | None,
         continue_final: bool = False,
         template_options: Mapping[str, Any] | None = None,
+        response_format: Mapping[str, Any] | None = None,
     ) -> Conversation:
         conversation = Conversation(
             check_messages(messages),
@@ -64,7 +66,7 @@ class Prompts:
             thinking=None if isinstance(thinking, str) else thinking,
             effort=thinking if isinstance(thinking, str) else None,
         )
-        conversation = with_options(conversation, template_options)
+        conversation = show_schema(with_options(conversation, template_options), response_format)
         # DeepSeek's and Mistral's APIs mark such a message as `prefix`, and Moonshot's `partial`.
         if continue_final or messages[-1].get("prefix") or messages[-1].get("partial"):
             return _continuing(conversation)

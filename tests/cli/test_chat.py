@@ -93,7 +93,7 @@ def test_a_script_loads_no_network_or_terminal_library(pack_dir):
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     loaded = set(re.findall(r"\| +(\w+)$", log, re.MULTILINE))
     assert "numpy" in loaded
-    assert not loaded & {"grpc", "rich", "prompt_toolkit", "markdown_it", "pygments"}
+    assert not loaded & {"grpc", "rich", "prompt_toolkit", "markdown_it", "pygments", "llguidance"}
 
 
 def test_a_full_context_drops_the_oldest_turns_and_says_so(pack_dir, run, tmp_path):

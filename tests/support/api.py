@@ -86,3 +86,13 @@ def write_thinker(folder):
         "{{ messages[-1].content }}{{ '</think>' if enable_thinking is false else '<think>' }}"
     )
     return folder
+
+
+def write_caller(folder):
+    """A tiny checkpoint that reasons and calls tools in Qwen3's format."""
+    tokenizer = write_thinker(folder) / "tokenizer.json"
+    text = tokenizer.read_text().replace("<262>", "<tool_call>").replace("<263>", "</tool_call>")
+    tokenizer.write_text(text)
+    with (folder / "chat_template.jinja").open("a") as template:
+        template.write("{# arguments within <tool_call></tool_call> #}")
+    return folder

@@ -148,6 +148,7 @@ class ChatRequest(GenerationRequest):
                 thinking=False if effort == "none" else effort or self.thinking,
                 continue_final=self.continue_final_message,
                 template_options=self.chat_template_kwargs,
+                response_format=self.response_format,
             )
             fit = longest if self.drop_oldest else None
             return model.grammars.constrain(

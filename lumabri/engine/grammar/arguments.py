@@ -56,11 +56,11 @@ _UNWRITABLE = re.compile(r'[<>"&\n]|^\s|\s$|^$')
 
 @dataclass(frozen=True)
 class Argument:
-    """What one argument may be. Each field is an expression, or None if there is no such value."""
+    """What one argument may be. Its expressions leave out the markup around it."""
 
     key: str | None  # None stands for any key that the schema does not list.
-    string: str | None  # This is a lexeme, for a string without quotes or escapes.
-    json: str | None
+    string: str | None  # This lexeme has the strings that it may be, if any, without quotes.
+    json: str
     schema: Schema
 
     def allows(self, *kinds: str) -> bool:
@@ -99,6 +99,8 @@ class Arguments:
             if argument := self._argument(key, schema):
                 written = self._lark.rule(write_one(argument, literal(key)), gap)
                 parts.append(written if key in required else f"{written}?")
+            elif key in required:
+                raise Unenforceable(f"required at # has {key!r:.40}, which no value fits; drop it")
         invites_others = self._is_open or "additionalProperties" in self._object or not properties
         if invites_others and (argument := self._argument(None, others)):
             taken = f" & ~{either(map(literal, properties))}" if properties else ""
@@ -116,7 +118,8 @@ class Arguments:
 
 def _allows(schema: Schema, kinds: str | list[str]) -> bool:
     definitions = {"$defs": schema.get("$defs", {})}
-    return not find_fault(json_value({"type": kinds, "allOf": [schema]} | definitions))
+    fault = find_fault(json_value({"type": kinds, "allOf": [schema]} | definitions))
+    return "Unsatisfiable" not in (fault or "")
 
 
 class _Strings:

@@ -1,10 +1,12 @@
 """What a request demands of a reply's form, read from OpenAI's shapes."""
 
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from lumabri.engine.text.messages import Tool, Unsupported, check_text, map_strings
+from lumabri.engine.grammar.schemas import Schemas, refusing
+from lumabri.engine.text.messages import Conversation, Tool, Unsupported, check_text, map_strings
 from lumabri.errors import BadInput
 
 DEMAND_OPTIONS = ("response_format", "tool_choice", "parallel_tool_calls")
@@ -47,6 +49,29 @@ def read_demand(
         options["response_format"] = response_format
     one_call = mode == "named" or not parallel_tool_calls
     return Demand(answer_schema, functions, mode != "auto", one_call, options)
+
+
+def show_schema(
+    conversation: Conversation, response_format: Mapping[str, Any] | None
+) -> Conversation:
+    """Tell the model the schema of its answer, whose descriptions no grammar can convey.
+
+    It follows the last user's message, so the system prompt and the earlier turns stay cached.
+    """
+    response_format = _plain_json("response_format", response_format)
+    if (schema := _answer_schema(response_format)) in (None, {"type": "object"}):
+        return conversation
+    with refusing("response_format", "the schema"):
+        Schemas().tidy(schema)  # Otherwise one that is too large would be called a long prompt.
+    note = "Give your final answer as JSON that follows this JSON Schema."
+    match response_format:
+        case {"json_schema": {"description": str(purpose)}}:
+            note += f" {purpose}"
+    note += f"\n{json.dumps(schema, ensure_ascii=False)}"
+    messages = list(conversation.messages)
+    last = max((at for at, m in enumerate(messages) if m["role"] == "user"), default=0)
+    messages[last] = messages[last] | {"content": f"{messages[last]['content']}\n\n{note}"}
+    return replace(conversation, messages=messages)
 
 
 def _plain_json(option: str, value: object) -> Any:

@@ -20,6 +20,17 @@ ONE_LINE = " "
 # Otherwise the mask would allow only one way to split a fixed text into tokens.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 
+# These are llguidance's messages that do not name their keyword, or advise one of its options.
+_FAULTS = {
+    "oneOf constraints": "oneOf has branches that one value might both fit, so use anyOf",
+    "schema too large": "allOf, or keywords beside anyOf or $ref, give too many combinations",
+    "circular references": "a $ref that leads back to itself has other keywords beside it",
+    "if regex is empty": "a pattern is too complex for the keywords beside it",
+    "regex for": "minimum or maximum is too extreme",
+    "multiple of": "multipleOf is not a number above zero with few digits",
+    "min/maxProperties": "minProperties or maxProperties stands beside optional properties",
+}
+
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
@@ -51,6 +62,8 @@ def plain_fault(message: str) -> str:
 
 def check_enforceable(schema: Schema) -> None:
     if fault := find_fault(json_value(schema)):
+        fault = next((ours for theirs, ours in _FAULTS.items() if theirs in fault), fault)
+        fault = fault.replace("regex parse error:", "a pattern cannot be enforced:")
         raise Unenforceable(f"{fault}; simplify the schema")
 
 
@@ -101,7 +114,7 @@ class Lark:
         """The lexeme `text`, and then the markup."""
         plain, *rest = self._controls.split(markup)
         text = self.without(text, [markup.strip()])
-        ended = self.lexeme(text, literal(plain)) if plain else f"{text}?"
+        ended = self.lexeme(text, literal(plain)) if plain else text
         return f"{ended} {self.markup(''.join(rest))}"
 
     def _define(self, kind: str, body: str) -> str:

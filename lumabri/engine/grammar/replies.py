@@ -7,11 +7,12 @@ from typing import Any
 from lumabri.engine.grammar.arguments import Argument, Arguments
 from lumabri.engine.grammar.demand import Demand
 from lumabri.engine.grammar.lark import ANY_TEXT, Lark, check_enforceable, either, json_value
-from lumabri.engine.grammar.schemas import Schema, Schemas, Unenforceable
-from lumabri.engine.text.dialect import Part, typed
+from lumabri.engine.grammar.schemas import Schema, Schemas, Unenforceable, refusing
+from lumabri.engine.text.dialect import Part
 from lumabri.engine.text.dialects import deepseek, glm, granite, harmony, inkling, kimi, qwen
 from lumabri.engine.text.format import ChatFormat
 from lumabri.engine.text.messages import Unsupported
+from lumabri.engine.text.parameters import typed
 
 _LINE_BREAKS = r"/\n{0,2}/"
 _NO_PARAMETERS = {"additionalProperties": False}
@@ -30,10 +31,13 @@ class _Tool:
     parameters: Any  # These are as the client gave them, which is how the reader sees them.
     schema: Schema
     strict: bool
+    limits: Schemas  # Its arguments' schemas count against these.
 
 
 class _Form:
     """A reply with no markup. A subclass says how one format writes a call, and a whole reply."""
+
+    ends_of_a_value: tuple[str, ...] = ()  # The reader takes these for a forgotten closing tag.
 
     def __init__(self, text_format: ChatFormat, prompt: str, demand: Demand) -> None:
         self.lark = Lark(text_format.vocabulary)
@@ -66,11 +70,9 @@ class _Form:
         return self.lark.until(ANY_TEXT, markup)
 
     def _json_answer(self) -> str:
-        try:
+        with refusing("response_format", "the schema"):
             schema = self._schemas.tidy(self._demand.answer_schema)
             check_enforceable(schema)
-        except Unenforceable as error:
-            raise Unsupported("response_format", f"in the schema, {error}") from None
         return self.lark.rule(json_value(schema))
 
     def _tool_call(self, function: dict[str, Any]) -> str:
@@ -84,14 +86,13 @@ class _Form:
                 raise Unenforceable("type at # is not object; put the value in a property")
             schema |= {"type": "object"}
             check_enforceable(schema)
-            return self.lark.rule(self._call(_Tool(name, parameters, schema, strict)))
+            return self.lark.rule(
+                self._call(_Tool(name, parameters, schema, strict, self._schemas))
+            )
         except Unenforceable as error:
             if strict:
                 raise Unsupported("tools", f"in the parameters of {name}, {error}") from None
-        self._schemas, spent = Schemas(), self._schemas  # This much fits, whatever the limits.
-        call = self._call(_Tool(name, parameters, {"type": "object"}, strict))
-        self._schemas = spent
-        return self.lark.rule(call)
+        return self.lark.rule(self._call(_Tool(name, None, {"type": "object"}, strict, Schemas())))
 
     def _json_call(self, tool: _Tool, key: str = "arguments") -> str:
         properties = {"name": {"const": tool.name}, key: tool.schema}
@@ -100,7 +101,7 @@ class _Form:
         return self.lark.rule(json_value(call | rest))
 
     def _arguments(self, tool: _Tool) -> Arguments:
-        return Arguments(self.lark, self._schemas, tool.schema, tool.strict)
+        return Arguments(self.lark, tool.limits, tool.schema, tool.strict)
 
     def _untyped(self, tool: _Tool, argument: Argument, closing: str) -> str:
         """A value in a format that does not say its type, written so that it is read aright."""
@@ -108,12 +109,13 @@ class _Form:
         def read(text: str) -> Any:
             return typed(text, {tool.name: tool.parameters}, tool.name, argument.key or "")
 
-        if not argument.schema:
-            return self.lark.until(ANY_TEXT, closing)
-        if argument.string and read('""') == '""':
-            has_null = read("null") is None and argument.allows("null")
-            text = self.lark.lexeme(argument.string, '| "null"' if has_null else "")
-            return self.lark.until(text, closing)
+        if not argument.schema or read('""') == '""':
+            if not (text := argument.string):
+                raise Unenforceable(f"type of {argument.key} allows strings in vain; drop string")
+            if read("null") is None:
+                nulls = '| "null"' if argument.allows("null") else '& ~("null" | "None")'
+                text = self.lark.lexeme(text, nulls)
+            return self.lark.until(self.lark.without(text, self.ends_of_a_value), closing)
         is_switch = argument.schema == {"type": "boolean"}  # Qwen3.5 writes Python's constants.
         value = "/[Tt]rue|[Ff]alse/" if is_switch else argument.json
         return f"{value} {self.lark.markup(closing)}"
@@ -134,13 +136,13 @@ class _Tagged(_Form):
     openings: tuple[str, ...] = ("<tool_call>",)
 
     def reply(self) -> str:
-        markers = self._format.dialect.turns[Part.ANSWER]
-        openings = [marker for marker, part in markers.items() if part is Part.CALLS]
-        text = self.lark.without(ANY_TEXT, openings)
+        dialect = self._format.dialect
+        markers = [marker for marker, to in dialect.turns[Part.ANSWER].items() if to is Part.CALLS]
+        text = self.lark.without(ANY_TEXT, filter(None, [*markers, dialect.bare_call]))
         reasoning = self._reasoning()
-        gap = _LINE_BREAKS if reasoning or self._prompt.endswith("</think>") else None
+        gap = _LINE_BREAKS if reasoning or self._prompt.endswith("</think>") else ""
         # SentencePiece begins a reply with a space, which is not shown.
-        gap = gap or ("/ ?/" if self._format.vocabulary.strips_first_space else None)
+        gap = gap or ("/ ?/" if self._format.vocabulary.strips_first_space else "")
 
         def calls() -> str:
             before = text if self._is_free else gap
@@ -150,12 +152,11 @@ class _Tagged(_Form):
             )
             return f"{either(opened)} {self._after_opening()}"
 
-        answer = f"{f'{gap}?' if gap else ''} {self._json}" if self._json else f"{text}?"
+        answer = f"{gap} {self._json}" if self._json else text
         return f"{reasoning} {self._choose(answer, calls)}"
 
     def _after_opening(self) -> str:
-        again = self.lark.markup("\n<tool_call>")
-        return self._calls(again)
+        return self._calls(self.lark.markup("\n" + self.openings[0]))
 
     def _reasoning(self) -> str:
         may_reason = "<think>" in self._format.dialect.turns[Part.ANSWER]
@@ -171,7 +172,7 @@ class _Granite(_Tagged):
     openings = ("<|tool_call|>", "<tool_call>")
 
     def _after_opening(self) -> str:
-        return rf'/\s?\[/ {self._calls("/, ?/")} "]"'
+        return rf'/[ \n]?\[/ {self._calls("/, ?/")} "]"'
 
     def _call(self, tool: _Tool) -> str:
         return self._json_call(tool)
@@ -184,12 +185,15 @@ class _QwenJson(_Tagged):
 
 
 class _QwenXml(_Tagged):
+    openings = ("<tool_call>\n<function=", "<function=")
+    ends_of_a_value = ("<parameter=",)
+
     def _call(self, tool: _Tool) -> str:
         def argument(argument: Argument, key: str) -> str:
             opening = self.lark.lexeme('"<parameter="', key, r'">\n"')
             return opening + " " + self._untyped(tool, argument, "\n</parameter>\n")
 
-        opening = self.lark.tag("\n<function=", tool.name, ">\n")
+        opening = self.lark.tag("", tool.name, ">\n")
         closing = self.lark.markup("</function>\n</tool_call>")
         return f"{opening} {self._arguments(tool).write(argument)} {closing}"
 
@@ -271,7 +275,7 @@ class _Harmony(_Form):
         rest = self.lark.until(ANY_TEXT, "<|end|><|start|>assistant")
         reasoning = f"({markup('<|channel|>analysis<|message|>')} {rest})*"
         preamble = f"({markup('<|channel|>commentary<|message|>')} {rest})?"
-        answer = f"{markup('<|channel|>final')} {self._message()} {self._json or f'{ANY_TEXT}?'}"
+        answer = f"{markup('<|channel|>final')} {self._message()} {self._json or ANY_TEXT}"
         body = self._choose(answer, lambda: str(self._any_call))
         return f"{reasoning} {preamble if self._is_free else ''} {body}"
 
