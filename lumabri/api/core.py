@@ -49,13 +49,14 @@ class _Order:
 
 
 @dataclass(frozen=True)
-class _NotOpen:
-    """The model that a request names must be opened, and then the request is read again."""
+class _Postponed:
+    """A request is read again once its model is open, and on another worker if it has schemas."""
 
     name: str
+    is_constrained: bool
 
 
-_Find = Callable[[str], OpenModel | None]
+_Find = Callable[[GenerationRequest], OpenModel | None]
 
 
 class Core:
@@ -70,6 +71,9 @@ class Core:
         # Large bodies take turns, which bounds their memory, and never hold up small ones.
         self._large_worker = ThreadPoolExecutor(1, "large request")
         self._small_workers = ThreadPoolExecutor(2, "small request")
+        # Schemas can be slow to compile, so those requests hold up no others either.
+        self._large_schema_worker = ThreadPoolExecutor(1, "large schemas")
+        self._small_schema_workers = ThreadPoolExecutor(4, "small schemas")
         self._translating = 0
         self._exchanges: set[_Exchange] = set()
         self._waits: set[asyncio.Timeout] = set()
@@ -102,10 +106,10 @@ class Core:
     ) -> int:
         """The length of the prompt that the request would be answered from."""
 
-        def count(fields: Json, find: _Find) -> int | _NotOpen:
+        def count(fields: Json, find: _Find) -> int | _Postponed:
             asked = translate(fields)
-            if not (opened := find(asked.model)):
-                return _NotOpen(asked.model)
+            if not (opened := find(asked)):
+                return _Postponed(asked.model, asked.is_constrained)
             return len(asked.write_prompt(opened.model, self.budget.longest(opened)).ids)
 
         with ExitStack() as held:
@@ -153,27 +157,35 @@ class Core:
             finally:
                 self._translating -= 1
 
-    async def _work(self, body: Body, parse: Callable[[Json], _Result]) -> _Result:
+    async def _work(
+        self, body: Body, parse: Callable[[Json], _Result], is_constrained: bool = False
+    ) -> _Result:
         workers = self._large_worker if body.is_large else self._small_workers
+        if is_constrained:
+            workers = self._large_schema_worker if body.is_large else self._small_schema_workers
         result = await asyncio.wrap_future(workers.submit(_parse, body, parse))
         if isinstance(result, ApiError):
             raise result
         return result
 
     async def _read_with_model(
-        self, request: Request, held: ExitStack, work: Callable[[Json, _Find], _Result | _NotOpen]
+        self, request: Request, held: ExitStack, work: Callable[[Json, _Find], _Result | _Postponed]
     ) -> _Result:
         """The model that `work` finds stays open for as long as `held` does."""
 
-        def find(name: str) -> OpenModel | None:
-            return held.enter_context(self.models.use_if_open(self.models.match(name) or ""))
+        def find(asked: GenerationRequest) -> OpenModel | None:
+            if asked.is_constrained:
+                return None
+            return held.enter_context(self.models.use_if_open(self.models.match(asked.model) or ""))
 
         async with self._receive(request) as body:
             result = await self._work(body, lambda fields: work(fields, find))
-            if isinstance(result, _NotOpen):
+            if isinstance(result, _Postponed):
                 opened = await self._open(result.name, held)
-                result = await self._work(body, lambda fields: work(fields, lambda _: opened))
-        assert not isinstance(result, _NotOpen)
+                result = await self._work(
+                    body, lambda fields: work(fields, lambda _: opened), result.is_constrained
+                )
+        assert not isinstance(result, _Postponed)
         return result
 
     async def _open(self, name: str, held: ExitStack) -> OpenModel:
@@ -201,13 +213,13 @@ class Core:
 
     def _order(
         self, translation: Translation | Response, find: _Find
-    ) -> _Order | Response | _NotOpen:
+    ) -> _Order | Response | _Postponed:
         if isinstance(translation, Response):
             return translation
         asked = translation.request
         options = asked.options()
-        if not (opened := find(asked.model)):
-            return _NotOpen(asked.model)
+        if not (opened := find(asked)):
+            return _Postponed(asked.model, asked.is_constrained)
         max_new, logprobs = options["max_new"], options["logprobs"]
         prompt = asked.write_prompt(opened.model, self.budget.longest(opened, logprobs))
         reservation = self.budget.reserve(opened, len(prompt.ids), max_new, logprobs)

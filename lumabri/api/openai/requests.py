@@ -94,6 +94,11 @@ class GenerationRequest(_Strict, ABC):
     @abstractmethod
     def options(self) -> Options: ...
 
+    @property
+    def is_constrained(self) -> bool:
+        """Whether writing its prompt compiles schemas, which can take seconds."""
+        return self.response_format not in (None, {"type": "text"})
+
     def style(self) -> Style:
         return Style(self.stream, bool(self.stream_options.include_usage), self.return_token_ids)
 
@@ -128,6 +133,12 @@ class ChatRequest(GenerationRequest):
 
     def style(self) -> Style:
         return replace(super().style(), parallel_tool_calls=self.parallel_tool_calls)
+
+    @property
+    def is_constrained(self) -> bool:
+        functions = (tool.get("function") for tool in self.tools)
+        is_strict = any(isinstance(each, dict) and each.get("strict") for each in functions)
+        return super().is_constrained or is_strict or self.tool_choice not in ("auto", "none")
 
     @property
     def _max_new(self) -> int | None:

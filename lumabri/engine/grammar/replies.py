@@ -15,7 +15,8 @@ from lumabri.engine.text.messages import Unsupported
 from lumabri.engine.text.parameters import typed
 
 _LINE_BREAKS = r"/\n{0,2}/"
-_NO_PARAMETERS = {"additionalProperties": False}
+_EMPTY: Schema = {"type": "object", "properties": {}}
+_NO_PARAMETERS: tuple[object, ...] = (None, _EMPTY, _EMPTY | {"required": []})
 
 
 def write_grammar(text_format: ChatFormat, prompt: str | None, demand: Demand) -> str:
@@ -80,7 +81,7 @@ class _Form:
         name, strict = function["name"], bool(function.get("strict"))
         parameters = function.get("parameters")
         try:
-            given = _NO_PARAMETERS if parameters is None else parameters
+            given = {"additionalProperties": False} if parameters in _NO_PARAMETERS else parameters
             schema = self._schemas.tidy(given, strict=strict)
             if "object" not in schema.get("type", "object"):
                 raise Unenforceable("type at # is not object; put the value in a property")

@@ -213,6 +213,8 @@ class _Copy:
         if keyword in ("enum", "const"):
             self._schemas.spend(where, "parts", _count_values(value))
         # Schemas from typed languages give a type's whole range, which llguidance cannot take.
+        if keyword in _COUNTS:
+            return min(value, MAX_SCHEMA_COUNT)
         if keyword in ("minimum", "exclusiveMinimum"):
             return max(value, -_LARGEST_BOUND)
         return min(value, _LARGEST_BOUND) if keyword in ("maximum", "exclusiveMaximum") else value
@@ -280,9 +282,9 @@ def _cannot_enforce(keyword: str, value: Any) -> bool:
 def _wanted_instead(keyword: str, value: Any) -> str | None:
     """What the keyword should have been, if it is not that."""
     if keyword in _COUNTS:
-        most = MAX_SCHEMA_COUNT
+        most = MAX_SCHEMA_COUNT if keyword.startswith("min") else math.inf
         fits = type(value) is int and 0 <= value <= most
-        return None if fits else f"a whole number from 0 to {most}"
+        return None if fits else f"a whole number from 0 to {MAX_SCHEMA_COUNT}"
     if keyword in _BOUNDS:
         fits = isinstance(value, int | float) and -math.inf < value < math.inf
         return None if fits else "a number"

@@ -123,6 +123,12 @@ def test_a_schema_that_never_ends_is_cut_by_the_length(model):
     assert ask(model, ENDLESS, max_new=50).finish_reason == "length"
 
 
+def test_the_whole_range_of_a_type_is_no_obstacle(model):
+    number = {"type": "number", "minimum": -1.7e308, "maximum": 1.7e308}
+    schema = {"type": "array", "items": number, "minItems": 1, "maxItems": 2**31 - 1}
+    check_valid(ask(model, schema).text, schema)
+
+
 def test_a_bias_cannot_draw_what_the_grammar_forbids(model):
     bias = {256: 100, tiny_id("x"): 100, tiny_id("7"): -100}
     for temperature in (0, 1):
@@ -228,6 +234,7 @@ def test_what_cannot_be_enforced_is_refused_by_its_keyword(model, schema, messag
         model.chat(QUESTION, response_format=json_schema(schema))
 
 
+@pytest.mark.system
 def test_the_deepest_and_widest_schema_is_taken(model):
     schema = {"type": "null"}
     for _ in range(MAX_NESTING // 2 - 2):
@@ -254,3 +261,9 @@ def test_the_deepest_and_widest_schema_is_taken(model):
 def test_a_demand_that_makes_no_sense_is_refused(caller, options, message):
     with pytest.raises(BadInput, match=message):
         caller.chat(QUESTION, **options)
+
+
+def test_a_message_cannot_be_continued_under_a_constraint(model):
+    begun = [*QUESTION, {"role": "assistant", "content": "{"}]
+    with pytest.raises(BadInput, match="cannot be continued under a response_format"):
+        model.chat(begun, continue_final=True, response_format={"type": "json_object"})

@@ -4,6 +4,7 @@ import json
 import random
 from contextlib import ExitStack
 
+import jsonschema
 import pytest
 
 from lumabri.engine.grammar.grammars import Grammars
@@ -182,6 +183,7 @@ def test_a_tool_that_is_not_strict_is_never_refused(benches, name):
         ({"properties": hard, "required": ["n"]}, {"required": ["n"]}),
         ({"properties": {"s": {"pattern": "(?=x)"}}}, {"type": "object"}),
         (None, {"maxProperties": 0}),
+        ({"type": "object", "properties": {}}, {"maxProperties": 0}),
     ]:
         tools = [tool("f", schema, strict=False)]
         [call] = calls_of(bench.wander(bench.grammar(tools, tool_choice=named("f")), 1, tools))
@@ -196,6 +198,46 @@ def test_a_tool_that_is_not_strict_is_never_refused(benches, name):
 def test_what_tags_cannot_express_is_refused_by_name(benches, name, schema, keyword):
     with pytest.raises(Unsupported, match=f"parameters of f, {keyword} at #"):
         benches[name].grammar([tool("f", schema)])
+
+
+@pytest.mark.parametrize("name", ["Qwen3", "Qwen3.5", "Kimi-K3"])
+def test_a_recursive_union_and_a_tuple_as_pydantic_and_zod_write_them(benches, name):
+    def kind(tag, **fields):
+        properties = {"kind": {"const": tag, "type": "string"}} | fields
+        return {"type": "object", "properties": properties, "required": list(fields)}
+
+    either = {"oneOf": [{"$ref": "#/$defs/Not"}, {"$ref": "#/$defs/Pair"}]}
+    pair = {"type": "array", "items": [{"enum": [1]}, {"type": "boolean"}], "maxItems": 2}
+    definitions = {"Not": kind("not", of=either), "Pair": kind("pair", both=pair)}
+    schema = {"$ref": "#/$defs/Not", "$defs": definitions}
+    bench, tools = benches[name], [tool("f", schema)]
+    grammar = bench.grammar(tools, tool_choice=named("f"))
+    for seed in range(5):
+        [call] = calls_of(bench.wander(grammar, seed, tools))
+        jsonschema.Draft7Validator(schema).validate(json.loads(call.arguments))
+
+
+@pytest.mark.parametrize(
+    ("format", "text"),
+    [
+        ("date", "2028-02-29"),
+        ("time", "23:59:01.5+01:00"),
+        ("date-time", "2026-01-31T08:00:00Z"),
+        ("duration", "P1DT2H30M"),
+        ("email", "ada.l+x@example.org"),
+        ("hostname", "a-b.example.org"),
+        ("ipv4", "192.0.2.255"),
+        ("ipv6", "2001:db8::8a2e:7334"),
+        ("uri", "https://example.org/a%20b?c=d#e"),
+        ("uuid", "123e4567-e89b-12d3-a456-426614174000"),
+    ],
+)
+def test_a_format_holds_for_a_string_without_quotes(benches, format, text):
+    bench, schema = benches["GLM-4.7"], {"properties": {"x": {"type": "string", "format": format}}}
+    grammar = bench.grammar([tool("f", schema)])
+    call = "</think><tool_call>f<arg_key>x</arg_key><arg_value>%s</arg_value></tool_call>"
+    assert bench.takes(grammar, call % text)
+    assert not bench.takes(grammar, call % f"{text} !")
 
 
 @pytest.mark.parametrize("name", TAGGED)
