@@ -85,6 +85,7 @@ async def _describe_swarm(core: Core, name: str) -> Json:
         swarm = opened.model.swarm if opened else None
         return {
             "model": models.card(name),
+            "is_default": name == models.match(""),
             "models": models.names,
             "open": models.open_names,
             "system_fingerprint": opened and opened.fingerprint,

@@ -14,6 +14,7 @@ from lumabri.engine.reply import Summary
 log = logging.getLogger(__name__)
 
 _POLLED = ("/health", "/metrics", "/swarm")  # They are logged only if they fail.
+_CLIENT_LEFT = 499  # This is nginx's status for a client that left before the headers.
 _BUCKETS_S = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
 
 _REQUESTS = Counter("lumabri_api_requests", "Requests that have ended", ["route", "status"])
@@ -59,17 +60,25 @@ class RecordRequests:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["record"], status, began_at = Record(), 500, time.monotonic()
+        scope["record"], began_at = Record(), time.monotonic()
+        status: int | None = None
+
+        async def note_leaving() -> Message:
+            nonlocal status
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                status = status or _CLIENT_LEFT
+            return message
 
         async def note_status(message: Message) -> None:
             nonlocal status
-            status = message.get("status", status)
+            status = status or message.get("status")
             await send(message)
 
         try:
-            await self._app(scope, receive, note_status)
+            await self._app(scope, note_leaving, note_status)
         finally:
-            _record(scope, status, time.monotonic() - began_at)
+            _record(scope, status or 500, time.monotonic() - began_at)
 
 
 def _record(scope: Scope, status: int, elapsed_s: float) -> None:

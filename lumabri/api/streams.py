@@ -34,7 +34,8 @@ async def _frames(writer: Writer, output: Output) -> AsyncIterator[str]:
                 yield frame
                 coming = asyncio.ensure_future(anext(frames, None))
     except Exception as error:
-        log.warning("a reply failed: %s", error, exc_info=not isinstance(error, LumabriError))
+        if not isinstance(error, ApiError):
+            log.warning("a reply failed: %s", error, exc_info=not isinstance(error, LumabriError))
         yield writer.failure(ApiError.of(error))
     finally:
         coming.cancel()

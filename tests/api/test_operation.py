@@ -61,6 +61,16 @@ def test_metrics_count_requests_and_tokens(api):
     assert "made-up" not in call(api, "GET", "/metrics", **KEY)[2]
 
 
+def test_a_client_that_leaves_is_not_counted_as_a_failure(api):
+    body = json.dumps({"prompt": "a", "max_tokens": 8000, "logit_bias": {"256": -100}})
+    with closing(http.client.HTTPConnection(*api.address)) as connection:
+        connection.request("POST", "/v1/completions", body, KEY)
+        wait_until(lambda: metric(api, "lumabri_api_active_requests"))
+    wait_until(lambda: metric(api, "lumabri_api_requests_total", status="499"))
+    assert metric(api, "lumabri_api_replies_total", ending="cancelled") == 1
+    assert not metric(api, "lumabri_api_requests_total", status="503")
+
+
 def test_the_log_has_a_line_for_each_request_and_none_of_its_text(api):
     usage = api.chat("a private matter", max_tokens=7, logit_bias={"256": -100}).usage
     api.request("/a%0Ab%1B?secret=private")

@@ -189,3 +189,12 @@ def test_another_origin_cannot_use_the_api(browser, api):
         with page.expect_response("**/v1/completions") as answered:
             page.evaluate(post, f"{api.url}/v1/completions")
         assert answered.value.status == 403
+
+
+def test_a_message_goes_to_the_model_that_is_chosen(browser, pack_dir, tmp_path):
+    flags = "--local", pack_dir, "--local", f"second={pack_dir}", "--ctx", 80
+    with serve_api(tmp_path, *flags) as api, visit(browser, api) as page:
+        page.get_by_label("Model").select_option("second")
+        send(page, "Hello")
+        wait_until(lambda: "model=second" in api.log.read_text())
+        expect(page.locator("#model")).to_have_text("q8 · 80 tokens of context")
