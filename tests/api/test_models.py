@@ -41,7 +41,9 @@ def digests(packs, tmp_path_factory):
 def origin(packs, tmp_path_factory):
     with Swarm(tmp_path_factory.mktemp("swarm")) as swarm:
         tracker = swarm.serve("--tracker-only")
-        for server in [swarm.start("--join", tracker.address, "--model", p) for p in packs.values()]:
+        for server in [
+            swarm.start("--join", tracker.address, "--model", p) for p in packs.values()
+        ]:
             server.wait_until_ready()
         yield tracker
 

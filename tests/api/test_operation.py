@@ -25,7 +25,9 @@ KEY, SITE = {"Authorization": "Bearer sesame"}, "https://chat.example.org"
 @pytest.fixture(scope="module")
 def api(pack_dir, tmp_path_factory):
     env = {"LUMABRI_API_ORIGINS": "HTTPS://Chat.Example.org:443/, app://obsidian.md"}
-    with serve_api(tmp_path_factory.mktemp("api"), "--local", pack_dir, key="sesame", env=env) as api:
+    with serve_api(
+        tmp_path_factory.mktemp("api"), "--local", pack_dir, key="sesame", env=env
+    ) as api:
         yield api
 
 
@@ -86,7 +88,11 @@ def test_the_log_has_a_line_for_each_request_and_none_of_its_text(api):
 def test_a_listed_origin_may_call_and_still_needs_the_key(api):
     asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-a"}
     site, body = {"Origin": SITE, "Sec-Fetch-Site": "cross-site"}, '{"prompt": "a"}'
-    for method, headers, expected in (("OPTIONS", asking, 200), ("POST", KEY, 200), ("POST", {}, 401)):
+    for method, headers, expected in (
+        ("OPTIONS", asking, 200),
+        ("POST", KEY, 200),
+        ("POST", {}, 401),
+    ):
         status, answer, _ = call(api, method, "/v1/completions", body, **site, **headers)
         assert (status, answer["Access-Control-Allow-Origin"]) == (expected, SITE)
     for other in (f"{SITE}.example.com", f"{SITE}:8443", "http://chat.example.org", "null"):
@@ -94,7 +100,9 @@ def test_a_listed_origin_may_call_and_still_needs_the_key(api):
         assert (status, answer["Access-Control-Allow-Origin"]) == (403, None)
 
 
-@pytest.mark.parametrize("origins", ["*", "null", "example.org", "https://*.example.org", "http://a/b"])
+@pytest.mark.parametrize(
+    "origins", ["*", "null", "example.org", "https://*.example.org", "http://a/b"]
+)
 def test_an_origin_is_listed_in_full(tmp_path, origins):
     with pytest.raises(BadInput, match="list each origin in full"):
         Settings.load({"LUMABRI_API_ORIGINS": origins}, home=tmp_path)
