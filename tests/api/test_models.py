@@ -1,5 +1,6 @@
 """Several models behind one API."""
 
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -18,12 +19,14 @@ from lumabri.tracker.holdings import Service
 from tests.support.api import serve_api
 from tests.support.swarm import Swarm, wait_until
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of OpenAI's completions
+
 
 @pytest.fixture(scope="module")
 def packs(pack_dir, tmp_path_factory):
     folder = tmp_path_factory.mktemp("other")
-    other = ensure_pack(str(write_fixture(folder / "other", "olmoe")), "q8", folder)
-    return {"tiny": pack_dir, "other": other}
+    other = ensure_pack(str(write_fixture(folder / "checkpoint", "olmoe")), "q8", folder)
+    return {"tiny": pack_dir, "other": shutil.copytree(other, folder / "other")}
 
 
 @pytest.fixture(scope="module")
