@@ -218,15 +218,21 @@ def test_the_agents_sdk(api, get_weather, cities):
     assert cities == ["Boston"]
 
 
-@pytest.mark.parametrize("provider", ["openai", "anthropic", "ollama"])
-def test_langchain(api, provider, get_weather, cities):
+@pytest.mark.parametrize(
+    ("provider", "options"),
+    [("openai", {}), ("openai", {"use_responses_api": True}), ("anthropic", {}), ("ollama", {})],
+    ids=str,
+)
+def test_langchain(api, provider, options, get_weather, cities):
     from langchain.agents import create_agent
     from langchain.chat_models import init_chat_model
 
-    model = init_chat_model(api.model, model_provider=provider, temperature=0)
+    model = init_chat_model(api.model, model_provider=provider, temperature=0, **options)
     text = model.invoke(CAPITAL).text
     assert "".join(chunk.text for chunk in model.stream(CAPITAL)) == text
     assert "Paris" in text
-    answered = create_agent(model, [get_weather]).invoke({"messages": user(WEATHER)})
+    modes = ["messages", "values"]  # The first makes it stream, and send back what it has joined.
+    agent = create_agent(model, [get_weather])
+    *_, (_, answered) = agent.stream({"messages": user(WEATHER)}, stream_mode=modes)
     assert ("17" in answered["messages"][-1].text, cities) == (True, ["Boston"])
     assert model.with_structured_output(City).invoke(FACT) == PARIS
