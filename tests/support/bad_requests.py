@@ -7,6 +7,7 @@ from typing import NamedTuple
 from lumabri.limits import MAX_CONVERSATION_BYTES, MAX_JSON_VALUES
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 HELLO = b'"messages":[{"role":"user","content":"Hi"}]'
 
 _ROOM_BYTES = MAX_CONVERSATION_BYTES - 1000
@@ -40,6 +41,7 @@ def _calls(arguments, count):
 
 
 _TOOL = b'{"function":{"name":"f"}},'
+_THOUGHT = b'{"type":"thinking","thinking":"%s"},' % (b"a" * 400)
 _TURN = b'{"role":"user","content":"%s"},' % (b"a" * 1000)
 
 BAD_REQUESTS = {
@@ -130,5 +132,11 @@ BAD_REQUESTS = {
     "many ids": BadRequest(_fill(b'{"prompt":[', b"1,", b"1]}"), "JSON values", COMPLETIONS),
     "nulls for ids": BadRequest(
         _fill(b'{"prompt":[', b"null,", b"1]}", _JUST_UNDER), "prompt is not valid", COMPLETIONS
+    ),
+    "a long input": BadRequest(_fill(b'{"input":"', b"a ", b'"}'), "the context holds", RESPONSES),
+    "many blocks of thinking": BadRequest(
+        _fill(b'{"messages":[{"role":"assistant","content":[', _THOUGHT, _THOUGHT[:-1] + b"]}]}"),
+        "the context holds",
+        MESSAGES,
     ),
 }
