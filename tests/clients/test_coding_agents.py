@@ -31,8 +31,7 @@ def host(granite_pack, tmp_path):
     with ExitStack() as stack:
         host = Host(stack, "127.0.0.1")
         log = stack.enter_context((tmp_path / "api.log").open("w"))
-        named = tmp_path / "granite-3.1-1b-a400m-instruct"
-        named.symlink_to(granite_pack)
+        named = f"granite-3.1-1b-a400m-instruct={granite_pack}"
         server = subprocess.Popen(
             [*host.prefix, *LUMABRI, "api", "--local", named, "--ctx", "65536"],
             env=environment(tmp_path / "api", {"LUMABRI_THREADS": None}),
