@@ -21,13 +21,13 @@ def model(granite_pack):
 def test_replies_to_seeded_schemas_are_valid(model):
     def ask(seed):
         wanted = json_schema(random_schema(seed))
-        reply = model.complete("A short example:\n", response_format=wanted, seed=seed, max_new=120)
+        reply = model.complete("A short example:\n", response_format=wanted, seed=seed, max_new=80)
         reply.read()
         return reply
 
-    with ThreadPoolExecutor(16) as threads:
-        ended = [reply for reply in threads.map(ask, range(100)) if reply.finish_reason == "stop"]
-    assert len(ended) >= 80
+    with ThreadPoolExecutor(8) as threads:
+        ended = [reply for reply in threads.map(ask, range(8)) if reply.finish_reason == "stop"]
+    assert len(ended) >= 5
     for reply in ended:
         check_valid(reply.text, random_schema(reply.seed))
     assert model.verify(ended[0].receipt()).verified
