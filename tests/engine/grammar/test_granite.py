@@ -41,15 +41,14 @@ def test_a_description_in_the_schema_reaches_the_model(model):
     assert json.loads(reply.read()) == {"x": "Norway"}
 
 
-def test_a_required_call_is_made_although_the_model_would_rather_talk(model):
-    question = [{"role": "user", "content": "Say hello to Oslo, in words."}]
-    options = {"tools": TOOLS[:1], "temperature": 0, "date": DATE, "max_new": 60}
-    free = model.chat(question, **options)
-    assert free.read()
-    assert not free.tool_calls
-    forced = model.chat(question, tool_choice="required", **options)
-    assert forced.read() == ""
-    assert [(call.name, call.arguments) for call in forced.tool_calls] == [
-        ("get_weather", '{"city": "Oslo"}')
-    ]
-    assert model.verify(forced.receipt()).verified
+def test_a_named_tool_is_called_although_the_model_would_choose_another(model):
+    question = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    options = {"tools": TOOLS, "temperature": 0, "date": DATE, "max_new": 100}
+    named = {"type": "function", "function": {"name": "book"}}
+    for choice, offered in (("required", TOOLS[0]), (named, TOOLS[1])):
+        reply = model.chat(question, tool_choice=choice, **options)
+        assert reply.read() == ""
+        [call] = reply.tool_calls
+        assert call.name == offered["function"]["name"]
+        check_valid(call.arguments, offered["function"]["parameters"])
+    assert model.verify(reply.receipt()).verified
