@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from lumabri.engine.errors import ContextFull
 from lumabri.engine.generate.generation import Generator
 from lumabri.engine.generate.sampler import check_whole
+from lumabri.engine.grammar.grammars import Grammars
 from lumabri.engine.options import check_sampling, check_stop, record_options
 from lumabri.engine.pack import Pack
 from lumabri.engine.prompts import Objects, Prompt, Prompts
@@ -64,7 +65,7 @@ class Model:
         layers: Layers,
         settings: Settings,
         *,
-        context: int | None,
+        context: int | Callable[[Pack], int] | None,
         release: Callable[[], None],
         swarm: "Swarm | None" = None,
     ) -> None:
@@ -75,6 +76,7 @@ class Model:
         self._replied = False
         self._pack, self._release = pack, release
         date = settings.date and check_date(settings.date)
+        context = context(pack) if callable(context) else context
         self._generator = Generator(pack, layers, context, settings.speculate)
         self.context = self._generator.context
         try:
@@ -83,6 +85,19 @@ class Model:
             self._generator.close()
             raise
         self.prompts = Prompts(self._format, self.context, date)
+        self.grammars = Grammars(self._format, pack.vocab_size)
+
+    @classmethod
+    def on_swarm(
+        cls, swarm: "Swarm", settings: Settings, context: int | Callable[[Pack], int] | None
+    ) -> Self:
+        """The model takes `swarm` over, and closes it even if this fails."""
+        try:
+            parts = swarm.name, swarm.pack, swarm.layers
+            return cls(*parts, settings, context=context, release=swarm.close, swarm=swarm)
+        except BaseException:
+            swarm.close()
+            raise
 
     @property
     def root(self) -> str:
@@ -107,10 +122,15 @@ class Model:
         tools: Objects | None = None,
         date: str | None = None,
         thinking: bool | str | None = None,
+        continue_final: bool = False,
+        template_options: Mapping[str, Any] | None = None,
+        response_format: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The ids that `chat` would start from."""
-        text = self._format.write(self.prompts.conversation(messages, tools, date, thinking))
-        return self._format.vocabulary.encode_prompt(text)
+        conversation = self.prompts.conversation(
+            messages, tools, date, thinking, continue_final, template_options, response_format
+        )
+        return self._format.vocabulary.encode_prompt(self._format.write(conversation))
 
     def chat(
         self,
@@ -119,17 +139,38 @@ class Model:
         tools: Objects | None = None,
         date: str | None = None,
         thinking: bool | str | None = None,
+        continue_final: bool = False,
+        template_options: Mapping[str, Any] | None = None,
+        response_format: Mapping[str, Any] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
         drop_oldest: bool = False,
         **options: Unpack[Options],
     ) -> Reply:
         """Begin the assistant's next message. `thinking` is a switch, or the name of an effort."""
-        conversation = self.prompts.conversation(messages, tools, date, thinking)
+        tools = None if tool_choice == "none" else tools
+        conversation = self.prompts.conversation(
+            messages, tools, date, thinking, continue_final, template_options, response_format
+        )
         fit = self.context if drop_oldest else None
-        return self.reply(self.prompts.chat(conversation, options.get("max_new"), fit), **options)
+        prompt = self.grammars.constrain(
+            self.prompts.chat(conversation, options.get("max_new"), fit),
+            response_format=response_format,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+        )
+        return self.reply(prompt, **options)
 
-    def complete(self, prompt: str | Sequence[int], **options: Unpack[Options]) -> Reply:
+    def complete(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        response_format: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> Reply:
         """Continue raw text or ids, with no template."""
-        return self.reply(self.prompts.raw(prompt), **options)
+        raw = self.grammars.constrain(self.prompts.raw(prompt), response_format=response_format)
+        return self.reply(raw, **options)
 
     def verify(self, receipt: Receipt, progress: Progress = no_progress, **options: Any) -> Verdict:
         """Replay a receipt. `options` are for one that does not record its own."""
@@ -139,7 +180,13 @@ class Model:
                 f"has the root {self.root}; verify it with the same model, version and --quant"
             )
         vocab_size = self._pack.vocab_size
-        return verify(receipt, options, self._generator, self._format, vocab_size, progress)
+        return verify(
+            receipt, options, self._generator, self._format, self.grammars, vocab_size, progress
+        )
+
+    def forget(self) -> bool:
+        """Give back the memory of finished conversations. Returns false if replies are running."""
+        return self._generator.forget()
 
     def close(self) -> None:
         self._generator.close()
@@ -169,18 +216,19 @@ class Model:
         # 53 bits survive a trip through any JSON parser.
         given.setdefault("seed", secrets.randbits(53))
         sampling = check_sampling(self._format.sampling | given)
-        stop_ids = self._format.stop_ids
+        stop_ids, constraint = self._format.stop_ids, self.grammars.compile(prompt)
         generation = self._generator.generate(
-            prompt.ids, sampling, max_new, stop_ids, progress, cache_key
+            prompt.ids, sampling, max_new, stop_ids, progress, cache_key, constraint
         )
         longest = int(min(max_new or self.context, self.context - len(prompt.ids)))
+        recorded = record_options(sampling, check_stop(options.get("stop")), longest)
         replied, self._replied = self._replied, True
         return Reply(
             generation,
             reader,
             prompt,
             seed=sampling.seed,
-            options=record_options(sampling, check_stop(options.get("stop")), longest),
+            options=recorded | prompt.grammar_options,
             logprobs=logprobs,
             # The first reply also counts what opening the model cost.
             counts_before=self.tally.read() if replied else Counts(),

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from lumabri import kernels
 from lumabri.engine.generate.generation import Generation, Token
+from lumabri.engine.generate.room import Room
 from lumabri.engine.prompts import Prompt
 from lumabri.engine.receipt import Receipt
 from lumabri.engine.text.events import Answer, Event, Logprob, Reasoning, Scored, ToolCall
@@ -26,6 +27,8 @@ class Summary(Counts):
     reasoning: str
     tool_calls: list[dict[str, object]]
     finish_reason: str | None
+    stop_string: str | None
+    reasoning_tokens: int
     prompt_ids: list[int]
     token_ids: list[int]
     logits_sha256: str
@@ -70,7 +73,8 @@ class Reply:
         self.finish_reason: str | None = None
         self._generation, self._reader, self._logprobs = generation, reader, logprobs
         self._model, self._tally = model, model.tally
-        self._options, self._tools = options, prompt.tools
+        self._options, self._tools, self._begun = options, prompt.tools, prompt.begun
+        self._reasoning_tokens = 0
         self._counts_before = counts_before
         self._counts_after: Counts | None = None
         self._error: Exception | None = None
@@ -88,6 +92,10 @@ class Reply:
         for _ in self.events():
             pass
         return self.text
+
+    def keep_within(self, room: Room) -> None:
+        """For a server with a budget of memory. Call it before reading."""
+        self._generation.keep_within(room)
 
     def cancel(self) -> None:
         """Make the reply end soon, as "cancelled". Any thread may call it."""
@@ -127,11 +135,12 @@ class Reply:
 
     @property
     def message(self) -> dict[str, Any]:
-        """The reply as the next message of its conversation."""
+        """The reply as the next message of its conversation, with any beginning that it had."""
         self._check_sound()
-        message: dict[str, Any] = {"role": "assistant", "content": self.text}
-        if self.reasoning:
-            message["reasoning_content"] = self.reasoning
+        content = self._begun.get("content", "") + self.text
+        message: dict[str, Any] = {"role": "assistant", "content": content}
+        if reasoning := self._begun.get("reasoning_content", "") + self.reasoning:
+            message["reasoning_content"] = reasoning
         if self.tool_calls:
             message["tool_calls"] = [call.to_openai() for call in self.tool_calls]
         return message
@@ -144,6 +153,8 @@ class Reply:
             reasoning=self.reasoning,
             tool_calls=[call.to_openai() for call in self.tool_calls],
             finish_reason=self.finish_reason,
+            stop_string=self._reader.stop_string,
+            reasoning_tokens=self._reasoning_tokens,
             prompt_ids=list(map(int, self.prompt_ids)),
             token_ids=token_ids,
             logits_sha256=generation.logits_sha256,
@@ -178,6 +189,7 @@ class Reply:
             for token in self._generation:
                 if self._logprobs is not None:
                     yield self._score(token, self._logprobs)
+                self._reasoning_tokens += self._reader.is_reasoning
                 yield from map(self._note, self._reader.step(token.id))
                 if self._reader.stopped:
                     self._generation.cancel()  # Unlike `close`, this waits for open checks.

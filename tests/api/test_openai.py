@@ -89,8 +89,9 @@ def test_completions_take_text_or_ids_and_stop_at_a_string(api, model):
     assert create(prompt=[model.encode("Hello")], **request).choices == [whole]
     chunks = [chunk.choices[0] for chunk in create(prompt="Hello", stream=True, **request)]
     assert [(c.text, *c.logprobs.text_offset) for c in chunks[:-1]] == [("a", i) for i in range(16)]
-    [stopped] = create(prompt="Hello", stop=["b", "aa"], **request).choices
-    assert (stopped.text, stopped.finish_reason) == ("", "stop")
+    stopped = create(prompt="Hello", stop=["b", "aa"], **request)
+    assert (stopped.choices[0].text, stopped.choices[0].finish_reason) == ("", "stop")
+    assert stopped.lumabri["stop_string"] == "aa"
 
 
 def test_reasoning_is_apart_from_the_answer(tmp_path):
@@ -124,12 +125,16 @@ def test_a_shared_prefix_is_not_computed_again(api):
     [
         ("n", 2),
         ("audio", {"voice": "alloy"}),
-        ("response_format", {"type": "json_object"}),
+        ("response_format", {"type": "yaml"}),
         ("tool_choice", "required"),
         ("tools", TOOLS),
         ("tools", [{"type": "function", "function": {"name": "f", "strict": True}}]),
         ("reasoning_effort", "high"),
-        ("store", True),
+        ("mirostat", 2),
+        ("functions", [{"name": "f"}]),
+        ("web_search_options", {}),
+        ("tools", [{"type": "web_search"}]),
+        ("max_tokens", -2),
         ("temperature", 3),
         ("max_tokens", 0),
         ("top_logprobs", 2),
@@ -164,7 +169,7 @@ def test_a_prompt_past_the_context_has_its_code(api):
         ("/v1/completions", b"{", 400),
         ("/v1/completions", b"[]", 400),
         ("/v1/completions", b"[" * 100_000, 400),
-        ("/v1/completions", rb'{"prompt": "\udc00"}', 400),
+        ("/v1/completions", rb'{"prompt": "\udcxx"}', 400),
         ("/v1/completions", b'{"prompt": ""}', 400),
         ("/v1/completions", b'{"prompt": [99999]}', 400),
         ("/v1/completions", b'{"prompt": ["a", "b"]}', 400),
@@ -196,3 +201,30 @@ def test_other_web_origins_are_refused(api, headers):
     assert api.request("/v1/completions", body, Origin=api.url)[0] == 200
     assert api.request("/v1/completions", body, **headers)[0] == 403
     assert api.request("/swarm", **headers)[0] == 403
+
+
+def test_a_final_message_is_continued_when_the_request_says_so(api, model):
+    begun = [*MULTI_TURN, {"role": "assistant", "content": "It is"}]
+    wishes = {"continue_final_message": True, "add_generation_prompt": False, "temperature": 0}
+    wishes["chat_template_kwargs"] = {"enable_thinking": False}
+    response = api.chat(begun, wishes, max_tokens=8, **ENDLESS)
+    assert response.lumabri["prompt_ids"] == model.prompt_ids(MULTI_TURN) + model.encode("It is")
+    reply = model.chat(begun, continue_final=True, temperature=0, max_new=8, logit_bias={256: -100})
+    assert response.choices[0].message.content == reply.read()
+    assert reply.message == {"role": "assistant", "content": "It is" + reply.text}
+    assert model.verify(reply.receipt()).verified
+
+
+@pytest.mark.parametrize(
+    "wish",
+    [
+        {"continue_final_message": True},
+        {"add_generation_prompt": False},
+        {"chat_template_kwargs": {"persona": "pirate"}},
+        {"chat_template_kwargs": {"enable_thinking": True}},
+    ],
+)
+def test_a_wish_about_the_template_that_cannot_be_met_is_named(api, wish):
+    with pytest.raises(openai.BadRequestError) as refused:
+        api.chat(MULTI_TURN, wish)
+    assert [refused.value.param] == list(wish)

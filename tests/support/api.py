@@ -16,8 +16,8 @@ from tests.support.swarm import LUMABRI, TIMEOUT_S, environment
 
 
 class Api:
-    def __init__(self, process, url, key):
-        self.process, self.url = process, url
+    def __init__(self, process, url, key, log):
+        self.process, self.url, self.log = process, url, log
         self.address = urlsplit(url).hostname, urlsplit(url).port
         self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0)
         self.model = self.client.models.list().data[0].id
@@ -62,7 +62,7 @@ def serve_api(home, *flags, key=None, env=None, prefix=()):
         try:
             ready = re.search(r"ready.*?(http://\S+)", process.stdout.readline())
             assert ready, log.read_text()
-            api = Api(process, ready[1], key)
+            api = Api(process, ready[1], key, log)
             with api.client:
                 yield api
             process.terminate()
@@ -85,4 +85,14 @@ def write_thinker(folder):
     (folder / "chat_template.jinja").write_text(
         "{{ messages[-1].content }}{{ '</think>' if enable_thinking is false else '<think>' }}"
     )
+    return folder
+
+
+def write_caller(folder):
+    """A tiny checkpoint that reasons and calls tools in Qwen3's format."""
+    tokenizer = write_thinker(folder) / "tokenizer.json"
+    text = tokenizer.read_text().replace("<262>", "<tool_call>").replace("<263>", "</tool_call>")
+    tokenizer.write_text(text)
+    with (folder / "chat_template.jinja").open("a") as template:
+        template.write("{# arguments within <tool_call></tool_call> #}")
     return folder

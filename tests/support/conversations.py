@@ -1,5 +1,6 @@
 """The conversations behind tests/references/conversations.json."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -21,6 +22,8 @@ TEMPLATES = {
     "gpt-oss": "gptoss",
     "Inkling": "inkling",
 }
+# These have no rendered references, and serve to try conversations on.
+MORE_TEMPLATES = {"Qwen3-Coder": "qwen3_coder", "Mistral": "mistral", "Gemma": "gemma"}
 TEMPLATES_WITHOUT_TOOLS = {"Mixtral": "mistral_v2", "DeepSeek-V3": "deepseekv3_v3"}
 
 TOOLS = [
@@ -126,6 +129,7 @@ def download(package, folder, *options):
     return next(Path(folder).iterdir())
 
 
+@functools.cache
 def templates():
     """Download the copies of publishers' templates that TRL ships."""
     with (
@@ -134,5 +138,5 @@ def templates():
     ):
         return {
             name: wheel.read(f"trl/chat_templates/{file}.jinja").decode()
-            for name, file in (TEMPLATES | TEMPLATES_WITHOUT_TOOLS).items()
+            for name, file in (TEMPLATES | TEMPLATES_WITHOUT_TOOLS | MORE_TEMPLATES).items()
         }

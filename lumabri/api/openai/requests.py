@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from lumabri.api.bodies import Json
 from lumabri.api.errors import ApiError
+from lumabri.api.openai.extensions import in_our_words
 from lumabri.engine.model import Model, Options
 from lumabri.engine.options import check_stop
 from lumabri.engine.prompts import Prompt
@@ -21,7 +22,8 @@ _Texts = Annotated[list[str], _FIRST_ERROR]
 _Objects = Annotated[list[Json], _FIRST_ERROR]
 _Biases = Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], _FIRST_ERROR]
 
-_Count = Annotated[int, Field(ge=1)]
+_NO_LIMIT = -1
+_Count = Annotated[int, Field(ge=1)] | Literal[-1]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Rivals = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
@@ -43,11 +45,8 @@ class _Strict(BaseModel):
 
 class _StreamOptions(_Strict):
     include_usage: bool | None = None
-    include_obfuscation: Literal[False] | None = None
-
-
-class _TextFormat(_Strict):
-    type: Literal["text"]
+    include_obfuscation: bool | None = None  # It asks for padding, which clients ignore.
+    continuous_usage_stats: Literal[False] | None = None
 
 
 @dataclass(frozen=True)
@@ -72,8 +71,8 @@ class GenerationRequest(_Strict, ABC):
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
     logit_bias: Annotated[_Biases, Field(max_length=MAX_LOGIT_BIASES)] | None = None
+    response_format: Json | None = None
     n: Literal[1] = 1
-    user: str = ""  # like the other labels for OpenAI's bookkeeping, it asks nothing of us
 
     # Not OpenAI's.
     top_k: Annotated[int, Field(ge=0)] | None = None
@@ -83,9 +82,8 @@ class GenerationRequest(_Strict, ABC):
 
     @classmethod
     def of(cls, fields: Json) -> Self:
-        given = {name: value for name, value in fields.items() if value is not None}
         try:
-            return cls.model_validate(given)  # A null asks for nothing, whatever the field.
+            return cls.model_validate(in_our_words(fields))
         except ValidationError as error:
             raise _invalid(error) from None
 
@@ -95,6 +93,11 @@ class GenerationRequest(_Strict, ABC):
 
     @abstractmethod
     def options(self) -> Options: ...
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether writing its prompt compiles schemas, which can take seconds."""
+        return self.response_format not in (None, {"type": "text"})
 
     def style(self) -> Style:
         return Style(self.stream, bool(self.stream_options.include_usage), self.return_token_ids)
@@ -111,21 +114,17 @@ class ChatRequest(GenerationRequest):
     logprobs: bool = False
     top_logprobs: _Rivals = 0
     tools: Annotated[_Objects, Field(max_length=MAX_REQUEST_TOOLS)] = []
-    tool_choice: Literal["auto", "none"] = "auto"
+    tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
-    response_format: _TextFormat | None = None
-    modalities: tuple[Literal["text"]] = ("text",)
-    store: Literal[False] = False
-    service_tier: Literal["auto", "default"] = "auto"
-    metadata: dict[str, Any] = {}
-    prompt_cache_key: str = ""
-    safety_identifier: str = ""
 
     # Not OpenAI's.
     date: str | None = None
     thinking: bool | None = None
     drop_oldest: bool = False
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    chat_template_kwargs: dict[str, Any] = {}
 
     def options(self) -> Options:
         if self.top_logprobs and not self.logprobs:
@@ -136,28 +135,50 @@ class ChatRequest(GenerationRequest):
         return replace(super().style(), parallel_tool_calls=self.parallel_tool_calls)
 
     @property
+    def is_constrained(self) -> bool:
+        functions = (tool.get("function") for tool in self.tools)
+        is_strict = any(isinstance(each, dict) and each.get("strict") for each in functions)
+        return super().is_constrained or is_strict or self.tool_choice not in ("auto", "none")
+
+    @property
     def _max_new(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
+        return _limit(self.max_completion_tokens or self.max_tokens)
 
     def write_prompt(self, model: Model, longest: int) -> Prompt:
-        for tool in self.tools:
-            match tool:
-                case {"function": {"strict": True}}:
-                    message = "strict tools are not supported; leave it out, and check arguments"
-                    raise ApiError(400, message, "unsupported_value", "tools")
         effort = self.reasoning_effort
-        conversation = model.prompts.conversation(
-            self.messages,
-            self.tools if self.tool_choice == "auto" else None,
-            self.date,
-            thinking=False if effort == "none" else effort or self.thinking,
-        )
+        if self.add_generation_prompt == self.continue_final_message:
+            message = (
+                "add_generation_prompt is the opposite of continue_final_message; leave it out"
+            )
+            raise ApiError(400, message, "unsupported_value", "add_generation_prompt")
         try:
+            conversation = model.prompts.conversation(
+                self.messages,
+                None if self.tool_choice == "none" else self.tools,
+                self.date,
+                thinking=False if effort == "none" else effort or self.thinking,
+                continue_final=self.continue_final_message,
+                template_options=self.chat_template_kwargs,
+                response_format=self.response_format,
+            )
             fit = longest if self.drop_oldest else None
-            return model.prompts.chat(conversation, self._max_new, fit)
+            return model.grammars.constrain(
+                model.prompts.chat(conversation, self._max_new, fit),
+                response_format=self.response_format,
+                tool_choice=self.tool_choice,
+                parallel_tool_calls=self.parallel_tool_calls,
+            )
         except Unsupported as error:
-            param = "reasoning_effort" if effort and error.option == "thinking" else error.option
+            param = self._param(error.option)
             raise ApiError(400, f"{param}: {error}", "unsupported_parameter", param) from None
+
+    def _param(self, option: str) -> str:
+        """The field of this request that set an option of `Model.chat`."""
+        if option == "thinking" and self.reasoning_effort:
+            return "reasoning_effort"
+        if option == "template_options" or (option == "thinking" and self.thinking is None):
+            return "chat_template_kwargs"
+        return "continue_final_message" if option == "continue_final" else option
 
 
 class CompletionRequest(GenerationRequest):
@@ -167,7 +188,7 @@ class CompletionRequest(GenerationRequest):
     best_of: Literal[1] = 1
 
     def options(self) -> Options:
-        return self._options(self.max_tokens or 16, self.logprobs)
+        return self._options(_limit(self.max_tokens or 16), self.logprobs)
 
     def write_prompt(self, model: Model, longest: int) -> Prompt:
         prompt: Any = self.prompt
@@ -176,7 +197,15 @@ class CompletionRequest(GenerationRequest):
                 message = "several prompts are not supported; send a request for each, at once"
                 raise ApiError(400, message, "unsupported_value", "prompt")
             prompt = prompt[0]
-        return model.prompts.raw(prompt)
+        raw = model.prompts.raw(prompt)
+        try:
+            return model.grammars.constrain(raw, response_format=self.response_format)
+        except Unsupported as error:
+            raise ApiError(400, f"{error.option}: {error}", "invalid_value", error.option) from None
+
+
+def _limit(max_tokens: int | None) -> int | None:
+    return None if max_tokens == _NO_LIMIT else max_tokens
 
 
 def _invalid(error: ValidationError) -> ApiError:

@@ -8,7 +8,9 @@ from typing import Self
 import numpy as np
 
 from lumabri.engine.errors import ContextFull, ModelClosed
+from lumabri.engine.generate.constraints import Constraint
 from lumabri.engine.generate.job import Job, ReplayJob, ReplyJob, Token
+from lumabri.engine.generate.room import Room
 from lumabri.engine.generate.sampler import Sampling, check_whole
 from lumabri.engine.generate.scheduler import Scheduler
 from lumabri.engine.pack import Pack
@@ -83,6 +85,10 @@ class Generation:
         self._digest.update(token.logits.data)
         return token
 
+    def keep_within(self, room: Room) -> None:
+        """Call this before the first token is asked for."""
+        self._job.room = room
+
     def cancel(self) -> None:
         """For any thread. The iteration ends as soon as no spot check of its tokens is open."""
         self._job.cancel()
@@ -128,6 +134,7 @@ class Generator:
         stop_ids: Collection[int] = (),
         progress: Progress = no_progress,
         cache_key: str = "",
+        constraint: Constraint | None = None,
     ) -> Generation:
         """Replies with different `cache_key`s never start from each other's prefixes."""
         ids = self._prompt(prompt_ids, self.context - 1)
@@ -146,8 +153,12 @@ class Generator:
             speculate=self._speculate,
             cache_key=cache_key,
             progress=progress,
+            constraint=constraint,
         )
         return Generation(self._scheduler, job)
+
+    def forget(self) -> bool:
+        return self._scheduler.forget()
 
     def close(self) -> None:
         self._scheduler.close()
