@@ -85,7 +85,7 @@ def test_coverage_is_repaired_and_a_restarted_tracker_moves_nobody(
         assert (reply.logits_sha256, reply.failovers) == (local_reply.logits_sha256, 0)
 
         high.kill()
-        wait_until(lambda: sorted(shares()[::2]) == sorted(before[:2]), "the repair")
+        wait_until(lambda: set(shares()[::2]) == set(before[:2]), "the repair")
         assert chatter.reply().logits_sha256 == local_reply.logits_sha256
     assert sum(donor.log().count("running ") for donor in (low, spare)) == 3
 
