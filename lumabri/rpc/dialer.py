@@ -15,6 +15,7 @@ from lumabri.limits import MAX_CALL_S, MAX_HANDSHAKE_S, MAX_MESSAGE_BYTES
 from lumabri.rpc import sockets, tls
 from lumabri.rpc.access import Prover, audience, token_proof
 from lumabri.rpc.address import Address, resolve
+from lumabri.rpc.channel import ClosableChannel
 from lumabri.rpc.invitation import Invitation
 from lumabri.rpc.liveness import Watch, keepalive_options
 from lumabri.rpc.pins import Pins
@@ -218,7 +219,7 @@ class Dialer:
             channel = grpc.secure_channel(target, credentials, (*options, name))
         else:
             channel = grpc.insecure_channel(target, options)
-        proof = token_proof(self._settings, key)
+        channel, proof = ClosableChannel(channel), token_proof(self._settings, key)
         return grpc.intercept_channel(channel, Prover(proof)) if proof else channel
 
 

@@ -56,6 +56,8 @@ class PulseFollower:
         except grpc.RpcError as failure:
             if failure.code() == grpc.StatusCode.UNIMPLEMENTED:
                 return math.inf
+        except ValueError:  # An interceptor puts off the refusal below until the first read.
+            return math.inf
         try:
             self._reports = self._open()
         except ValueError:  # This is how gRPC refuses a call on a closed channel.

@@ -1,0 +1,41 @@
+"""A channel that one thread may close while another is about to call on it."""
+
+from typing import Any
+
+import grpc
+
+
+class ClosableChannel(grpc.Channel):
+    """It never registers a method, since grpcio crashes if that is done on a closed channel.
+
+    Generated stubs ask for it when they are made, and again at each call behind an interceptor.
+    Without it, a call on a closed channel raises `ValueError`.
+    """
+
+    def __init__(self, channel: grpc.Channel) -> None:
+        self._channel = channel
+
+    def unary_unary(self, *arguments: Any, **options: Any) -> Any:
+        return self._channel.unary_unary(*arguments[:3], **_unregistered(options))
+
+    def unary_stream(self, *arguments: Any, **options: Any) -> Any:
+        return self._channel.unary_stream(*arguments[:3], **_unregistered(options))
+
+    def stream_unary(self, *arguments: Any, **options: Any) -> Any:
+        return self._channel.stream_unary(*arguments[:3], **_unregistered(options))
+
+    def stream_stream(self, *arguments: Any, **options: Any) -> Any:
+        return self._channel.stream_stream(*arguments[:3], **_unregistered(options))
+
+    def subscribe(self, *arguments: Any, **options: Any) -> None:
+        self._channel.subscribe(*arguments, **options)
+
+    def unsubscribe(self, *arguments: Any, **options: Any) -> None:
+        self._channel.unsubscribe(*arguments, **options)
+
+    def close(self) -> None:
+        self._channel.close()
+
+
+def _unregistered(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name != "_registered_method"}
