@@ -205,6 +205,18 @@ def test_read_ahead_keeps_out_of_expert_files(market):
     assert mirror.tally.read().expert_bytes_fetched == 3 * MIB
 
 
+def test_with_nobody_to_tell_an_expert_comes_alone_from_another_mirror(market, tmp_path):
+    write_files(market.path, {"experts-000.safetensors": 8 * MIB})
+    origin, expert = market.publish(market.path), block(3, "experts-000.safetensors")
+    market.open(home="user").fetch(expert)
+    mirror = market.open(home="user", discreet=True, cache=tmp_path / "another")
+    mirror.hashes(expert.file)
+    origin.close()
+    wait_until(lambda: not mirror.table.directory.peers("model"))
+    mirror.fetch(expert)
+    assert mirror.tally.read().expert_bytes_fetched == 0
+
+
 def test_a_stranger_cannot_tell_which_experts_a_chatter_fetches(market):
     write_files(market.path, {"experts-000.safetensors": 8 * MIB})
     folder = market.folder(market.path)

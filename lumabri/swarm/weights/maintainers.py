@@ -107,10 +107,14 @@ class Maintainers:
         """Whether asking for these pieces would tell something to a peer that must not know it."""
         if not self._discreet:
             return False
+        trusted = others = Bitset()
         for contact in self._offering(pieces):
-            if contact.standing.may_compute and contact.files and not contact.bytes_backoff.fault:
-                pieces -= contact.files.held
-        return bool(pieces)
+            held = contact.files.held if contact.files else Bitset()
+            if not contact.standing.may_compute:
+                others |= held
+            elif not contact.bytes_backoff.fault:
+                trusted |= held
+        return bool((pieces - trusted) & others)
 
     def close(self) -> None:
         self._table.close()
