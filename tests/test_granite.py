@@ -75,8 +75,9 @@ def test_every_instruction_set_agrees(chat, local, isa, monkeypatch):
 
 def test_a_swarm_equals_one_machine(swarm, granite_pack, chat, local):
     origin = swarm.serve("--model", granite_pack, "--stride", "2:0")
-    swarm.serve("--join", origin.address, "--stride", "2:1")
-    remote = chat("--tracker", origin.address, "--experts", "remote")
+    donor = swarm.serve("--join", origin.address, "--stride", "2:1")
+    vouched = f"{origin.key.hex()},{donor.key.hex()}"  # Otherwise the donor is checked here.
+    remote = chat("--tracker", origin.address, "--experts", "remote", TRUSTED_PEERS=vouched)
     assert (remote["logits_sha256"], remote["text"]) == (local["logits_sha256"], local["text"])
     assert remote["model_root"] == local["model_root"]
     assert remote["round_trips"] >= 24
