@@ -115,7 +115,15 @@ BAD_REQUESTS = {
     "a message that only tokenizing shows to be too long": BadRequest(
         _message("😀".encode(), count=250_000), "the context holds"
     ),
-    "long reasoning": BadRequest(_message(b"<", b"reasoning_content"), "the context holds"),
+    "long reasoning": BadRequest(
+        _fill(
+            b'{"messages":[{"role":"user","content":"a"},'
+            b'{"role":"assistant","content":"b","reasoning_content":"',
+            b"<",
+            b'"}]}',
+        ),
+        "the context holds",
+    ),
     "a long last turn, with drop_oldest": BadRequest(
         _fill(b'{"drop_oldest":true,"messages":[{"role":"user","content":"', b"a", b'"}]}'),
         "the context holds",
