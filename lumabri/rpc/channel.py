@@ -1,6 +1,6 @@
 """A channel that one thread may close while another is about to call on it."""
 
-from typing import Any
+from typing import Any, Self
 
 import grpc
 
@@ -35,6 +35,12 @@ class ClosableChannel(grpc.Channel):
 
     def close(self) -> None:
         self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 def _unregistered(options: dict[str, Any]) -> dict[str, Any]:
