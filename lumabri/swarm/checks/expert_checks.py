@@ -42,7 +42,8 @@ class ExpertChecks:
                 if group := _still_open(due.popleft()):
                     repeats.append(self._start(group))
             if repeats:
-                due.appendleft(self._finish(repeats.popleft()))
+                due.appendleft(finished := self._finish(repeats.popleft()))
+                _share_outage(finished, claims)
 
     def judge(self, claim: ExpertClaim) -> None:
         """Compute a claim here, from signed weights, and ban its peer if it is wrong."""
@@ -124,6 +125,14 @@ class ExpertChecks:
             share = answer.share._replace(demand=demand)
             said = answer._replace(share=share, sums=sums[demand.as_call()[0]])
             self.judge(ExpertClaim.of(said, Scrutiny.FULL))
+
+
+def _share_outage(finished: list[ExpertClaim], batch: Sequence[ExpertClaim]) -> None:
+    """Once a full check has failed, each later one would wait as long to fail in the same way."""
+    errors = (claim.error for claim in finished if claim.scrutiny is Scrutiny.FULL)
+    if outage := next(filter(None, errors), None):
+        for claim in _still_open(list(batch)):
+            claim.error = outage
 
 
 def _still_open(claims: list[ExpertClaim]) -> list[ExpertClaim]:
