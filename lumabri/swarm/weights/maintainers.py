@@ -88,7 +88,10 @@ class Maintainers:
                 if answered:
                     return
             failure = next((contact.bytes_backoff.reason for contact in maintainers), failure)
-            is_last_round = time.monotonic() > give_up_at
+            # A round of frozen peers has taken as long as a repair would, so only a newcomer helps.
+            was_slow = time.monotonic() > since + MOVE_PATIENCE_S
+            is_hopeless = was_slow and set(self._offering(pieces)) <= set(maintainers)
+            is_last_round = is_hopeless or time.monotonic() > give_up_at
             if not is_last_round:
                 table.wait(lambda: False, lambda: _RETRY_S)
             if is_last_round or table.closed:
