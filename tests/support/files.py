@@ -45,8 +45,11 @@ def rot(path, offset, home):
 
 
 def disk_usage(*folders):
-    output = subprocess.check_output(["du", "--total", "--summarize", "-B1", *folders], text=True)
-    return int(output.splitlines()[-1].split()[0])
+    """`du` fails if a file is deleted while it counts, but its total is right all the same."""
+    assert all(folder.exists() for folder in folders)
+    command = ["du", "--total", "--summarize", "-B1", *folders]
+    total = subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout.splitlines()[-1]
+    return int(total.split()[0])
 
 
 class FolderUpstream:
