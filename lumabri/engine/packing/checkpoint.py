@@ -15,11 +15,11 @@ from lumabri.engine.config import unsupported
 from lumabri.engine.pack.tensor_file import DTYPES, TensorEntry, read_header
 from lumabri.engine.packing import storage
 from lumabri.engine.packing.files import keep_tensors
-from lumabri.engine.packing.shards import INDEX_FILE, Shards, path_of, read_json
+from lumabri.engine.packing.shards import INDEX_FILE, Shards, path_of, read_companions, read_json
 from lumabri.engine.packing.storage import FP8_BLOCK, Mxfp4, StoredTensor
 from lumabri.engine.weights import Tensor
 from lumabri.errors import BadInput
-from lumabri.kernels import Floats
+from lumabri.kernels import Floats, Format
 from lumabri.kernels.tiles import BLOCK
 
 _ONLY_SHARD = "model.safetensors"
@@ -46,12 +46,14 @@ class Checkpoint:
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and bool(self._spelling(name))
 
-    @property
-    def has_mxfp4_experts(self) -> bool:
+    def companions(self) -> dict[str, bytes]:
+        return read_companions(self.shards)
+
+    def kept_format(self, tensor: Tensor) -> Format | None:
         """Told from names and config, so that no shard has to be downloaded for it."""
-        name = self._family.expert(self._family.mixture().layers[0], 0, self).gate.name
-        codes, *scales = self._spelling(name) or (name,)
-        return bool(scales) and (codes != name or self._option("expert_dtype") == "fp4")
+        codes, *scales = self._spelling(tensor.name) or (tensor.name,)
+        is_mxfp4 = scales and (codes != tensor.name or self._option("expert_dtype") == "fp4")
+        return Format.MXFP4 if is_mxfp4 else None
 
     def values_by_shard(self, tensors: Mapping[str, Tensor]) -> Counter[str]:
         """The shards that hold these tensors. A tensor's scales count as one value."""

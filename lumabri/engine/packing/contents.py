@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from lumabri.engine.pack.layout import PACK_VERSION
 from lumabri.engine.pack.tensor_file import DTYPES
-from lumabri.engine.packing.checkpoint import Checkpoint
 from lumabri.engine.packing.plan import Plan
+from lumabri.engine.packing.source import Source
 from lumabri.engine.packing.storage import Mxfp4
 from lumabri.engine.weights import Tensor
 from lumabri.errors import BadInput
@@ -57,14 +57,14 @@ def contents(plan: Plan, file: str, values: Values) -> Iterator[bytes | memoryvi
 
 
 class Quantizer:
-    """The `Values` of a checkpoint."""
+    """The `Values` of a source."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
+    def __init__(self, source: Source) -> None:
+        self._source = source
 
     def panels(self, format: Format, parts: Sequence[Tensor]) -> Iterator[Bytes]:
         for chunk in _chunks(parts):
-            read = [self._checkpoint.rows(part) for part in chunk]
+            read = [self._source.rows(part) for part in chunk]
             if format == Format.MXFP4:
                 yield self._as_published(chunk[0].name, read)
                 continue
@@ -72,7 +72,7 @@ class Quantizer:
             yield tile(format, _finite(chunk[0].name, values))
 
     def array(self, tensor: Tensor) -> Floats:
-        return _finite(tensor.name, self._checkpoint.array(tensor))
+        return _finite(tensor.name, self._source.array(tensor))
 
     @staticmethod
     def _as_published(name: str, read: list[Floats | Mxfp4]) -> Bytes:

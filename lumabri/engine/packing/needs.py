@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from lumabri.engine.pack.layout import ENDS_FILE
-from lumabri.engine.packing.checkpoint import Checkpoint
-from lumabri.engine.packing.packer import plan_for, unopened_shard
+from lumabri.engine.packing.packer import open_source, plan_for, unopened_shard
 from lumabri.engine.packing.plan import Plan
 from lumabri.engine.packing.shards import Shards, read_json
 
@@ -27,9 +26,9 @@ def needs_of(shards: Shards, quant: str) -> Needs:
     if only := unopened_shard(shards):
         plan, weights = Plan(read_json(shards, "config.json"), quant), {only}
     else:
-        checkpoint = Checkpoint(shards)
-        plan = plan_for(checkpoint, quant)
-        weights = {s for f in plan.sizes for s in checkpoint.values_by_shard(plan.tensors_of(f))}
+        source = open_source(shards)
+        plan = plan_for(source, quant)
+        weights = {s for f in plan.sizes for s in source.values_by_shard(plan.tensors_of(f))}
     layout, size = plan.experts, plan.experts.shape.size_bytes
     experts = len(layout.layers) * layout.count
     return Needs(

@@ -5,17 +5,26 @@ import fnmatch
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from lumabri.engine import families
 from lumabri.engine.packing.checkpoint import Checkpoint
 from lumabri.engine.packing.contents import Quantizer
 from lumabri.engine.packing.plan import Plan
 from lumabri.engine.packing.schedule import SHARDS_AHEAD, schedule
-from lumabri.engine.packing.shards import COMPANIONS, Shards, matches, read_json
+from lumabri.engine.packing.shards import Shards, read_json
+from lumabri.engine.packing.source import Source
 from lumabri.engine.packing.writer import PackWriter, require_room
+from lumabri.kernels import Format
 from lumabri.telemetry import Progress
 
 
-def plan_for(checkpoint: Checkpoint, quant: str) -> Plan:
-    return Plan(checkpoint.config, quant, checkpoint, checkpoint.has_mxfp4_experts)
+def open_source(shards: Shards) -> Source:
+    return Checkpoint(shards)
+
+
+def plan_for(source: Source, quant: str) -> Plan:
+    family = families.from_config(source.config)
+    gate = family.expert(family.mixture().layers[0], 0, source).gate
+    return Plan(source.config, quant, source, source.kept_format(gate) == Format.MXFP4)
 
 
 def unopened_shard(shards: Shards) -> str | None:
@@ -30,21 +39,20 @@ def pack(shards: Shards, quant: str, out: Path, progress: Progress) -> None:
             Plan(read_json(shards, "config.json"), quant), out, shards.version, progress
         )
         require_room(out, writer.missing_bytes + _prepare(shards, writer, [only])[only])
-    checkpoint = Checkpoint(shards)
-    plan = plan_for(checkpoint, quant)
-    checkpoint.check_names(name for file in plan.sizes for name in plan.tensors_of(file))
+    source = open_source(shards)
+    plan = plan_for(source, quant)
+    source.check_names(name for file in plan.sizes for name in plan.tensors_of(file))
 
     writer = PackWriter(plan, out, shards.version, progress)
-    reads = {file: checkpoint.values_by_shard(plan.tensors_of(file)) for file in plan.sizes}
+    reads = {file: source.values_by_shard(plan.tensors_of(file)) for file in plan.sizes}
     wanted = sorted({shard for file in writer.missing for shard in reads[file]})
     for shard in wanted:
-        checkpoint.check_file(shard)
+        source.check_file(shard)
     steps, peak_bytes = schedule(reads, writer.missing, _prepare(shards, writer, wanted))
     require_room(out, writer.missing_bytes + peak_bytes)
 
-    for file in shards.sizes:
-        if matches(file, COMPANIONS):
-            writer.add(file, [shards.get(file).read_bytes()])
+    for file, data in source.companions().items():
+        writer.add(file, [data])
     with contextlib.ExitStack() as stack:
         downloader = ThreadPoolExecutor(SHARDS_AHEAD)
         stack.callback(downloader.shutdown, cancel_futures=True)
@@ -54,10 +62,10 @@ def pack(shards: Shards, quant: str, out: Path, progress: Progress) -> None:
             downloads |= {shard: downloader.submit(shards.get, shard) for shard in step.downloads}
             for shard in reads[step.file]:
                 downloads[shard].result()
-            writer.write(step.file, Quantizer(checkpoint))
+            writer.write(step.file, Quantizer(source))
             for shard in filter(shards.is_temporary, step.cuts):
                 readers = (later.file for later in steps[done:] if shard in reads[later.file])
-                checkpoint.cut(shard, (name for file in readers for name in plan.tensors_of(file)))
+                source.cut(shard, (name for file in readers for name in plan.tensors_of(file)))
     writer.finish()
 
 

@@ -86,6 +86,12 @@ def path_of(shards: Shards, file: str) -> Path:
     return shards.get(file)
 
 
+def read_companions(shards: Shards) -> dict[str, bytes]:
+    paths = {file: shards.get(file) for file in shards.sizes if matches(file, COMPANIONS)}
+    with disk_errors(Path(shards.name)):
+        return {file: path.read_bytes() for file, path in paths.items()}
+
+
 def read_json(shards: Shards, file: str) -> dict[str, Any]:
     path = path_of(shards, file)
     try:
