@@ -11,6 +11,7 @@ from typing import Any
 from lumabri.config_file import read_config, read_text
 from lumabri.disk import make_private
 from lumabri.errors import BadInput
+from lumabri.limits import MAX_MACHINE_NAME_CHARS
 
 
 def typed_path(text: str | Path) -> Path:
@@ -27,6 +28,18 @@ def iso_date(text: str) -> str:
         return datetime.date.fromisoformat(text).isoformat()
     except ValueError:
         raise ValueError("write it as YYYY-MM-DD") from None
+
+
+def is_machine_name(text: str) -> bool:
+    """Whether the text is short, shows as it is on one line, and cannot pass for a number."""
+    is_plain = len(text) <= MAX_MACHINE_NAME_CHARS and text.isprintable() and text == text.strip()
+    return is_plain and any(character.isalpha() for character in text)
+
+
+def machine_name(text: str) -> str:
+    if not is_machine_name(text):
+        raise ValueError(f"use up to {MAX_MACHINE_NAME_CHARS} printable characters, with a letter")
+    return text
 
 
 def _origins(text: str) -> tuple[str, ...]:
@@ -116,6 +129,7 @@ class Settings:
     prefetch: int | None = _setting(_number(int, 0, 1024))
 
     listen: str | None = _setting(str)
+    machine_name: str | None = _setting(machine_name)
 
     @classmethod
     def load(cls, environment: Mapping[str, str] = os.environ, **flags: Any) -> "Settings":

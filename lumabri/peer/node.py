@@ -82,7 +82,8 @@ class Node:
                 server = Server(settings, listen, port, Capacity(*streams), pacing)
                 stack.callback(server.stop)
                 publishers = Publishers(settings, self.key, runs_alone=not services)
-                tracker = Tracker(self._identity, audience(settings, self.key), publishers)
+                signed_for, is_open = audience(settings, self.key), not settings.token
+                tracker = Tracker(self._identity, signed_for, publishers, is_open=is_open)
                 stack.callback(tracker.close)
                 tracker.attach(server.grpc)
                 server.start(TRACKER_SERVICE, "lumabri.v1.Relay")
@@ -172,6 +173,7 @@ class Node:
             tuple(holding for holding in holdings if isinstance(holding, ExpertHolding)),
             membership_proof(self._settings, self.key),
             self._roster,
+            (self._settings.machine_name or "") if self._settings.token else "",
         )
 
     def _hurry(self) -> None:

@@ -71,6 +71,7 @@ class Offer:
     experts: tuple[ExpertHolding, ...] = ()
     membership: bytes = b""
     roster: Roster | None = None
+    machine_name: str = ""
 
     @property
     def holdings(self) -> tuple[Holding, ...]:

@@ -45,10 +45,13 @@ _VERSIONS = Gauge("lumabri_tracker_versions", "Model versions that some peer hol
 
 
 class Tracker:
-    def __init__(self, identity: SecretKey, audience: bytes, publishers: Publishers) -> None:
+    def __init__(
+        self, identity: SecretKey, audience: bytes, publishers: Publishers, *, is_open: bool
+    ) -> None:
         """Registrations must be signed for `audience`, which under TLS is the tracker's key."""
         self._key, self._registrar = identity.public, Registrar(audience)
         self._sites, self._publishers = Sites(identity), publishers
+        self._is_open = is_open
         self._leases = leases = Leases()
         self._relay = Relay(leases, self._registrar)
         self._pieces: Shares[FileHolding] = Shares(
@@ -97,7 +100,8 @@ class Tracker:
         if stamp_s is not None and now_s - stamp_s < lease_s / 2:
             origin, offer = caller(context), _parse(request.offer)
             host = listed_host(offer.host, origin.host, is_tracker=key == self._key)
-            offer = replace(self._publishers.admit(key, offer), host=host)
+            name = "" if self._is_open else offer.machine_name
+            offer = replace(self._publishers.admit(key, offer), host=host, machine_name=name)
             site = self._sites.of(origin)
             lease = Lease(key, source_of(origin), offer, stamp_s, now_s + lease_s, size_bytes, site)
             if self._leases.take(lease):

@@ -6,6 +6,7 @@ import zlib
 from lumabri import limits
 from lumabri.bitset import Bitset
 from lumabri.errors import BadInput
+from lumabri.settings import is_machine_name
 from lumabri.tracker.holdings import ExpertHolding, FileHolding, Offer, Service
 from lumabri.trust.roster import Roster
 from lumabri.trust.version import Version
@@ -58,6 +59,7 @@ def offer_to_wire(offer: Offer) -> pb.Offer:
         experts=map(_experts_to_wire, offer.experts),
         membership=offer.membership,
         roster=pb.Roster(**vars(offer.roster)) if offer.roster else None,
+        machine_name=offer.machine_name,
     )
 
 
@@ -81,6 +83,7 @@ def offer_from_wire(message: pb.Offer) -> Offer:
         tuple(map(_experts_from_wire, message.experts)),
         message.membership[:_PROOF_BYTES],
         _roster_from_wire(message.roster) if message.HasField("roster") else None,
+        message.machine_name if is_machine_name(message.machine_name) else "",
     )
 
 

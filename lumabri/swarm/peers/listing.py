@@ -49,6 +49,7 @@ class Peer:
     sites: tuple[tuple[Address, bytes], ...] = ()
     membership: bytes = b""
     roster: Roster | None = None
+    machine_name: str = ""
 
     @property
     def name(self) -> str:
@@ -79,6 +80,7 @@ def read_peer(entry: pb.Peer, tracker: Address, tracker_ip: str) -> Peer:
         sites=((tracker, entry.site[:SITE_BYTES]),),
         membership=offer.membership,
         roster=offer.roster,
+        machine_name=offer.machine_name,
     )
 
 
