@@ -76,7 +76,7 @@ fuzz: build
 
 # make passes MODEL=DIR on to the tests.
 test-engines: build
-	$(PYTEST) tests/families
+	EVERY_CASE=1 $(PYTEST) tests/families
 
 test-cas: build
 	$(PYTEST) tests/store tests/cli/test_cache.py
@@ -96,7 +96,7 @@ REFERENCE_PY ?= build/references/bin/python
 
 references: build $(REFERENCE_PY)
 	$(PY) -m tests.references.make_logits $(REFERENCE_PY)
-	$(REFERENCE_PY) -m tests.references.make_granite
+	$(REFERENCE_PY) -m tests.references.make_real
 	$(REFERENCE_PY) -m tests.references.conversations
 
 build/references/bin/python:

@@ -12,7 +12,7 @@ from lumabri.engine.run.experts import LocalExperts
 from lumabri.engine.run.layers import LocalLayers
 from lumabri.engine.seams import EXACT_REWIND, Feed
 from lumabri.errors import BadInput
-from tests.support.families import IDS, every_family, feed
+from tests.support.families import IDS, every_design, every_family, feed
 from tests.support.models import local_generator
 
 OTHER_IDS = IDS[::-1]
@@ -43,7 +43,7 @@ def _kernels_restored():
     kernels.configure(before.isa, before.threads)
 
 
-@every_family
+@every_design
 @pytest.mark.usefixtures("_kernels_restored")
 def test_instruction_sets_and_threads(engine):
     ids, results = IDS[:48], set()
@@ -53,7 +53,7 @@ def test_instruction_sets_and_threads(engine):
     assert len(results) == 1
 
 
-@every_family
+@every_design
 def test_whole_prompt_and_token_by_token(engine):
     expected = engine.whole(IDS)
     for cuts in (range(len(IDS) + 1), (0, 3, 20, 21, 37, 127, 129, len(IDS))):
@@ -70,7 +70,7 @@ def test_conversations_in_one_pass(engine):
     assert np.array_equal(logits[33:], engine.whole(IDS[:57])[50:])
 
 
-@every_family
+@every_design
 def test_rejected_drafts_leave_no_trace(engine):
     expected, state = engine.whole(IDS), engine.layers.open()
     for step in range(len(IDS)):
@@ -83,7 +83,7 @@ def test_rejected_drafts_leave_no_trace(engine):
         assert state.length == start + len(right)
 
 
-@every_family
+@every_design
 def test_any_rewind_or_fork_goes_on_exactly(engine):
     random, state, ids = np.random.default_rng(0), engine.layers.open(), []
     for _ in range(8):
@@ -98,7 +98,7 @@ def test_any_rewind_or_fork_goes_on_exactly(engine):
         engine.feed(twin, OTHER_IDS[:20])
 
 
-@every_family
+@every_design
 def test_a_next_turn_reuses_the_prompt_before_a_long_reply(zoo, family):
     generator, greedy = local_generator(zoo.pack(family), speculate=False), Sampling(temperature=0)
     assert len(list(generator.generate(IDS[:100], greedy, 170))) == 170

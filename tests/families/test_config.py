@@ -8,7 +8,7 @@ from lumabri.engine.fixture import write_fixture
 from lumabri.engine.fixture.tiny import CONFIGS
 from lumabri.engine.packing.plan import Plan
 from lumabri.errors import BadInput
-from tests.support.families import RESAVED, every_family, logits_of
+from tests.support.families import RESAVED, every_design, logits_of
 
 ABSENT = object()
 HOSTILE = ABSENT, None, 0, 1, -1, 1 << 24, 1 << 70, 1e-40, float("nan"), "x", [], [[]], {"a": {}}
@@ -22,7 +22,7 @@ def variations(config, values):
             yield {k: v for k, v in (config | {key: new}).items() if v is not ABSENT}
 
 
-@every_family
+@every_design
 def test_no_value_ends_in_a_traceback(family):
     for config in variations(CONFIGS[family], lambda _: HOSTILE):
         with suppress(BadInput):
@@ -30,7 +30,7 @@ def test_no_value_ends_in_a_traceback(family):
 
 
 @pytest.mark.system
-@every_family
+@every_design
 def test_a_config_that_is_accepted_runs(family, tmp_path):
     def nearby(old):
         return (1, old + 1) if type(old) is int else ()
@@ -52,7 +52,7 @@ def test_a_config_that_is_accepted_runs(family, tmp_path):
     [
         ("olmoe", dict(hidden_act="gelu"), "hidden_act"),
         ("olmoe", dict(num_key_value_heads=3), "3 heads of keys"),
-        ("mixtral", dict(rope_scaling=dict(rope_type="llama3")), "rope_type"),
+        ("mixtral", dict(rope_scaling=dict(rope_type="longrope")), "rope_type"),
         ("mixtral", dict(rope_scaling=dict(type="yarn", factor=2)), "original_max_position"),
         ("qwen3_moe", dict(use_sliding_window=True), "use_sliding_window"),
         ("qwen3_moe", dict(num_local_experts=8), "num_local_experts and num_experts"),

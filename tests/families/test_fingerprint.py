@@ -15,7 +15,7 @@ from lumabri.engine.generate.sampler import Sampling
 from lumabri.engine.pack.layout import QUANTS
 from lumabri.kernels import Format, library
 from lumabri.kernels.answers import KNOWN_ANSWERS
-from tests.support.families import IDS, every_family
+from tests.support.families import IDS, every_design
 from tests.support.models import local_generator, open_pack
 
 SOURCE = Path(kernels.__file__).parent
@@ -64,7 +64,7 @@ def test_every_function_is_in_the_known_answer_test():
     assert {name.partition(".")[0] for name in KNOWN_ANSWERS} == checks().keys()
 
 
-@every_family
+@every_design
 @pytest.mark.parametrize("quant", [*QUANTS, "mxfp4"])
 def test_the_digest_is_of_what_the_model_calls(family, quant, zoo, tmp_path, monkeypatch):
     if quant == "mxfp4":

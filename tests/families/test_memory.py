@@ -15,7 +15,7 @@ from lumabri.engine.seams import Feed
 from lumabri.engine.state_size import StateSize
 from lumabri.kernels import KVCache, Latents
 from lumabri.kernels.pages import PAGE_SLOTS, page_bytes_in_use
-from tests.support.families import IDS, every_family, feed
+from tests.support.families import IDS, every_design, feed
 
 LONG_IDS = IDS * 3
 
@@ -30,7 +30,7 @@ def all_caches(pack):
     return size.caches(size.layers)
 
 
-@every_family
+@every_design
 @pytest.mark.parametrize("quant", ["q8", "f32"])
 def test_the_estimate_bounds_a_state_closely(zoo, family, quant):
     pack = zoo.pack(family, quant)
@@ -44,7 +44,7 @@ def test_the_estimate_bounds_a_state_closely(zoo, family, quant):
     assert state.size_bytes >= 0.95 * most_bytes
 
 
-@every_family
+@every_design
 def test_forks_add_no_pages_for_their_prefix_and_closing_frees_all(zoo, family):
     pack = zoo.pack(family)
     (layers, run), caches = opened(pack), all_caches(pack)
@@ -66,7 +66,7 @@ def test_forks_add_no_pages_for_their_prefix_and_closing_frees_all(zoo, family):
     assert page_bytes_in_use() == at_rest
 
 
-@every_family
+@every_design
 @pytest.mark.parametrize("length", [2 * PAGE_SLOTS, 2 * PAGE_SLOTS + 5])
 def test_neither_side_of_a_fork_sees_what_the_other_writes(zoo, family, length):
     layers, run = opened(zoo.pack(family))
@@ -128,7 +128,7 @@ def test_copies_share_real_memory_and_give_it_back(new_cache, write):
     assert pss_bytes() - at_rest < 0.1 * one_copy
 
 
-@every_family
+@every_design
 def test_the_estimate_bounds_the_work_inside_a_layer(zoo, family):
     """It leaves a third over for what the kernels allocate, which is not traced."""
     pack = zoo.pack(family)

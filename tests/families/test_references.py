@@ -15,6 +15,7 @@ from tests.support.families import (
     REFERENCES,
     RESAVED,
     Raw,
+    every_design,
     every_family,
     logits_of,
     read_tensors,
@@ -83,7 +84,7 @@ def test_real_shapes_have_the_parameters_that_other_engines_count(model, billion
     assert (round((dense + routed) / 1e9), round(dense / 1e9, 1)) == (billions, dense_billions)
 
 
-@every_family
+@every_design
 def test_q8_stays_near_f32_when_no_choice_can_flip(zoo, family, tmp_path):
     """Random models are full of near ties. With every expert and position chosen, none is left."""
     config = tiny.CONFIGS[family]

@@ -9,7 +9,7 @@ from lumabri.engine.run.experts import LocalExperts
 from lumabri.engine.run.layers import LocalLayers
 from lumabri.engine.seams import EXACT_REWIND
 from lumabri.rpc.span_wire import encode_reach, landing
-from tests.support.families import every_family
+from tests.support.families import every_design
 from tests.support.layers_suite import Bench, text
 
 rows = st.sampled_from([1, 2, 3, 15, 16, 17, 63, 65, 130])
@@ -17,7 +17,7 @@ rows = st.sampled_from([1, 2, 3, 15, 16, 17, 63, 65, 130])
 steps = st.tuples(st.integers(0, 3), st.just(0) | rows, st.booleans(), st.just(0) | rows)
 
 
-@every_family
+@every_design
 @settings(max_examples=6)
 @given(first=rows, history=st.lists(steps, min_size=4, max_size=8))
 def test_any_history(zoo, family, first, history):

@@ -11,7 +11,7 @@ import pytest
 
 from lumabri.engine.packing import ensure_pack
 from tests.support.chatter import Chatter
-from tests.support.families import FAMILIES, IDS
+from tests.support.families import DESIGNS, IDS
 from tests.support.models import LASTING_HOME, local_generator, open_pack
 from tests.support.swarm import Swarm
 
@@ -20,7 +20,7 @@ MODEL = os.environ.get("MODEL")
 
 @pytest.mark.system
 @pytest.mark.timeout(0 if MODEL else 300)
-@pytest.mark.parametrize("model", [MODEL] if MODEL else FAMILIES)
+@pytest.mark.parametrize("model", [MODEL] if MODEL else DESIGNS)
 def test_two_peers_give_the_local_bits(zoo, model, tmp_path):
     folder = ensure_pack(model, None, LASTING_HOME) if MODEL else zoo.pack_dir(model, "q8")
     pack = open_pack(folder)

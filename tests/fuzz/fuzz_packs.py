@@ -11,7 +11,7 @@ from lumabri.engine.pack.layout import DESCRIPTION_FILE
 from lumabri.errors import LumabriError
 from lumabri.store.blocks import check_extent
 from tests.fuzz.mutation import edited, integer, overwritten, rounds, spliced
-from tests.support.families import IDS, every_family
+from tests.support.families import IDS, every_design
 from tests.support.models import local_generator
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on an overflow
@@ -70,7 +70,7 @@ def tensors(dice, data):
     return len(text).to_bytes(8, "little") + text + body
 
 
-@every_family
+@every_design
 def test_pack(zoo, family, outcomes):
     files = {path.name: path.read_bytes() for path in zoo.pack_dir(family, "q4").glob("*.*")}
     names = sorted(name for name in files if name.endswith(".safetensors"))

@@ -29,7 +29,7 @@ from lumabri.swarm.spans.tape import end_to_end, part
 from lumabri.v1.span_pb2 import SpanFeed, SpanFork, SpanReply, SpanRequest
 from tests.fuzz.mutation import damage, overwritten, rounds, spliced
 from tests.support.builds import load_builds
-from tests.support.families import IDS, every_family
+from tests.support.families import IDS, every_design
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on an overflow
 
@@ -123,7 +123,7 @@ def test_exec(zoo, family, quant, unanimous, outcomes):
                 assert kernels.from_fixed(sums).tobytes() == expected.tobytes()
 
 
-@every_family
+@every_design
 def test_span(zoo, family, unanimous, outcomes):
     pack = zoo.pack(family)
     experts, ends, count = LocalExperts(pack), pack.ends(), pack.layer_count

@@ -1,6 +1,6 @@
 """Remake the other engines' results for the tiny checkpoints: logits/ and resaved.json.
 
-    python -m tests.references.make_logits PYTHON
+    python -m tests.references.make_logits PYTHON [FAMILY...]
 
 PYTHON has torch, transformers and accelerate, and mlx-lm for Kimi K3. It need not have Lumabri.
 """
@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from lumabri.engine.fixture import write_fixture
-from tests.support.families import FAMILIES, IDS, KEPT_LOGITS, REFERENCES, read_tensors
+from tests.support.families import FAMILIES, IDS, KEPT_LOGITS, REFERENCES, RESAVED, read_tensors
 
 
 def renamings(folder, copy):
@@ -28,14 +28,14 @@ def renamings(folder, copy):
     return dict(kinds.values())
 
 
-def main(python):
+def main(python, *families):
     with tempfile.TemporaryDirectory() as scratch:
-        folders = [write_fixture(Path(scratch) / family, family) for family in FAMILIES]
+        folders = [write_fixture(Path(scratch) / family, family) for family in families or FAMILIES]
         for folder in folders:
             np.savez(folder / "reference.npz", input_ids=IDS)
         subprocess.run([python, "-P", REFERENCES / "other_engines.py", *folders], check=True)
 
-        resaved = {}
+        resaved = dict(RESAVED)
         (REFERENCES / "logits").mkdir(exist_ok=True)
         for folder in folders:
             logits = np.load(folder / "reference.npz")["logits"]

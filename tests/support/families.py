@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,15 @@ RESAVED = json.loads((REFERENCES / "resaved.json").read_text())
 IDS = [(7 * i * i + 31 * i + i // 5) % VOCAB_SIZE for i in range(140)]
 KEPT_LOGITS = slice(11, None, 12)  # any error in a position's hidden row shows in each of them
 
+# These keep no kind of state that another family does not. So they skip the slow cases, unless
+# EVERY_CASE is set, as it is by `make test-engines`.
+_REUSING = {
+    "llama", "qwen3",
+}  # fmt: skip
+DESIGNS = [name for name in FAMILIES if name not in _REUSING or os.environ.get("EVERY_CASE")]
+
 every_family = pytest.mark.parametrize("family", FAMILIES)
+every_design = pytest.mark.parametrize("family", DESIGNS)
 
 
 class Zoo:

@@ -13,6 +13,7 @@ from lumabri.engine.run.layers import LocalLayers
 from lumabri.store.folder import Folder
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LASTING_HOME = Path("~/.cache/lumabri/home").expanduser()  # for what is slow to make
 
 

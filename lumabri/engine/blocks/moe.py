@@ -18,7 +18,8 @@ from lumabri.kernels import ExpertShape, Floats, Routing, from_fixed
 class MoE:
     """`w` holds the router. That stays exact, since a flipped choice costs more than it saves.
 
-    `shared` experts run here, while the routed ones may be running elsewhere.
+    `shared` experts run here, while the routed ones may be running elsewhere. A family that gets
+    its logits in some other way gives a `router` of its own.
     """
 
     def __init__(
@@ -29,10 +30,11 @@ class MoE:
         routing: Routing,
         shared: Branch | None = None,
         extra_logits: int = 0,
+        router: Projection | None = None,
     ) -> None:
         mixture = c.mixture()
-        router = w.tensor("weight", mixture.experts + extra_logits, c.hidden_size)
-        self.router: Projection = w.matrix("router", router, exact=True)
+        rows = w.tensor("weight", mixture.experts + extra_logits, c.hidden_size)
+        self.router: Projection = router or w.matrix("router", rows, exact=True)
         self.routing, self.shared = routing, shared
         self.layer, self.shape = layer, replace(mixture.shape, format=w.format)
 

@@ -1,4 +1,4 @@
-"""Rotary position embedding, and its stretching by YaRN."""
+"""Rotary position embedding, and the ways to stretch it over a longer context."""
 
 import math
 from dataclasses import dataclass
@@ -20,10 +20,12 @@ _Stretch = Annotated[float, 0, 1e6]
 @dataclass(frozen=True, kw_only=True)
 class RopeParameters:
     rope_theta: Annotated[float, 2, 1e12]
-    rope_type: Literal["default", "yarn"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
     partial_rotary_factor: Annotated[float, 0, 1] = 1
     factor: Annotated[float, 1, 1e6] = 1
     original_max_position_embeddings: int | None = None
+    low_freq_factor: float = 1
+    high_freq_factor: float = 4
     beta_fast: float = 32
     beta_slow: float = 1
     truncate: bool = True
@@ -48,12 +50,26 @@ class RopeParameters:
         return self.sharpening(1)
 
     def frequencies(self, dim: int) -> NDArray[np.float64]:
-        """YaRN slows the pairs that turned too little in training, and ramps between the two."""
         plain = kernels.power(self.rope_theta, -np.arange(0, dim, 2) / dim)
         if self.rope_type == "default":
             return plain
-        if (trained := self.original_max_position_embeddings) is None:
-            raise config.inconsistent("YaRN needs original_max_position_embeddings")
+        slowed = self._slowed(plain)
+        return np.asarray(plain * (1 - slowed + slowed / self.factor))
+
+    def _slowed(self, plain: NDArray[np.float64]) -> NDArray[np.float64]:
+        """For each pair, from 0 to 1, how fully `factor` slows it.
+
+        Llama 3 and YaRN slow the pairs that turned too little in training, and leave those that
+        turned a lot. They differ in the ramp between the two.
+        """
+        if self.rope_type == "linear":
+            return np.ones_like(plain)
+        dim, trained = 2 * len(plain), self.original_max_position_embeddings
+        if trained is None:
+            raise config.inconsistent(f"{self.rope_type} needs original_max_position_embeddings")
+        if self.rope_type == "llama3":
+            few, many = self.low_freq_factor, self.high_freq_factor
+            return ((many - plain * trained / math.tau) / (many - few or 0.001)).clip(0, 1)
         low, high = (
             dim * _log(trained / (turns * math.tau)) / (2 * _log(self.rope_theta))
             for turns in (self.beta_fast, self.beta_slow)
@@ -61,8 +77,7 @@ class RopeParameters:
         if self.truncate:
             low, high = math.floor(low), math.ceil(high)
         low, high = max(low, 0), min(high, dim - 1)
-        slowed = ((np.arange(dim // 2) - low) / (high - low or 0.001)).clip(0, 1)
-        return np.asarray(plain * (1 - slowed + slowed / self.factor))
+        return ((np.arange(dim // 2) - low) / (high - low or 0.001)).clip(0, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
