@@ -73,6 +73,12 @@ def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[
     return parse
 
 
+class SavedPubkey(str):
+    """A `pubkey` that the config file gives beside a `tracker`, and so for that swarm alone."""
+
+    tracker: str
+
+
 def _setting(parse: Callable[[str], object], default: object = None, *, show: bool = True) -> Any:
     return field(default=default, repr=show, metadata={"parse": parse})
 
@@ -151,6 +157,10 @@ class Settings:
                 origin = variable
             else:
                 origin, text = f"{name} in {home / 'config'}", config.get(name, "")
+                if name == "pubkey" and text and config.get("tracker"):
+                    values[name] = saved = SavedPubkey(text)
+                    saved.tracker = config["tracker"]
+                    continue
             try:
                 if text:
                     values[name] = parse(text)

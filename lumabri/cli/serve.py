@@ -18,7 +18,7 @@ from lumabri.cli.shared.options import (
     pubkey_option,
     quant_option,
 )
-from lumabri.cli.shared.own_swarm import keep_token
+from lumabri.cli.shared.own_swarm import keep_token, note_swarm
 from lumabri.cli.shared.progress import show_progress
 from lumabri.cli.shared.service import (
     export_metrics,
@@ -129,6 +129,7 @@ def command(
             host_tracker=hosts_tracker,
         )
         stack.enter_context(node)
+        note_swarm(settings if isinstance(task, Donating) else replace(settings, tracker=None))
         facts = {"metrics": str(export_metrics(metrics))} if metrics else {}
         signer = None
         if isinstance(task, Publishing):

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from lumabri.errors import LumabriError
+from lumabri.errors import BadInput, LumabriError
 from lumabri.rpc import tls
 from lumabri.rpc.address import Address
 from lumabri.rpc.dialer import connect
 from lumabri.rpc.invitation import Invitation, parse_trackers
-from lumabri.settings import Settings
+from lumabri.settings import SavedPubkey, Settings
+from lumabri.trust.ring import read_ring
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
@@ -38,8 +39,24 @@ def accept_invitations(settings: Settings) -> Settings:
         settings,
         tracker=",".join(tracker.line() for tracker in trackers),
         token=token,
-        pubkey=settings.pubkey or ",".join(keys) or None,
+        pubkey=_own_ring(settings.pubkey, trackers) or ",".join(keys) or None,
     )
+
+
+def _own_ring(pubkey: str | None, trackers: Sequence[Invitation]) -> str | None:
+    """A saved ring is left behind only if nothing ties these trackers to its swarm."""
+    if not isinstance(pubkey, SavedPubkey):
+        return pubkey
+    try:
+        saved, ring = parse_trackers(pubkey.tracker), read_ring(pubkey)
+    except BadInput:
+        return pubkey
+    addresses, pins = {each.address for each in saved}, {each.pin for each in saved} - {None}
+    is_same_swarm = any(
+        each.address in addresses or each.pin in pins or each.operator_key in ring
+        for each in trackers
+    )
+    return pubkey if is_same_swarm else None
 
 
 def _with_own_invitations(

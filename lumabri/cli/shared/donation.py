@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from lumabri.cli.shared.chat_options import Extras
 from lumabri.cli.shared.children import ServerProcess
+from lumabri.rpc.credentials import accept_invitations
 from lumabri.settings import Settings
 
 DEFAULT_DONATE_GB = 10.0
@@ -20,6 +21,7 @@ def donating(
     settings: Settings, model: str, extras: Extras, note: Callable[[str], None]
 ) -> Iterator[None]:
     """The chat does not wait for the donor, and goes on if the donor fails."""
+    settings = accept_invitations(settings)  # The donor must trust the keys that the chat does.
     # An invitation may hold a token, and other users can read a command line.
     variables = {"LUMABRI_TRACKER": settings.tracker, "LUMABRI_PUBKEY": settings.pubkey}
     environment = os.environ | {name: value for name, value in variables.items() if value}
