@@ -7,7 +7,7 @@ OUT    ?= $(CURDIR)
 PYTEST := $(BIN)/pytest
 
 .PHONY: build demo fixture install clean lint bench references generated protos kernels shim
-.PHONY: test test-granite test-system test-gpu test-agents soak fuzz
+.PHONY: test test-granite test-system test-gpu test-agents test-lm-eval soak fuzz
 .PHONY: test-engines test-cas test-key-rotation test-hedge test-relay-exec
 
 build: $(VENV)/installed
@@ -98,10 +98,15 @@ references: build $(REFERENCE_PY)
 	$(PY) -m tests.references.make_logits $(REFERENCE_PY)
 	$(REFERENCE_PY) -m tests.references.make_real
 	$(REFERENCE_PY) -m tests.references.conversations
+	$(REFERENCE_PY) -m tests.references.lm_eval_scores > tests/references/lm_eval_scores.json
+
+# Runs lm-eval itself against the API, where test-granite only sends what it would.
+test-lm-eval: build $(REFERENCE_PY)
+	REFERENCE_PY=$(REFERENCE_PY) $(PYTEST) -s tests/api/test_lm_eval.py
 
 build/references/bin/python:
 	$(PYTHON) -m venv build/references
-	$@ -m pip install --quiet torch==2.13.0 transformers accelerate 'mlx[cpu]' mlx-lm
+	$@ -m pip install --quiet torch==2.13.0 transformers accelerate 'mlx[cpu]' mlx-lm 'lm-eval[api]'
 
 # Setting up.
 

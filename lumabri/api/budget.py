@@ -9,10 +9,12 @@ covers the cache of prefixes, and counts a shared prefix once.
 import asyncio
 import logging
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
+from lumabri.api.choices import Choices
 from lumabri.api.errors import ApiError
 from lumabri.api.footprint import Footprint
 from lumabri.api.open_model import OpenModel
@@ -30,17 +32,18 @@ from lumabri.telemetry import Notice
 log = logging.getLogger(__name__)
 
 _STEP_TOKENS = 512
+_MOST_AT_ONCE = 8  # Of one request's replies, so many may share a batch.
 _LOOK_S = 0.02  # Nobody says when a reply grows, a prompt proves shared, or the cache drops one.
 
 
 @dataclass(eq=False)
 class Reservation:
-    """One reply's share of the budget. The reply must keep within `room` and `max_new`."""
+    """One request's share of the budget. Its replies must keep within `room` and `whole_length`."""
 
     model: OpenModel
-    prompt: int
-    max_new: int
-    logprobs: int | None
+    choices: Choices
+    whole_length: int
+    at_once: int  # So many of its replies may run together.
     length: int = 0  # It covers so many tokens, of the prompt and the reply.
     most_bytes: int = 0
     room: Room = field(default_factory=Room)
@@ -54,15 +57,15 @@ class Reservation:
         return 0 < self.room.allowed <= self.room.filled
 
     def longer(self) -> tuple[int, int]:
-        """The next `length` and `most_bytes`. A reply with scores gets all at once."""
-        length = self.prompt + self.max_new
-        if self.logprobs is None:
-            length = min(length, max(self.length, self.prompt) + _STEP_TOKENS)
-        return length, self.model.footprint.reply_bytes(length, length - self.prompt, self.logprobs)
+        """The next `length` and `most_bytes`. Scores, or replies that run together, get all."""
+        length = self.whole_length
+        if self.choices.options.get("logprobs") is None and self.at_once == 1:
+            length = min(length, max(self.length, self.choices.longest_prompt) + _STEP_TOKENS)
+        return length, self.choices.most_bytes(self.model.footprint, length, self.at_once)
 
     def grow(self) -> None:
         self.length, self.most_bytes = self.longer()
-        is_whole = self.length == self.prompt + self.max_new
+        is_whole = self.length == self.whole_length
         self.room.allowed = math.inf if is_whole else self.length - EXACT_REWIND  # A draft fits.
 
 
@@ -112,21 +115,30 @@ class MemoryBudget:
     def longest(self, model: OpenModel, logprobs: int | None = None) -> int:
         return model.footprint.longest(self.size_bytes, logprobs)
 
-    def reserve(
-        self, model: OpenModel, prompt: int, max_new: int | None, logprobs: int | None
-    ) -> Reservation:
-        """For a prompt of this many tokens. Without `max_new`, the reply may be as long as fits."""
+    def reserve(self, model: OpenModel, choices: Choices) -> Reservation:
+        """Without `max_new`, a reply may be as long as fits."""
         model.follow_route()
-        longest, context = self.longest(model, logprobs), model.model.context
-        length = min(context, prompt + max_new) if max_new else max(longest, prompt + 1)
+        footprint, context = model.footprint, model.model.context
+
+        def need_bytes(length: int, at_once: int = 1) -> int:
+            return choices.most_bytes(footprint, length, at_once) + footprint.cache_bytes(length)
+
+        lengths = range(1, self.longest(model, choices.options.get("logprobs")) + 1)
+        longest = bisect_right(lengths, self.size_bytes, key=need_bytes)
+        prompt, max_new = choices.longest_prompt, choices.options.get("max_new")
+        length = max(longest, prompt + 1) if max_new is None else min(context, prompt + max_new)
         if length > longest:
+            fewer = " ask for fewer replies," if len(choices) > 1 else ""
             raise ApiError(
                 400,
                 f"the prompt and its reply may take {length} tokens, and {self._describe()} holds "
-                f"{longest}; shorten the prompt, lower max_tokens, or raise LUMABRI_API_GB",
+                f"{longest};{fewer} shorten the prompt, lower max_tokens, or raise LUMABRI_API_GB",
                 "context_length_exceeded",
             )
-        return Reservation(model, prompt, length - prompt, logprobs)
+        # Replies that run together are given all their room first, so they leave half to others.
+        counts = range(2, min(len(choices), _MOST_AT_ONCE) + 1)
+        at_once = 1 + bisect_right(counts, self.size_bytes // 2, key=partial(need_bytes, length))
+        return Reservation(model, choices, length, at_once)
 
     def enqueue(self, reservation: Reservation, start: Callable[[], None]) -> None:
         """Call `start` once there is room, which may be now."""

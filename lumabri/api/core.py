@@ -6,10 +6,12 @@ thread of its own, for as long as its client is there. Each API brings a transla
 
 import asyncio
 import threading
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from fastapi import Request, Response
@@ -17,6 +19,7 @@ from fastapi.responses import JSONResponse
 
 from lumabri.api.bodies import Body, Json, Uploads
 from lumabri.api.budget import MemoryBudget, Reservation
+from lumabri.api.choices import Choices
 from lumabri.api.dialect import Item, Output, Translation, Writer
 from lumabri.api.errors import ApiError
 from lumabri.api.models import Models
@@ -24,8 +27,6 @@ from lumabri.api.open_model import OpenModel
 from lumabri.api.openai.requests import GenerationRequest
 from lumabri.api.records import Record
 from lumabri.api.streams import stream_response
-from lumabri.engine.model import Options
-from lumabri.engine.prompts import Prompt
 from lumabri.engine.reply import Reply, Summary
 from lumabri.engine.reply_thread import Cancellation, ReplyThread
 from lumabri.engine.text.events import Event
@@ -41,8 +42,6 @@ _EARLY_FAILURE_S = 0.5  # A stream's headers wait so long, so that such a failur
 class _Order:
     """What a request asks for. It may wait long, so it keeps nothing else of the body."""
 
-    prompt: Prompt
-    options: Options
     reservation: Reservation
     stream: bool
     writer: Writer
@@ -133,7 +132,9 @@ class Core:
             async with asyncio.timeout(_EARLY_FAILURE_S):
                 first = await exchange.next()
         opened, items = order.reservation.model, exchange.items(first)
-        output = Output(opened.model.name, opened.fingerprint, len(order.prompt.ids), items)
+        output = Output(
+            opened.model.name, opened.fingerprint, order.reservation.choices.prompt_tokens, items
+        )
         if order.stream:
             return stream_response(order.writer, output)
         return JSONResponse(await order.writer.whole(output))
@@ -220,20 +221,15 @@ class Core:
         options = asked.options()
         if not (opened := find(asked)):
             return _Postponed(asked.model, asked.is_constrained)
-        max_new, logprobs = options["max_new"], options["logprobs"]
-        prompt = asked.write_prompt(opened.model, self.budget.longest(opened, logprobs))
-        reservation = self.budget.reserve(opened, len(prompt.ids), max_new, logprobs)
-        return _Order(prompt, options, reservation, asked.stream, translation.writer)
+        longest = self.budget.longest(opened, options["logprobs"])
+        choices = Choices(asked.write_prompts(opened.model, longest), asked.n, options)
+        return _Order(self.budget.reserve(opened, choices), asked.stream, translation.writer)
 
     def _begin(self, request: Request, order: _Order, held: ExitStack) -> "_Exchange":
         """`held` is closed when the exchange is over."""
         model, record = order.reservation.model.model, request.scope["record"]
-        record.model, record.prompt_tokens = model.name, len(order.prompt.ids)
-        options = order.options.copy()
-        options.update({"max_new": order.reservation.max_new, "cache_key": request.user})
-        exchange = _Exchange(
-            request, self.budget, order.reservation, lambda: model.reply(order.prompt, **options)
-        )
+        record.model, record.prompt_tokens = model.name, order.reservation.choices.prompt_tokens
+        exchange = _Exchange(request, self.budget, order.reservation)
         self._exchanges.add(exchange)
         held.callback(self._exchanges.remove, exchange)
         exchange.over.add_done_callback(lambda _: held.close())
@@ -252,74 +248,90 @@ def _parse(body: Body, parse: Callable[[Json], _Result]) -> _Result | ApiError:
 class _Exchange:
     """One request and its response. Its reservation lasts until the client has all or has left."""
 
-    def __init__(
-        self,
-        request: Request,
-        budget: MemoryBudget,
-        reservation: Reservation,
-        start: Callable[[], Reply],
-    ) -> None:
-        self._budget, self._reservation, self._start_reply = budget, reservation, start
+    def __init__(self, request: Request, budget: MemoryBudget, reservation: Reservation) -> None:
+        self._budget, self._reservation, self._user = budget, reservation, request.user
         self._loop = asyncio.get_running_loop()
-        self._items: asyncio.Queue[Item | BaseException] = asyncio.Queue()
-        self._reply_ended = asyncio.Event()
-        self._thread: ReplyThread | None = None
+        self._items: asyncio.Queue[tuple[int, Item | BaseException]] = asyncio.Queue()
+        self._unstarted = deque(range(len(reservation.choices)))
+        self._threads: dict[int, ReplyThread] = {}
+        self._replies_ended = asyncio.Event()
+        self._has_failed = False
         self._record: Record = request.scope["record"]
         self.over = asyncio.create_task(self._watch(request))
-        budget.enqueue(reservation, self._start_thread)
+        budget.enqueue(reservation, self._start_threads)
 
-    async def next(self) -> Item:
-        item = await self._items.get()
+    async def next(self) -> tuple[int, Item]:
+        """An item, and the index of its reply."""
+        index, item = await self._items.get()
         if isinstance(item, BaseException):
             raise item
         if isinstance(item, Summary) and item.finish_reason == "cancelled":
             raise _stopping_error()  # Or else the client has left, and will not read this.
-        return item
+        return index, item
 
-    async def items(self, first: Item | None) -> AsyncIterator[Item]:
-        item = first or await self.next()
-        while not isinstance(item, Summary):
-            yield item
-            item = await self.next()
-        yield item
+    async def items(self, first: tuple[int, Item] | None) -> AsyncIterator[tuple[int, Item]]:
+        unfinished = len(self._reservation.choices)
+        while unfinished:
+            (index, item), first = first or await self.next(), None
+            unfinished -= isinstance(item, Summary)
+            yield index, item
 
     def cancel(self) -> None:
-        if self._thread:
-            self._thread.cancel()
-        else:
+        if self._unstarted:
+            self._items.put_nowait((self._unstarted[0], _stopping_error()))
+            self._unstarted.clear()
+        for thread in self._threads.values():
+            thread.cancel()
+        if not self._threads and not self._replies_ended.is_set():
             self._budget.release(self._reservation)
-            self._reply_ended.set()
-            self._put(_stopping_error())
+            self._replies_ended.set()
 
     async def _watch(self, request: Request) -> None:
         """The body has been read, so the next message says that the response is over."""
         await request.receive()
         self.cancel()
-        await self._reply_ended.wait()
+        await self._replies_ended.wait()
         self._budget.release(self._reservation)
 
-    def _start_thread(self) -> None:
-        try:
-            self._thread = ReplyThread(self._open_reply, self._deliver)
-        except RuntimeError:
-            message = "the server cannot start another thread; try again shortly"
-            self._put(ApiError(503, message, "unavailable"))
+    def _start_threads(self) -> None:
+        while self._unstarted and len(self._threads) < self._reservation.at_once:
+            index = self._unstarted.popleft()
+            self._reservation.room.filled = 0
+            try:
+                self._threads[index] = ReplyThread(
+                    partial(self._open_reply, index), partial(self._deliver, index)
+                )
+            except RuntimeError:
+                message = "the server cannot start another thread; try again shortly"
+                self._put(index, ApiError(503, message, "unavailable"))
 
-    def _open_reply(self, cancellation: Cancellation) -> Reply:
-        reply = self._start_reply()
-        reply.keep_within(self._reservation.room)
+    def _open_reply(self, index: int, cancellation: Cancellation) -> Reply:
+        reservation = self._reservation
+        model, length = reservation.model.model, reservation.whole_length
+        reply = reservation.choices.start(index, model, length, self._user)
+        reply.keep_within(reservation.room)
         return reply
 
-    def _deliver(self, item: Item | BaseException) -> None:
+    def _deliver(self, index: int, item: Item | BaseException) -> None:
         """This runs on the reply's thread."""
         with suppress(RuntimeError):  # The loop has closed, and nobody is listening.
-            self._loop.call_soon_threadsafe(self._put, item)
+            self._loop.call_soon_threadsafe(self._put, index, item)
 
-    def _put(self, item: Item | BaseException) -> None:
-        self._items.put_nowait(item)
-        if not isinstance(item, Event) and not self._reply_ended.is_set():
+    def _put(self, index: int, item: Item | BaseException) -> None:
+        self._items.put_nowait((index, item))
+        if isinstance(item, Event):
+            return
+        if not self._has_failed:  # The replies that a failure cancels must not hide it.
             self._record.note_end(item)
-            self._reply_ended.set()
+        self._threads.pop(index, None)
+        if isinstance(item, BaseException):
+            self._has_failed = True
+            self._unstarted.clear()
+            for thread in self._threads.values():
+                thread.cancel()
+        self._start_threads()
+        if not self._threads:
+            self._replies_ended.set()
 
 
 def _too_many_error() -> ApiError:

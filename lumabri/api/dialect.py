@@ -21,12 +21,17 @@ Item = Event | Summary
 
 @dataclass(frozen=True)
 class Output:
-    """A reply on its way. Reading `items` raises if the reply fails."""
+    """A request's replies on their way. Reading them raises if one fails."""
 
     model: str
     fingerprint: str
     prompt_tokens: int
-    items: AsyncIterator[Item]  # These are the reply's events, and last its summary.
+    choices: AsyncIterator[tuple[int, Item]]  # Each item comes with the index of its reply.
+
+    @property
+    def items(self) -> AsyncIterator[Item]:
+        """For a request with one reply: its events, and last its summary."""
+        return (item async for _, item in self.choices)
 
 
 class Writer(ABC):

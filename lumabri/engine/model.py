@@ -42,6 +42,7 @@ class Options(TypedDict, total=False):
     max_new: int | None
     stop: str | Sequence[str] | None
     logprobs: int | None
+    echo: bool | None
     progress: Progress | None
     cache_key: str | None
     temperature: float | None
@@ -213,14 +214,17 @@ class Model:
         check_whole("logprobs", 0 if logprobs is None else logprobs)
         if logprobs not in (None, *range(MAX_LOGPROBS + 1)):
             raise BadInput(f"logprobs is {logprobs}; use a number from 0 to {MAX_LOGPROBS}")
+        echo = bool(given.pop("echo", False))
+        scores_prompt = echo and (logprobs is not None or max_new == 0)
         # 53 bits survive a trip through any JSON parser.
         given.setdefault("seed", secrets.randbits(53))
         sampling = check_sampling(self._format.sampling | given)
         stop_ids, constraint = self._format.stop_ids, self.grammars.compile(prompt)
         generation = self._generator.generate(
-            prompt.ids, sampling, max_new, stop_ids, progress, cache_key, constraint
+            prompt.ids, sampling, max_new, stop_ids, progress, cache_key, constraint, scores_prompt
         )
-        longest = int(min(max_new or self.context, self.context - len(prompt.ids)))
+        room = self.context - len(prompt.ids)
+        longest = room if max_new is None else int(min(max_new, room))
         recorded = record_options(sampling, check_stop(options.get("stop")), longest)
         replied, self._replied = self._replied, True
         return Reply(
@@ -230,6 +234,8 @@ class Model:
             seed=sampling.seed,
             options=recorded | prompt.grammar_options,
             logprobs=logprobs,
+            echo=echo,
+            scores_prompt=scores_prompt,
             # The first reply also counts what opening the model cost.
             counts_before=self.tally.read() if replied else Counts(),
             model=self,

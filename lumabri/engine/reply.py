@@ -10,7 +10,8 @@ from lumabri.engine.generate.generation import Generation, Token
 from lumabri.engine.generate.room import Room
 from lumabri.engine.prompts import Prompt
 from lumabri.engine.receipt import Receipt
-from lumabri.engine.text.events import Answer, Event, Logprob, Reasoning, Scored, ToolCall
+from lumabri.engine.text.controls import MARK
+from lumabri.engine.text.events import Answer, Echo, Event, Logprob, Reasoning, Scored, ToolCall
 from lumabri.engine.text.reader import Reader
 from lumabri.engine.text.vocabulary import Decoder
 from lumabri.telemetry import Counts
@@ -63,6 +64,8 @@ class Reply:
         seed: int,
         options: dict[str, Any],
         logprobs: int | None,
+        echo: bool,
+        scores_prompt: bool,
         counts_before: Counts,
         model: "Model",
     ) -> None:
@@ -75,6 +78,7 @@ class Reply:
         self._model, self._tally = model, model.tally
         self._options, self._tools, self._begun = options, prompt.tools, prompt.begun
         self._reasoning_tokens = 0
+        self._echo, self._scores_prompt = echo, scores_prompt
         self._counts_before = counts_before
         self._counts_after: Counts | None = None
         self._error: Exception | None = None
@@ -186,6 +190,8 @@ class Reply:
 
     def _run(self) -> Iterator[Event]:
         try:
+            if self._echo:
+                yield from self._echo_prompt()
             for token in self._generation:
                 if self._logprobs is not None:
                     yield self._score(token, self._logprobs)
@@ -201,6 +207,22 @@ class Reply:
             raise
         finally:
             self.close()
+
+    def _echo_prompt(self) -> Iterator[Echo]:
+        vocabulary, ids = self._reader.vocabulary, list(map(int, self.prompt_ids))
+        decoder, last = Decoder(vocabulary), len(ids) - 1
+        tokens = self._generation.prompt_tokens(last)
+        for position, token_id in enumerate(ids):
+            score = None
+            if position and self._scores_prompt:
+                if (token := next(tokens, None)) is None:
+                    return  # The reply has been cancelled.
+                score = None if self._logprobs is None else self._score(token, self._logprobs)
+            text = decoder.step(token_id) + (decoder.flush() if position == last else "")
+            # The tokenizer's own opening token was no part of the text.
+            is_opening = not position and vocabulary.encode_document("")[:1] == [token_id]
+            text = "" if is_opening else text.replace(MARK, "")
+            yield Echo(token_id, vocabulary.piece(token_id), text, score)
 
     def _note(self, event: Event) -> Event:
         match event:

@@ -123,7 +123,7 @@ def test_a_shared_prefix_is_not_computed_again(api):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("n", 2),
+        ("n", 129),
         ("audio", {"voice": "alloy"}),
         ("response_format", {"type": "yaml"}),
         ("tool_choice", "required"),
@@ -172,7 +172,7 @@ def test_a_prompt_past_the_context_has_its_code(api):
         ("/v1/completions", rb'{"prompt": "\udcxx"}', 400),
         ("/v1/completions", b'{"prompt": ""}', 400),
         ("/v1/completions", b'{"prompt": [99999]}', 400),
-        ("/v1/completions", b'{"prompt": ["a", "b"]}', 400),
+        ("/v1/completions", b'{"prompt": ["a", ""]}', 400),
         ("/v1/completions", b'{"prompt": "a", "temperature": NaN}', 400),
         ("/v1/completions", b" " * ((16 << 20) + 1), 413),
     ],

@@ -50,7 +50,7 @@ def output():
 
     async def items():
         for item in (*EVENTS, summary):
-            yield item
+            yield 0, item
 
     return Output("m", "fp", 3, items())
 

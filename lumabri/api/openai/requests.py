@@ -13,7 +13,14 @@ from lumabri.engine.model import Model, Options
 from lumabri.engine.options import check_stop
 from lumabri.engine.prompts import Prompt
 from lumabri.engine.text.format import Unsupported
-from lumabri.limits import MAX_LOGIT_BIASES, MAX_LOGPROBS, MAX_REQUEST_MESSAGES, MAX_REQUEST_TOOLS
+from lumabri.limits import (
+    MAX_CHOICES,
+    MAX_LOGIT_BIASES,
+    MAX_LOGPROBS,
+    MAX_PROMPTS_TOKENS,
+    MAX_REQUEST_MESSAGES,
+    MAX_REQUEST_TOOLS,
+)
 
 # Pydantic would otherwise describe every wrong item, at a kilobyte each.
 _FIRST_ERROR = Field(fail_fast=True)
@@ -56,7 +63,9 @@ class Style:
     stream: bool
     include_usage: bool
     token_ids: bool
+    n: int
     parallel_tool_calls: bool = True
+    logprobs: bool = False
 
 
 class GenerationRequest(_Strict, ABC):
@@ -72,7 +81,7 @@ class GenerationRequest(_Strict, ABC):
     frequency_penalty: _Penalty | None = None
     logit_bias: Annotated[_Biases, Field(max_length=MAX_LOGIT_BIASES)] | None = None
     response_format: Json | None = None
-    n: Literal[1] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
 
     # Not OpenAI's.
     top_k: Annotated[int, Field(ge=0)] | None = None
@@ -91,6 +100,9 @@ class GenerationRequest(_Strict, ABC):
     def write_prompt(self, model: Model, longest: int) -> Prompt:
         """`longest` is how many tokens the server can hold, of the prompt and its reply."""
 
+    def write_prompts(self, model: Model, longest: int) -> list[Prompt]:
+        return [self.write_prompt(model, longest)]
+
     @abstractmethod
     def options(self) -> Options: ...
 
@@ -100,7 +112,8 @@ class GenerationRequest(_Strict, ABC):
         return self.response_format not in (None, {"type": "text"})
 
     def style(self) -> Style:
-        return Style(self.stream, bool(self.stream_options.include_usage), self.return_token_ids)
+        include_usage = bool(self.stream_options.include_usage)
+        return Style(self.stream, include_usage, self.return_token_ids, self.n)
 
     def _options(self, max_new: int | None, logprobs: int | None) -> Options:
         shared = self.model_dump(include=Options.__annotations__.keys() - {"logprobs", "stop"})
@@ -184,20 +197,44 @@ class ChatRequest(GenerationRequest):
 class CompletionRequest(GenerationRequest):
     prompt: str | _Ids | _Texts | Annotated[list[_Ids], _FIRST_ERROR]
     logprobs: _Rivals | None = None
-    echo: Literal[False] = False
-    best_of: Literal[1] = 1
+    max_tokens: _Count | Literal[0] | None = None
+    echo: bool = False
+    best_of: int = 1
 
     def options(self) -> Options:
-        return self._options(_limit(self.max_tokens or 16), self.logprobs)
+        if self.best_of not in (1, self.n):
+            message = "best_of is supported only as 1 or n; ask for n replies, and choose yourself"
+            raise ApiError(400, message, "unsupported_value", "best_of")
+        if self.max_tokens == 0 and not self.echo:
+            message = "max_tokens is 0; ask for at least one token, or set echo"
+            raise ApiError(400, message, "invalid_value", "max_tokens")
+        if len(self._prompts) * self.n > MAX_CHOICES:
+            message = f"the prompts times n are over {MAX_CHOICES}; send them in several requests"
+            raise ApiError(400, message, "invalid_value", "prompt")
+        max_new = 16 if self.max_tokens is None else _limit(self.max_tokens)
+        return self._options(max_new, self.logprobs)
+
+    def style(self) -> Style:
+        return replace(super().style(), logprobs=self.logprobs is not None)
+
+    @property
+    def _prompts(self) -> list[Any]:
+        prompt = self.prompt
+        is_several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+        return list(prompt) if is_several else [prompt]
+
+    def write_prompts(self, model: Model, longest: int) -> list[Prompt]:
+        prompts = [self.write_prompt(model, longest)]
+        tokens = len(prompts[0].ids)
+        for given in self._prompts[1:]:
+            prompts.append(replace(prompts[0], ids=model.prompts.raw(given).ids))
+            if (tokens := tokens + len(prompts[-1].ids)) > MAX_PROMPTS_TOKENS:
+                message = f"the prompts have over {MAX_PROMPTS_TOKENS} tokens; send fewer at once"
+                raise ApiError(400, message, "invalid_value", "prompt")
+        return prompts
 
     def write_prompt(self, model: Model, longest: int) -> Prompt:
-        prompt: Any = self.prompt
-        if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
-            if len(prompt) > 1:
-                message = "several prompts are not supported; send a request for each, at once"
-                raise ApiError(400, message, "unsupported_value", "prompt")
-            prompt = prompt[0]
-        raw = model.prompts.raw(prompt)
+        raw = model.prompts.raw(self._prompts[0])
         try:
             return model.grammars.constrain(raw, response_format=self.response_format)
         except Unsupported as error:

@@ -4,7 +4,8 @@ import json
 import secrets
 import time
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import asdict
 from itertools import accumulate
 
@@ -13,7 +14,7 @@ from lumabri.api.dialect import Output, Writer
 from lumabri.api.errors import ApiError
 from lumabri.api.openai.requests import Style
 from lumabri.engine.reply import Summary
-from lumabri.engine.text.events import Answer, Event, Logprob, Reasoning, Scored, ToolCall
+from lumabri.engine.text.events import Answer, Echo, Event, Logprob, Reasoning, Scored, ToolCall
 
 _DONE = "data: [DONE]\n\n"
 
@@ -27,34 +28,44 @@ class _ChoiceWriter(Writer):
 
     def __init__(self, style: Style) -> None:
         self.style = style
+        self._tokens = Counter[str]()
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "created": int(time.time()),
         }
 
     @abstractmethod
-    def choice(self, events: Sequence[Event]) -> Json:
-        """The events since the last call, as a choice."""
+    def choice(self, index: int, events: Sequence[Event]) -> Json:
+        """One reply's events since the last call, as a choice."""
 
     async def whole(self, output: Output) -> Json:
         self._name_model(output)
-        *events, summary = [item async for item in output.items]
-        assert isinstance(summary, Summary)
-        choice = self.choice([event for event in events if not isinstance(event, Summary)])
-        return self._wrap(choice, summary) | {"usage": _usage(summary)}
+        events, choices = defaultdict[int, list[Event]](list), {}
+        async for index, item in output.choices:
+            if isinstance(item, Summary):
+                choices[index] = self._finish(index, events.pop(index, []), item)
+            else:
+                events[index].append(item)
+        ordered = [choices[index] for index in sorted(choices)]
+        # A response describes its reply, and where there are several, each choice does its own.
+        summary = ordered[0]["lumabri"] if len(ordered) > 1 else ordered[0].pop("lumabri")
+        return self._wrap(ordered) | {"lumabri": summary, "usage": self._usage()}
 
     async def stream(self, output: Output) -> AsyncIterator[str]:
         self._name_model(output)
-        pending: list[Event] = []  # scores wait for the text that their tokens make
-        async for item in output.items:
+        pending = defaultdict[int, list[Event]](list)  # Scores wait for the text of their tokens.
+        async for index, item in output.choices:
             if isinstance(item, Summary):
-                for chunk in self._last_chunks(pending, item):
-                    yield _data(chunk)
+                last = self._finish(index, pending.pop(index, []), item)
+                summary = last.pop("lumabri")
+                yield _data(self._wrap([last]) | {"lumabri": summary})
                 continue
-            pending.append(item)
+            pending[index].append(item)
             if not isinstance(item, Scored):
-                yield _data(self._wrap(self.choice(pending)))
-                pending = []
+                choice = self.choice(index, pending.pop(index))
+                yield _data(self._wrap([{"index": index, **choice, "finish_reason": None}]))
+        if self.style.include_usage:
+            yield _data(self._wrap([]) | {"usage": self._usage()})
         yield _DONE
 
     def failure(self, error: ApiError) -> str:
@@ -63,41 +74,53 @@ class _ChoiceWriter(Writer):
     def _name_model(self, output: Output) -> None:
         self._head |= {"model": output.model, "system_fingerprint": output.fingerprint}
 
-    def _last_chunks(self, pending: list[Event], summary: Summary) -> Iterator[Json]:
-        yield self._wrap(self.choice(pending), summary)
-        if self.style.include_usage:
-            yield self._wrap({}) | {"choices": [], "usage": _usage(summary)}
+    def _finish(self, index: int, events: list[Event], summary: Summary) -> Json:
+        """A reply's last choice, with its summary. A prompt counts once, whatever `n` is."""
+        self._tokens["completion"] += len(summary.token_ids)
+        if index % self.style.n == 0:
+            self._tokens.update(prompt=len(summary.prompt_ids), cached=summary.reused)
+        ids = () if self.style.token_ids else ("prompt_ids", "token_ids", "tools")
+        omitted = ("text", "reasoning", "tool_calls", "finish_reason", *ids)
+        shown = {k: v for k, v in asdict(summary).items() if k not in omitted}
+        choice = self.choice(index, events)
+        return {"index": index, **choice, "finish_reason": summary.finish_reason, "lumabri": shown}
 
-    def _wrap(self, choice: Json, summary: Summary | None = None) -> Json:
+    def _wrap(self, choices: list[Json]) -> Json:
         kind = self.chunk_object if self.style.stream else self.whole_object
-        choice = {"index": 0, **choice, "finish_reason": summary and summary.finish_reason}
-        wrapped = self._head | {"object": kind, "choices": [choice]}
-        if summary:
-            ids = () if self.style.token_ids else ("prompt_ids", "token_ids", "tools")
-            omitted = ("text", "reasoning", "tool_calls", "finish_reason", *ids)
-            wrapped["lumabri"] = {k: v for k, v in asdict(summary).items() if k not in omitted}
-        return wrapped
+        return self._head | {"object": kind, "choices": choices}
+
+    def _usage(self) -> Json:
+        prompt, completion = self._tokens["prompt"], self._tokens["completion"]
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": self._tokens["cached"]},
+        }
 
 
 class ChatWriter(_ChoiceWriter):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-    _calls = 0
-    _begun = False
 
-    def choice(self, events: Sequence[Event]) -> Json:
+    def __init__(self, style: Style) -> None:
+        super().__init__(style)
+        self._calls = dict[int, int]()  # Each reply that has begun has made so many.
+
+    def choice(self, index: int, events: Sequence[Event]) -> Json:
         stream, calls = self.style.stream, []
+        has_begun, count = index in self._calls, self._calls.get(index, 0)
         for event in events:
-            if isinstance(event, ToolCall) and (self.style.parallel_tool_calls or not self._calls):
-                calls.append(event.to_openai() | ({"index": self._calls} if stream else {}))
-                self._calls += 1
+            if isinstance(event, ToolCall) and (self.style.parallel_tool_calls or not count):
+                calls.append(event.to_openai() | ({"index": count} if stream else {}))
+                count += 1
+        self._calls[index] = count
         fields = {
             # Clients join the strings of a stream, so the role must come only once.
-            "role": None if self._begun else "assistant",
+            "role": None if has_begun else "assistant",
             "content": _join(events, Answer),
             "reasoning_content": _join(events, Reasoning),
             "tool_calls": calls,
         }
-        self._begun = True
         message = {name: value for name, value in fields.items() if value}
         scores = [
             _entry(event.token) | {"top_logprobs": [_entry(rival) for rival in event.top]}
@@ -112,45 +135,53 @@ class ChatWriter(_ChoiceWriter):
 
 class CompletionWriter(_ChoiceWriter):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
-    _offset = 0
 
-    def choice(self, events: Sequence[Event]) -> Json:
-        scores = [event for event in events if isinstance(event, Scored)]
-        # A character belongs to the token that holds its first byte.
-        lengths = (sum(byte & 0xC0 != 0x80 for byte in score.token.piece) for score in scores)
-        *offsets, self._offset = accumulate(lengths, initial=self._offset)
+    def __init__(self, style: Style) -> None:
+        super().__init__(style)
+        self._offsets = Counter[int]()  # Each reply's next token begins at this character.
+
+    def choice(self, index: int, events: Sequence[Event]) -> Json:
+        tokens = [event for event in events if isinstance(event, Scored | Echo)]
+        *offsets, self._offsets[index] = accumulate(
+            map(_chars, tokens), initial=self._offsets[index]
+        )
+        scores = [token.score if isinstance(token, Echo) else token for token in tokens]
+        pieces = (token if isinstance(token, Echo) else token.token for token in tokens)
         logprobs = {
-            "tokens": [_spelling(score.token) for score in scores],
-            "token_logprobs": [score.token.logprob for score in scores],
-            "top_logprobs": [
-                {_spelling(each): each.logprob for each in (*score.top, score.token)}
-                for score in scores
-            ],
+            "tokens": list(map(_spelling, pieces)),
+            "token_logprobs": [score and score.token.logprob for score in scores],
+            "top_logprobs": [score and _likeliest(score) for score in scores],
             "text_offset": offsets,
         }
-        return {"text": _join(events, Answer), "logprobs": logprobs if scores else None}
+        text = _join(events, Echo) + _join(events, Answer)
+        return {"text": text, "logprobs": logprobs if tokens and self.style.logprobs else None}
 
 
-def _join(events: Sequence[Event], kind: type[Answer | Reasoning]) -> str:
+def _chars(token: Scored | Echo) -> int:
+    if isinstance(token, Echo):
+        return len(token.text)
+    # A character belongs to the token that holds its first byte.
+    return sum(byte & 0xC0 != 0x80 for byte in token.token.piece)
+
+
+def _likeliest(score: Scored) -> dict[str, float]:
+    """Where two tokens are spelled alike, the likelier stands for both."""
+    likeliest = dict[str, float]()
+    for each in (*score.top, score.token):
+        likeliest.setdefault(_spelling(each), each.logprob)
+    return likeliest
+
+
+def _join(events: Sequence[Event], kind: type[Answer | Reasoning | Echo]) -> str:
     return "".join(event.text for event in events if isinstance(event, kind))
 
 
-def _spelling(token: Logprob) -> str:
+def _spelling(token: Logprob | Echo) -> str:
     return token.piece.decode(errors="backslashreplace")
 
 
 def _entry(token: Logprob) -> Json:
     return {"token": _spelling(token), "logprob": token.logprob, "bytes": list(token.piece)}
-
-
-def _usage(summary: Summary) -> Json:
-    prompt, completion = len(summary.prompt_ids), len(summary.token_ids)
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": completion,
-        "total_tokens": prompt + completion,
-        "prompt_tokens_details": {"cached_tokens": summary.reused},
-    }
 
 
 def _data(value: Json) -> str:

@@ -3,6 +3,7 @@
 import hashlib
 import time
 from collections.abc import Collection, Iterable, Iterator
+from itertools import islice
 from typing import Self
 
 import numpy as np
@@ -67,16 +68,9 @@ class Generation:
         return self
 
     def __next__(self) -> Token:
-        if self.finish_reason:
+        if (token := self._take()) is None:
             raise StopIteration
-        if self._started_at is None:
-            started_at = time.perf_counter()
-            self._scheduler.add(self._job)
-            self._started_at = started_at
-        if (token := self._job.take()) is None:
-            self.close()
-            raise StopIteration
-        self._scheduler.wake()
+        assert self._started_at is not None
         if self.token_ids:
             self.decode_s = time.perf_counter() - self._started_at - self.prefill_s
         else:
@@ -84,6 +78,10 @@ class Generation:
         self.token_ids.append(token.id)
         self._digest.update(token.logits.data)
         return token
+
+    def prompt_tokens(self, count: int) -> Iterator[Token]:
+        """The first outputs of a reply that scores its prompt, which are no part of the reply."""
+        return islice(iter(self._take, None), count)
 
     def keep_within(self, room: Room) -> None:
         """Call this before the first token is asked for."""
@@ -99,6 +97,18 @@ class Generation:
         end = self._job.end  # A job has its last token before it has an end.
         self.finish_reason = self.finish_reason or (not self._job.peek() and end) or "cancelled"
         self.cancel()
+
+    def _take(self) -> Token | None:
+        if self.finish_reason:
+            return None
+        if self._started_at is None:
+            started_at = time.perf_counter()
+            self._scheduler.add(self._job)
+            self._started_at = started_at
+        if (token := self._job.take()) is None:
+            self.close()
+        self._scheduler.wake()
+        return token
 
 
 class Generator:
@@ -135,16 +145,17 @@ class Generator:
         progress: Progress = no_progress,
         cache_key: str = "",
         constraint: Constraint | None = None,
+        scores_prompt: bool = False,
     ) -> Generation:
         """Replies with different `cache_key`s never start from each other's prefixes."""
         ids = self._prompt(prompt_ids, self.context - 1)
         self._check_ids(sampling.logit_bias)
         check_whole("max_new", 0 if max_new is None else max_new)
-        if max_new is not None and max_new < 1:
+        if max_new is not None and max_new < (0 if scores_prompt else 1):
             raise BadInput(f"max_new is {max_new}; ask for at least one token")
         if not callable(progress):
             raise BadInput(f"progress is {progress!r:.40}; give a function of label, done, total")
-        last = min(self.context, len(ids) + (max_new or self.context))
+        last = min(self.context, len(ids) + (self.context if max_new is None else max_new))
         job = ReplyJob(
             ids,
             last,
@@ -154,6 +165,7 @@ class Generator:
             cache_key=cache_key,
             progress=progress,
             constraint=constraint,
+            scores_prompt=scores_prompt,
         )
         return Generation(self._scheduler, job)
 

@@ -25,6 +25,9 @@ from lumabri.telemetry import Progress, no_progress
 CHUNK_ROWS = 512
 """The most rows of one job in one pass."""
 
+SCORED_ROWS = 128
+"""The same while a reply's prompt is scored, when each row gives a row of logits."""
+
 _NO_TOKEN = -1
 
 
@@ -46,6 +49,8 @@ class Turn(NamedTuple):
 
 class Job(ABC):
     """The scheduler's thread owns a job. Its reader calls only `take`, `peek` and `cancel`."""
+
+    _chunk_rows = CHUNK_ROWS
 
     def __init__(self, ids: list[int], first: int, cache_key: str | None) -> None:
         """Outputs are wanted from position `first` on. With no `cache_key`, nothing is reused."""
@@ -118,7 +123,7 @@ class Job(ABC):
     def next_turn(self) -> Turn:
         assert self.state
         first = self.fed
-        rows = self.ids[first : first + CHUNK_ROWS]
+        rows = self.ids[first : first + self._chunk_rows]
         draft = self._draft() if first == len(self.ids) - 1 else []
         rows += draft
         wanted = max(0, first + len(rows) - max(first, self._drawn))
@@ -174,7 +179,11 @@ class ReplayJob(Job):
 
 
 class ReplyJob(Job):
-    """Draws tokens until one of `stop_ids`, or until there are `last_length` with the prompt."""
+    """Draws tokens until one of `stop_ids`, or until there are `last_length` with the prompt.
+
+    If it `scores_prompt`, its first outputs are the prompt's own tokens, from the second on. No
+    cached state has their logits, so it starts from a new one.
+    """
 
     def __init__(
         self,
@@ -187,8 +196,13 @@ class ReplyJob(Job):
         cache_key: str,
         progress: Progress = no_progress,
         constraint: Constraint | None = None,
+        scores_prompt: bool = False,
     ) -> None:
-        super().__init__(prompt, len(prompt) - 1, cache_key)
+        if scores_prompt:
+            super().__init__(prompt, 0, cache_key=None)
+            self._chunk_rows = SCORED_ROWS
+        else:
+            super().__init__(prompt, len(prompt) - 1, cache_key)
         self._prompt_length, self._last_length = len(prompt), last_length
         self._sampling, self._stop_ids, self._progress = sampling, stop_ids, progress
         self._drafter = LookupDrafter() if speculate else None
@@ -201,9 +215,15 @@ class ReplyJob(Job):
 
     def accept(self, turn: Turn, logits: Floats, pass_s: float) -> None:
         """Draw as if there were no draft. A guess that matches has its next logits ready."""
-        if not turn.wanted:
+        known = self.ids[self._drawn + 1 : self._prompt_length][: len(logits)]
+        for token, row in zip(known, logits, strict=False):
+            self._hold(token, _finite(row))
+        if not len(logits := logits[len(known) :]):
             return
         self._report(self._prompt_length)
+        if self._last_length == self._prompt_length:
+            self.end = "length"
+            return
         draft = turn.rows[len(turn.rows) - turn.guesses :]
         for row, guess in zip(logits, [*draft, _NO_TOKEN], strict=True):
             token = self._draw(_finite(row))
@@ -216,12 +236,12 @@ class ReplyJob(Job):
             if self.end or token != guess:
                 break
         turn.state.rewind(len(self.ids) - 1)
-        if self._drafter and len(turn.rows) == turn.wanted:
+        if self._drafter and len(turn.rows) == len(logits):
             self._drafter.observe(turn.guesses, pass_s)
 
     def go_back(self) -> None:
         super().go_back()
-        del self.ids[self._drawn + 1 :]
+        del self.ids[max(self._drawn + 1, self._prompt_length) :]
         self._matcher = None  # A lie may have led it to a dead end, from which it cannot return.
         if self._drafter:
             self._drafter = LookupDrafter()  # The old one has indexed tokens that are now gone.
@@ -236,7 +256,7 @@ class ReplyJob(Job):
 
     def _draft(self) -> list[int]:
         room = min(EXACT_REWIND - 1, self._last_length - len(self.ids) - 1)
-        return self._drafter.propose(self.ids, room) if self._drafter else []
+        return self._drafter.propose(self.ids, room) if self._drafter and room > 0 else []
 
     def _report(self, done: int) -> None:
         """Only a prompt that takes several passes is worth a progress bar."""

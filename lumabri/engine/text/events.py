@@ -47,4 +47,14 @@ class Scored:
     top: tuple[Logprob, ...]
 
 
-Event = Answer | Reasoning | ToolCall | Scored
+@dataclass(frozen=True)
+class Echo:
+    """One token of the prompt, with the text that it completes."""
+
+    id: int
+    piece: bytes
+    text: str
+    score: Scored | None  # The first has none, since nothing comes before it.
+
+
+Event = Answer | Reasoning | ToolCall | Scored | Echo

@@ -28,12 +28,12 @@ _REASONING_KEYS = (
     *("reasoning_details", "thinking_blocks"),
 )
 _READ_KEYS = {"role", "content", "refusal", "name", "tool_call_id", "tool_calls", "function_call"}
-_READ_KEYS |= {"prefix", "partial", *_REASONING_KEYS}
+_READ_KEYS |= {"tool_name", "prefix", "partial", *_REASONING_KEYS}
 # These are for a client's or a provider's own books, and say nothing to a model.
 _IGNORED_KEYS = {
     *("id", "type", "index", "status", "phase", "model", "timestamp", "created_at", "metadata"),
     *("annotations", "parsed", "cache_control", "provider_specific_fields", "extra_content"),
-    *("finish_reason", "logprobs", "usage", "weight", "tool_name"),
+    *("finish_reason", "logprobs", "usage", "weight"),
 }
 
 
