@@ -124,7 +124,7 @@ def test_a_silent_stream_is_kept_alive_until_it_has_news(monkeypatch):
         news = asyncio.Queue()
 
         async def items():
-            yield await news.get()
+            yield 0, await news.get()
             raise Unavailable("the swarm has gone")
 
         writer = ChatWriter(ChatRequest(messages=[], stream=True).style())

@@ -42,7 +42,7 @@ def test_a_prompt_is_scored_by_its_logits_and_the_reply_is_unchanged(model, leng
         assert echo.score.token == (echo.id, echo.piece, logprobs[echo.id])
         assert [rival.logprob for rival in echo.score.top] == [logprobs.max()]
     assert (reply.token_ids, reply.finish_reason) == (plain.token_ids[:max_new], "length")
-    assert model.verify(reply.receipt()).verified
+    assert model.verify(reply.receipt()).verified == bool(max_new)  # No tokens prove nothing.
 
 
 @pytest.mark.parametrize("max_new", [0, 3])
