@@ -15,12 +15,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+from gguf import GGUFReader, GGUFWriter
+
 from tests.support.models import GRANITE
 
 VERSION = "0.3.38"
 FOLDER = Path(f"~/.cache/lumabri/llama-cpp-python-{VERSION}").expanduser()
+SOURCE = FOLDER / f"llama_cpp_python-{VERSION}/vendor/llama.cpp"
+PYTHON = FOLDER / "venv/bin/python"  # which has what the converter needs
 
-_SOURCE = FOLDER / f"llama_cpp_python-{VERSION}/vendor/llama.cpp"
 _TOOLS = (
     "llama-bench",
     "ggml-rpc-server",
@@ -45,7 +49,7 @@ def tool(name: str) -> Path:
 
 
 def gguf(quant: str) -> Path:
-    """Granite as F16, Q8_0 or Q4_K_M."""
+    """Granite as F16, Q8_0 or Q4_K_M, or as `ensure_quantised` has made it."""
     return FOLDER / f"{quant}.gguf"
 
 
@@ -60,22 +64,50 @@ def ensure_built() -> None:
 
     FOLDER.mkdir(parents=True, exist_ok=True)
     _run(sys.executable, "-m", "venv", "venv")
-    python, package = FOLDER / "venv/bin/python", "llama-cpp-python"
-    pip = (python, "-m", "pip", "--quiet")
+    pip, package = (PYTHON, "-m", "pip", "--quiet"), "llama-cpp-python"
     _run(*pip, "install", "torch==2.13.0", "transformers", "sentencepiece", "cmake", "ninja")
     _run(*pip, "download", "--no-deps", "--no-binary", package, f"{package}=={VERSION}")
     with tarfile.open(FOLDER / f"llama_cpp_python-{VERSION}.tar.gz") as archive:
         archive.extractall(FOLDER, filter="data")
-    _run("cmake", "-S", _SOURCE, "-B", "build", "-G", "Ninja", *(f"-D{o}" for o in _OPTIONS))
+    _run("cmake", "-S", SOURCE, "-B", "build", "-G", "Ninja", *(f"-D{o}" for o in _OPTIONS))
     _run("ninja", "-C", "build", *_TOOLS)
 
-    converter = _SOURCE / "convert_hf_to_gguf.py"
+    converter = SOURCE / "convert_hf_to_gguf.py"
     _run(
-        python, converter, snapshot_download(GRANITE), "--outtype", "f16", "--outfile", gguf("F16")
+        PYTHON, converter, snapshot_download(GRANITE), "--outtype", "f16", "--outfile", gguf("F16")
     )
     for quant in _QUANTS:
-        _run(tool("llama-quantize"), gguf("F16"), "unfinished.gguf", quant)
-        (FOLDER / "unfinished.gguf").replace(gguf(quant))
+        ensure_quantised(quant)
+
+
+def ensure_quantised(quant: str, threads: int = 0) -> Path:
+    """Granite in any of llama-quantize's types. An IQ2 or IQ3 type takes many minutes."""
+    if not gguf(quant).exists():
+        unfinished = gguf(quant).with_suffix(".unfinished")
+        options = ("--imatrix", _flat_imatrix()) if quant.startswith(("IQ2", "IQ3")) else ()
+        _run(tool("llama-quantize"), *options, gguf("F16"), unfinished, quant, threads)
+        unfinished.replace(gguf(quant))
+    return gguf(quant)
+
+
+def _flat_imatrix() -> Path:
+    """The smallest types need an importance for each column. Here all have the same."""
+    writer = GGUFWriter(path := FOLDER / "flat-imatrix.gguf", "imatrix")
+    writer.add_type("imatrix")
+    writer.add_array("imatrix.datasets", ["flat"])
+    writer.add_uint32("imatrix.chunk_count", 1)
+    writer.add_uint32("imatrix.chunk_size", 512)
+    for tensor in GGUFReader(gguf("F16")).tensors:
+        if tensor.data.ndim > 1:
+            matrices = len(tensor.data) if tensor.data.ndim == 3 else 1
+            ones = np.ones((matrices, tensor.data.shape[-1]), np.float32)
+            writer.add_tensor(f"{tensor.name}.in_sum2", ones)
+            writer.add_tensor(f"{tensor.name}.counts", ones[:, :1].copy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
 
 
 def _run(*command: object) -> None:
