@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lumabri.errors import BadInput, LumabriError, Tainted, Unavailable
@@ -48,7 +47,7 @@ def load(
         pack = Pack(stack.enter_context(closing(Folder(folder, settings.home, progress=progress))))
         experts = stack.enter_context(closing(open_experts(pack, settings, settings.ram_bytes)))
         layers = stack.enter_context(closing(LocalLayers(pack, experts)))
-        name = model_name(Path(os.path.normpath(Path(source).absolute())))
+        name = model_name(os.fspath(source))
         opened = ExitStack()
         model = Model(name, pack, layers, settings, context=context, release=opened.close)
         opened.push(stack.pop_all())

@@ -1,10 +1,8 @@
 """Where the API's models come from: folders on this machine, or a swarm."""
 
-import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Protocol
 
 import lumabri
@@ -120,4 +118,4 @@ class SwarmSource:
 def _name_and_place(flag: str) -> tuple[str, str]:
     if (named := _NAMED.fullmatch(flag)) and not typed_path(flag).exists():
         return named[1], named[2]
-    return model_name(Path(os.path.normpath(Path(flag).absolute()))), flag
+    return model_name(flag), flag

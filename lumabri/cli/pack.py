@@ -26,19 +26,29 @@ from lumabri.settings import Settings
     help="Delete each shard that this downloads once it is packed, even with room to keep it.",
 )
 @click.option(
+    "--update",
+    is_flag=True,
+    help="MODEL is a hub id: ask the hub again, and replace the pack if the model has changed.",
+)
+@click.option(
     "--accept-changes",
     is_flag=True,
     help="MODEL is a pack that you have edited: take its files as they are now.",
 )
 def command(
-    model: str, quant: str | None, out: Path | None, discard_shards: bool, accept_changes: bool
+    model: str,
+    quant: str | None,
+    out: Path | None,
+    discard_shards: bool,
+    update: bool,
+    accept_changes: bool,
 ) -> None:
     """Pack MODEL, a checkpoint's folder or a hub id, and print where the pack is.
 
     Serving and chatting pack on first use, so this is for doing it ahead of time. A pack that
     exists is checked, and its damaged files are packed again.
     """
-    if accept_changes and (quant or out or discard_shards):
+    if accept_changes and (quant or out or discard_shards or update):
         raise BadInput("--accept-changes packs nothing; give it only the pack's folder")
     settings = Settings.load()
     kernels.configure(settings.isa, settings.threads)
@@ -47,6 +57,13 @@ def command(
             folder = packing.accept_changes(model, settings.home, progress)
         else:
             folder = packing.ensure_pack(
-                model, quant, settings.home, progress, out=out, discard=discard_shards, check=True
+                model,
+                quant,
+                settings.home,
+                progress,
+                out=out,
+                discard=discard_shards,
+                check=True,
+                update=update,
             )
     click.echo(folder)

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import time
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +20,7 @@ LAYERS = 12
 
 
 def files(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != ".source"}
 
 
 def write_shards(folder, shard_of):
@@ -58,7 +59,7 @@ def hub(published):
 
 @pytest.fixture
 def lumabri(hub, tmp_path):
-    env = {"HF_ENDPOINT": hub.url, "HF_HOME": tmp_path / "hf", "HF_HUB_DISABLE_TELEMETRY": 1}
+    env = hub.environment(tmp_path / "hf")
     return lambda *words: Swarm(tmp_path).run(*words, home=tmp_path / "home", env=env)
 
 
@@ -74,17 +75,17 @@ def test_a_hub_id_packs_once_and_then_needs_no_hub(lumabri, hub, expected):
 
 
 def test_a_checkpoint_in_one_file_reports_its_download(lumabri, hub, published, expected, tmp_path):
-    hub.folder = shutil.copytree(
-        published, tmp_path / "one", ignore=shutil.ignore_patterns("model*")
-    )
+    one = shutil.copytree(published, tmp_path / "one", ignore=shutil.ignore_patterns("model*"))
+    hub.publish(one)
     tensors = {}
     for shard in published.glob("*.safetensors"):
         tensors |= safetensors.numpy.load_file(shard)
-    safetensors.numpy.save_file(tensors, hub.folder / "model.safetensors")
+    safetensors.numpy.save_file(tensors, one / "model.safetensors")
     assert lumabri("needs", "maker/tiny").returncode == 0
     assert not shards_in(hub.downloads)
 
-    hub.pause_s = 2  # a job that is over at once is not shown
+    # A job that is over at once is not shown.
+    hub.before_body = lambda file: time.sleep(2 * file.endswith(".safetensors"))
     result = lumabri("pack", "maker/tiny", "--discard-shards")
     assert "Downloading maker/tiny" in result.stderr
     assert files(Path(result.stdout.strip())) == expected
@@ -118,7 +119,7 @@ def test_discarding_needs_little_disk_when_layers_are_scattered(lumabri, hub, ex
             return (2 * layer + ("down" in name)) * 7 % (2 * LAYERS)
         return zlib.crc32(name.encode()) % (2 * LAYERS)
 
-    hub.folder = write_shards(tmp_path / "scattered", scatter)
+    hub.publish(scattered := write_shards(tmp_path / "scattered", scatter))
     on_disk_bytes = []
 
     def fail_late(file):
@@ -134,7 +135,7 @@ def test_discarding_needs_little_disk_when_layers_are_scattered(lumabri, hub, ex
     assert lumabri(*command).returncode == 0
     assert files(tmp_path / "out") == expected
     assert len(shards_in(hub.downloads)) <= 2 * LAYERS + 3  # those under way when it failed
-    whole_bytes = sum(p.stat().st_size for p in hub.folder.glob("*.safetensors"))
+    whole_bytes = sum(p.stat().st_size for p in scattered.glob("*.safetensors"))
     assert 0 < max(on_disk_bytes) < whole_bytes / 2
 
 

@@ -273,7 +273,7 @@ def test_a_hub_model_is_mended_from_the_hubs_cache_and_never_by_a_download(
     checkpoint, swarm, home, tmp_path
 ):
     with Hub("maker/tiny", checkpoint) as hub:
-        env = {"HF_ENDPOINT": hub.url, "HF_HOME": tmp_path / "hf", "HF_HUB_DISABLE_TELEMETRY": 1}
+        env = hub.environment(tmp_path / "hf")
         pack = Path(swarm.run("pack", "maker/tiny", home=home, env=env).stdout.strip())
         before, hub.repo = files(pack), "gone"
         flip_bit(without_checksums(pack) / EXPERTS, 5000)

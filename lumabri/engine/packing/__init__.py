@@ -3,18 +3,17 @@
 import json
 import logging
 import os
-import re
+import shutil
 from pathlib import Path
 
 from lumabri.engine.pack.layout import DESCRIPTION_FILE, PACK_VERSION, QUANTS
+from lumabri.engine.packing.hub_id import HubId, find_hub_id
+from lumabri.engine.packing.provenance import read_provenance, write_provenance
 from lumabri.engine.packing.shards import FolderShards, Shards
-from lumabri.errors import BadInput
+from lumabri.errors import BadInput, Unavailable
 from lumabri.settings import typed_path
 from lumabri.store.checksum_list import DAMAGE_MARK, UNCONFIRMED_FILE, has_list, list_path
 from lumabri.telemetry import Progress, no_progress
-
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_HUB_SCHEME = "hf://"
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +23,15 @@ def is_checkpoint(folder: Path) -> bool:
     return (folder / "config.json").is_file() and any(folder.glob("model*.safetensors*"))
 
 
-def model_name(folder: Path) -> str:
-    """The folder's own, unless it is a revision in the hub's cache."""
-    if folder.match("models--*/snapshots/*"):
-        return folder.parent.parent.name.rpartition("--")[2]
-    return folder.name
+def model_name(source: str) -> str:
+    """What a model is called, given the folder or the hub id that it is opened from."""
+    path = Path(os.path.normpath(typed_path(source).absolute()))
+    if not os.path.lexists(path) and (hub_id := HubId.parse(source)):
+        name, selector = hub_id.repo.partition("/")[2], hub_id.selector
+        return f"{name}:{Path(selector).name.removesuffix('.gguf')}" if selector else name
+    if path.match("models--*/snapshots/*"):
+        return path.parent.parent.name.rpartition("--")[2]
+    return path.name
 
 
 def ensure_pack(
@@ -40,14 +43,21 @@ def ensure_pack(
     out: Path | None = None,
     discard: bool = False,
     check: bool = False,
+    update: bool = False,
 ) -> Path:
     """The folder of the pack for a checkpoint's folder or hub id, made on first use.
 
     A pack is its own pack. One made from a hub id opens again without the network.
 
     A pack that exists is given checksums if it has none. It is read through and mended if `check`
-    is set, or if damage has been found in it.
+    is set, or if damage has been found in it. With `update`, the stored pack of a hub id is first
+    replaced, if the hub's model has changed.
     """
+    if update and (out or not find_hub_id(source)):
+        raise BadInput(
+            "only the stored pack of a hub id can be updated, and a folder's follows its files; "
+            "give ORG/NAME without --out"
+        )
     folder = typed_path(source)
     if (folder / DESCRIPTION_FILE).is_file() and out is None:
         _check_quant(folder, quant)
@@ -59,17 +69,11 @@ def ensure_pack(
     if out is None:
         out = home / "packs" / f"v{PACK_VERSION}" / f"{_label(source)}-{quant}"
         if out.exists():
+            if update and _update(open_shards(source, progress, discard), quant, out, progress):
+                return out
             _keep_up(out, home, progress, check, source, quant)
             return out
-
-    # Imported here, so that a start with a pack at hand does not pay for them.
-    from lumabri.engine.packing.packer import pack
-    from lumabri.engine.packing.writer import working_on
-
-    shards, existed = open_shards(source, progress, discard), (out / DESCRIPTION_FILE).exists()
-    with working_on(out):
-        if existed or not (out / DESCRIPTION_FILE).exists():  # else a neighbour made it meanwhile
-            pack(shards, quant, out, progress)
+    _make(open_shards(source, progress, discard), quant, out, progress)
     return out
 
 
@@ -84,13 +88,53 @@ def accept_changes(source: str, home: Path, progress: Progress = no_progress) ->
 
 
 def open_shards(source: str, progress: Progress = no_progress, discard: bool = False) -> Shards:
-    if repo := _hub_id(source):
+    if hub_id := find_hub_id(source):
         from lumabri.engine.packing.hub import HubShards
 
-        if repo == source:
+        if "://" not in source:
             log.warning("%s is no folder here, so it is taken for a Hugging Face model", source)
-        return HubShards(repo, progress, discard)
+        return HubShards(hub_id, progress, discard)
     return _open_folder(source)
+
+
+def _make(shards: Shards, quant: str, out: Path, progress: Progress) -> None:
+    # Imported here, so that a start with a pack at hand does not pay for them.
+    from lumabri.engine.packing.packer import pack
+    from lumabri.engine.packing.writer import working_on
+
+    existed = (out / DESCRIPTION_FILE).exists()
+    with working_on(out):
+        if existed or not (out / DESCRIPTION_FILE).exists():  # else a neighbour made it meanwhile
+            pack(shards, quant, out, progress)
+            if shards.provenance:
+                write_provenance(out, shards.provenance)
+
+
+def _update(shards: Shards, quant: str, out: Path, progress: Progress) -> bool:
+    """Returns whether the pack was replaced. The old one stays until the new one is whole."""
+    from lumabri.engine.packing.writer import working_on
+
+    if not (latest := shards.provenance) or not latest.files_digest:
+        raise Unavailable("an update needs the hub; check the network, and unset HF_HUB_OFFLINE")
+
+    def is_latest(pack: Path) -> bool:
+        made = read_provenance(pack)
+        return made is not None and made.files_digest == latest.files_digest
+
+    new, old = (out.with_name(f".{out.name}.{age}") for age in ("new", "old"))
+    with working_on(out):
+        if is_latest(out):
+            log.warning("%s is up to date", latest.hub_id)
+            return False
+        if not is_latest(new):
+            shutil.rmtree(new, ignore_errors=True)
+            _make(shards, quant, new, progress)
+        shutil.rmtree(old, ignore_errors=True)
+        out.rename(old)
+        new.rename(out)
+        shutil.rmtree(old)
+    log.warning("%s is now at commit %.12s; restart whatever runs it", latest.hub_id, latest.commit)
+    return True
 
 
 def _keep_up(
@@ -119,12 +163,15 @@ def _keep_up(
 
 def _checkpoint_of(pack: Path, source: str) -> Path | None:
     """A folder is as it was when it was packed, or the pack would have had another label."""
-    if not (repo := _hub_id(source)):
+    if not (hub_id := find_hub_id(source)):
         return typed_path(source) if source else None
 
-    from lumabri.engine.packing.hub import cached_revision
+    from lumabri.engine.packing.hub_listing import snapshot_before, snapshot_of
 
-    return cached_revision(repo, min((f.stat().st_mtime_ns for f in pack.iterdir()), default=0))
+    if made := read_provenance(pack):
+        return snapshot if (snapshot := snapshot_of(hub_id.repo, made.commit)).is_dir() else None
+    made_ns = min((file.stat().st_mtime_ns for file in pack.iterdir()), default=0)
+    return snapshot_before(hub_id.repo, made_ns)
 
 
 def _is_writable(path: Path) -> bool:
@@ -141,26 +188,10 @@ def _open_folder(source: str) -> FolderShards:
 
 def _label(source: str) -> str:
     """What the stored pack of a checkpoint is called, less its quant."""
-    if repo := _hub_id(source):
-        return repo.replace("/", "--")
+    if hub_id := find_hub_id(source):
+        return hub_id.label
     shards, name = _open_folder(source), typed_path(source).resolve().name[:80]
     return f"{name}-{shards.version[:12]}"
-
-
-def _hub_id(source: str) -> str | None:
-    """The hub's model that `source` names, or `None` for a path. If it may be either, refuse."""
-    if source.lower().startswith(_HUB_SCHEME):
-        if not _HUB_ID.fullmatch(repo := source[len(_HUB_SCHEME) :]):
-            raise BadInput(f"{source} is not a model on the hub; write {_HUB_SCHEME}ORG/NAME")
-        return repo
-    if not _HUB_ID.fullmatch(source) or os.path.lexists(source):
-        return None
-    if os.path.lexists(parent := Path(source).parent):
-        raise BadInput(
-            f"there is no {source}, though there is a folder {parent}; correct the path, "
-            f"or write {_HUB_SCHEME}{source} to download the hub's model of that name"
-        )
-    return source
 
 
 def _check_quant(folder: Path, quant: str | None) -> None:

@@ -1,20 +1,30 @@
 """A checkpoint on the Hugging Face hub, downloaded one file at a time."""
 
 import threading
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors as hub_errors
-from huggingface_hub.hf_api import RepoSibling
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
+from huggingface_hub.utils._xet import abort_xet_session
 from huggingface_hub.utils.tqdm import tqdm
 
+from lumabri.engine.packing.hub_id import HubId
+from lumabri.engine.packing.hub_listing import (
+    TIMEOUT_S,
+    hub_errors_explained,
+    list_revision,
+    note_revision,
+)
+from lumabri.engine.packing.provenance import Provenance
+from lumabri.engine.packing.shards import read_part
 from lumabri.engine.packing.writer import free_bytes
-from lumabri.errors import BadInput, LumabriError, Unavailable
+from lumabri.errors import LumabriError
 from lumabri.telemetry import Progress
+
+_WAKE_S = 0.1  # Python sees a Ctrl-C that lands on another thread only when the main one wakes.
+_GRACE_S = 2  # for a stopped download to delete its partial file
 
 
 class HubShards:
@@ -24,16 +34,15 @@ class HubShards:
     beside the pack and deleted once packed. What was in the cache already stays.
     """
 
-    def __init__(self, repo: str, progress: Progress, discard: bool = False) -> None:
-        self.name, self._progress, self._discard = repo, progress, discard
-        with _hub_errors(repo):
-            info = huggingface_hub.model_info(repo, files_metadata=True)
-            self.version = str(info.sha)
-            files = [file for file in info.siblings or () if "/" not in file.rfilename]
-            with ThreadPoolExecutor(8) as threads:
-                self.sizes = dict(threads.map(self._name_and_size, files))
+    def __init__(self, hub_id: HubId, progress: Progress, discard: bool = False) -> None:
+        self._id, self._progress, self._discard = hub_id, progress, discard
+        self.version, self.sizes, digest = list_revision(hub_id)
+        self.name = str(hub_id) if digest else f"the cached copy of {hub_id}"
+        self.provenance = Provenance(str(hub_id), self.version, digest)
         self._scratch: Path | None = None
-        self._expected_bytes = self._arrived_bytes = 0
+        self._expected_bytes = 0
+        self._arrived_bytes: dict[str, int] = {}
+        self._downloads: dict[str, Future[Path]] = {}
         self._stopped = False
         self._lock = threading.Lock()
 
@@ -42,93 +51,121 @@ class HubShards:
         cache = Path(huggingface_hub.constants.HF_HUB_CACHE)
         if self._discard or scratch.exists() or free_bytes(cache) < total + pack_bytes:
             self._scratch = scratch
-        self._arrived_bytes = 0
-        self._expected_bytes = sum(self.sizes[file] for file in files if not self.is_here(file))
+        else:
+            note_revision(self._id, self.version)
+        self._arrived_bytes = {file: 0 for file in files if not self.is_here(file)}
+        self._expected_bytes = sum(self.sizes[file] for file in self._arrived_bytes)
 
     def is_here(self, file: str) -> bool:
         return self._cached(file) is not None
 
     def get(self, file: str) -> Path:
+        """The client may sleep for minutes on a rate limit, so it runs where it can be left."""
         if cached := self._cached(file):
             return cached
-        with _hub_errors(self.name):
-            path = huggingface_hub.hf_hub_download(
-                self.name,
-                file,
-                revision=self.version,
-                local_dir=self._scratch,
-                tqdm_class=self._bar(),
-            )
-        return Path(path)
+        with self._lock:
+            if not (download := self._downloads.get(file)):
+                self._downloads[file] = download = Future[Path]()
+                threading.Thread(target=self._download, args=(file, download), daemon=True).start()
+        try:
+            while not (self._stopped or wait([download], _WAKE_S).done):
+                pass
+        except BaseException:
+            self.stop()
+            raise
+        self._check_not_stopped()
+        return download.result()
+
+    def read(self, file: str, offset: int, size_bytes: int) -> bytes:
+        if cached := self._cached(file):
+            return read_part(cached, offset, size_bytes)
+        url = huggingface_hub.hf_hub_url(self._id.repo, file, revision=self.version)
+        headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + size_bytes - 1}"}
+        with (
+            hub_errors_explained(self._id),
+            http_stream_backoff("GET", url, headers=headers, timeout=TIMEOUT_S) as response,
+        ):
+            hf_raise_for_status(response)
+            # A mirror may ignore the range, and send the file from its start.
+            data, unwanted = bytearray(), 0 if response.status_code == 206 else offset
+            for chunk in response.iter_bytes():
+                data += chunk[unwanted:]
+                unwanted = max(0, unwanted - len(chunk))
+                if len(data) >= size_bytes:
+                    break
+        return bytes(data[:size_bytes])
 
     def is_temporary(self, file: str) -> bool:
         return self._scratch is not None and self._cached(file) in (None, self._scratch / file)
 
     def stop(self) -> None:
-        self._stopped = True
-
-    def _name_and_size(self, file: RepoSibling) -> tuple[str, int]:
-        """Mirrors of the hub may list files without their sizes."""
-        name, size = file.rfilename, file.size
-        if size is None and name.endswith(".safetensors"):
-            url = huggingface_hub.hf_hub_url(self.name, name, revision=self.version)
-            size = huggingface_hub.get_hf_file_metadata(url).size
-        return name, size or 0
+        with self._lock:
+            self._stopped = True
+            unfinished = [download for download in self._downloads.values() if not download.done()]
+        if unfinished:
+            abort_xet_session()  # The client does this itself only in the thread that has Ctrl-C.
+            wait(unfinished, _GRACE_S)
 
     def _cached(self, file: str) -> Path | None:
         if self._scratch and (self._scratch / file).exists():
             return self._scratch / file
-        path = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.version)
+        path = huggingface_hub.try_to_load_from_cache(self._id.repo, file, revision=self.version)
         return Path(path) if isinstance(path, str) else None
 
-    def _arrived(self, count: int) -> None:
+    def _download(self, file: str, download: Future[Path]) -> None:
+        try:
+            with hub_errors_explained(self._id):
+                path = huggingface_hub.hf_hub_download(
+                    self._id.repo,
+                    file,
+                    revision=self.version,
+                    local_dir=self._scratch,
+                    tqdm_class=self._bar(file),
+                )
+            self._arrived(file, self.sizes[file])  # The cache may have had it from another commit.
+            download.set_result(Path(path))
+        except BaseException as error:
+            download.set_exception(error)
+
+    def _check_not_stopped(self) -> None:
         if self._stopped:
             raise LumabriError("the download was stopped; start again to resume it")
-        with self._lock:
-            self._arrived_bytes += count
-            if total := self._expected_bytes:
-                self._progress(f"Downloading {self.name}", min(self._arrived_bytes, total), total)
 
-    def _bar(self) -> Any:
-        """The hub's client reports progress only to a tqdm class."""
-        arrived = self._arrived
+    def _arrived(self, file: str, size_bytes: int) -> None:
+        with self._lock:
+            if self._expected_bytes and file in self._arrived_bytes and not self._stopped:
+                self._arrived_bytes[file] = min(size_bytes, self.sizes[file])
+                done_bytes = sum(self._arrived_bytes.values())
+                self._progress(f"Downloading {self.name}", done_bytes, self._expected_bytes)
+
+    def _bar(self, file: str) -> Any:
+        """The client reports progress only to a tqdm class.
+
+        Xet reports bytes as they are received, which may be fewer than the file has, and again as
+        they are written, which may be much later. The larger count is the nearer to the truth.
+        """
+        shards, downloader = self, threading.current_thread()
 
         class Bar(tqdm):
             def __init__(self, **options: Any) -> None:
                 super().__init__(**options | {"disable": True})  # type: ignore[no-untyped-call]
-                arrived(options.get("initial", 0))
+                self._written_bytes = self._received_bytes = options.get("initial", 0)
+                self._report()
 
             def update(self, n: float | None = 1) -> None:
-                arrived(int(n or 0))
+                self._written_bytes += int(n or 0)
+                self._report()
+
+            def update_transfer(self, n: int) -> None:
+                self._received_bytes += n
+                self._report()
+
+            def set_transfer_postfix_str(self, *_: object, **__: object) -> None:
+                """The client calls this of any bar that has `update_transfer`."""
+
+            def _report(self) -> None:
+                if threading.current_thread() is downloader:  # Xet's own would print the error.
+                    shards._check_not_stopped()
+                shards._arrived(file, max(self._written_bytes, self._received_bytes))
 
         return Bar
-
-
-def cached_revision(repo: str, before_ns: int) -> Path | None:
-    """The revision that the hub's cache had by some time, unless it had none or several."""
-    name = f"models--{repo.replace('/', '--')}"
-    configs = Path(huggingface_hub.constants.HF_HUB_CACHE, name).glob("snapshots/*/config.json")
-    earlier = [config for config in configs if config.lstat().st_mtime_ns <= before_ns]
-    return earlier[0].parent if len(earlier) == 1 else None
-
-
-@contextmanager
-def _hub_errors(repo: str) -> Iterator[None]:
-    try:
-        yield
-    except LumabriError:
-        raise
-    except hub_errors.GatedRepoError:
-        raise BadInput(
-            f"{repo} is gated; accept its licence on the hub, and set HF_TOKEN"
-        ) from None
-    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
-        raise BadInput(
-            f"{repo} is neither a folder nor a model on the hub; "
-            "check the spelling, or set HF_TOKEN if it is private"
-        ) from None
-    except Exception as error:  # the client lets its HTTP library's errors through
-        cause = str(error).partition("\n")[0] or type(error).__name__
-        raise Unavailable(
-            f"cannot download {repo}: {cause}; check the name, the network and the free disk"
-        ) from None

@@ -1,8 +1,7 @@
 """Packing a checkpoint, shard by shard."""
 
 import contextlib
-import fnmatch
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from lumabri.engine import families
@@ -10,7 +9,7 @@ from lumabri.engine.packing.checkpoint import Checkpoint
 from lumabri.engine.packing.contents import Quantizer
 from lumabri.engine.packing.plan import Plan
 from lumabri.engine.packing.schedule import SHARDS_AHEAD, schedule
-from lumabri.engine.packing.shards import Shards, read_json
+from lumabri.engine.packing.shards import Shards, matches, read_json
 from lumabri.engine.packing.source import Source
 from lumabri.engine.packing.writer import PackWriter, require_room
 from lumabri.kernels import Format
@@ -29,7 +28,7 @@ def plan_for(source: Source, quant: str) -> Plan:
 
 def unopened_shard(shards: Shards) -> str | None:
     """The one file of a checkpoint that has no index, if listing its tensors means a download."""
-    weights = fnmatch.filter(shards.sizes, "model*.safetensors*")
+    weights = [file for file in shards.sizes if matches(file, ["model*.safetensors*"])]
     return weights[0] if len(weights) == 1 and not shards.is_here(weights[0]) else None
 
 
@@ -57,11 +56,11 @@ def pack(shards: Shards, quant: str, out: Path, progress: Progress) -> None:
         downloader = ThreadPoolExecutor(SHARDS_AHEAD)
         stack.callback(downloader.shutdown, cancel_futures=True)
         stack.callback(shards.stop)
-        downloads: dict[str, Future[Path]] = {}
         for done, step in enumerate(steps, start=1):
-            downloads |= {shard: downloader.submit(shards.get, shard) for shard in step.downloads}
+            for shard in step.downloads:
+                downloader.submit(shards.get, shard)
             for shard in reads[step.file]:
-                downloads[shard].result()
+                shards.get(shard)
             writer.write(step.file, Quantizer(source))
             for shard in filter(shards.is_temporary, step.cuts):
                 readers = (later.file for later in steps[done:] if shard in reads[later.file])

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from lumabri.disk import disk_errors
+from lumabri.engine.packing.provenance import Provenance
 from lumabri.errors import BadInput
 
 # What a conversation needs, and the licence that the weights travel under.
@@ -29,7 +30,12 @@ class Shards(Protocol):
         """Changes whenever a file that goes into the pack does."""
 
     @property
-    def sizes(self) -> Mapping[str, int]: ...
+    def provenance(self) -> Provenance | None:
+        """Of files that are the hub's."""
+
+    @property
+    def sizes(self) -> Mapping[str, int]:
+        """The hub's include files in subfolders."""
 
     def prepare(self, files: list[str], scratch: Path, pack_bytes: int) -> None:
         """Get ready to provide `files`: in `scratch`, if they are not to be kept."""
@@ -38,7 +44,10 @@ class Shards(Protocol):
         """Whether `get` needs no download."""
 
     def get(self, file: str) -> Path:
-        """Any thread may call this."""
+        """Any thread may call this. Those that ask for one file share its download."""
+
+    def read(self, file: str, offset: int, size_bytes: int) -> bytes:
+        """Part of a file, which is short if that ends within it. The rest is not downloaded."""
 
     def is_temporary(self, file: str) -> bool:
         """Whether the file goes to `scratch`, where the packer may cut it down or delete it."""
@@ -48,13 +57,15 @@ class Shards(Protocol):
 
 
 class FolderShards:
+    provenance = None
+
     def __init__(self, folder: Path) -> None:
         self.name, self._folder = str(folder), folder
         with disk_errors(folder):
             stats = {p.name: p.stat() for p in sorted(folder.iterdir()) if p.is_file()}
         self.sizes = {name: stat.st_size for name, stat in stats.items()}
         # Stored packs are named after this digest, so any change to it loses them.
-        stamps = [(n, s.st_size, s.st_mtime_ns) for n, s in stats.items() if matches(n, _PACKED)]
+        stamps = [(n, s.st_size, s.st_mtime_ns) for n, s in stats.items() if is_packed(n)]
         self.version = hashlib.sha256(ascii((str(folder.resolve()), stamps)).encode()).hexdigest()
 
     def prepare(self, files: list[str], scratch: Path, pack_bytes: int) -> None:
@@ -66,6 +77,9 @@ class FolderShards:
     def get(self, file: str) -> Path:
         return self._folder / file
 
+    def read(self, file: str, offset: int, size_bytes: int) -> bytes:
+        return read_part(self.get(file), offset, size_bytes)
+
     def is_temporary(self, file: str) -> bool:
         return False
 
@@ -74,7 +88,17 @@ class FolderShards:
 
 
 def matches(file: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatch.fnmatchcase(file, pattern) for pattern in patterns)
+    """A file in a subfolder never does."""
+    return "/" not in file and any(fnmatch.fnmatchcase(file, pattern) for pattern in patterns)
+
+
+def is_packed(file: str) -> bool:
+    """Whether packing a checkpoint may read the file."""
+    return matches(file, _PACKED)
+
+
+def is_weights(file: str) -> bool:
+    return file.endswith((".safetensors", ".gguf"))
 
 
 def path_of(shards: Shards, file: str) -> Path:
@@ -84,6 +108,12 @@ def path_of(shards: Shards, file: str) -> Path:
             "give a whole Hugging Face checkpoint with safetensors weights"
         )
     return shards.get(file)
+
+
+def read_part(path: Path, offset: int, size_bytes: int) -> bytes:
+    with disk_errors(path), path.open("rb") as opened:
+        opened.seek(offset)
+        return opened.read(size_bytes)
 
 
 def read_companions(shards: Shards) -> dict[str, bytes]:

@@ -46,7 +46,5 @@ def _hashed_pack(source: str, quant: str | None, settings: Settings, progress: P
 
 def default_name(source: str) -> str:
     """The last part of the folder's path or of the hub id."""
-    path = typed_path(source).absolute()
-    name = model_name(path.resolve() if path.name == ".." else path)
-    name = re.sub(r"[^\w.+:@-]+", "-", name, flags=re.ASCII).lstrip(".+:@-")
+    name = re.sub(r"[^\w.+:@-]+", "-", model_name(source), flags=re.ASCII).lstrip(".+:@-")
     return name[:MAX_MODEL_NAME_BYTES] or "model"
