@@ -24,4 +24,5 @@ KNOWN_ANSWERS = {
     "recurrent": 0x78BB58AB4187B925,
     "streams": 0xDF3D0F9FE6809BE8,
     "fused": 0x629EA2D0A850EA31,
+    "gelu": 0x5707196AE6090CDF,
 }

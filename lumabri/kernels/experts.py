@@ -19,6 +19,7 @@ class ActivationKind(IntEnum):
     SWIGLU = 0
     GPT_OSS = 1
     SITU = 2
+    GELU = 3
 
 
 @dataclass(frozen=True)

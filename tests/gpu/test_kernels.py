@@ -16,6 +16,7 @@ SHAPES = {
     ActivationKind.SWIGLU: (72, 40, Activation(), False),
     ActivationKind.GPT_OSS: (1070, 544, Activation(ActivationKind.GPT_OSS, 1.5, 2.5), True),
     ActivationKind.SITU: (512, 1024, Activation(ActivationKind.SITU, 1.5, 2.5), False),
+    ActivationKind.GELU: (72, 40, Activation(ActivationKind.GELU), False),
 }
 
 

@@ -20,6 +20,9 @@ FORMULAS = {
         g.clip(max=1) * sigmoid(1.702 * g.clip(max=1)) * (u.clip(-2, 2) + 1)
     ),
     ActivationKind.SITU: lambda g, u: np.tanh(g) * sigmoid(g) * 2 * np.tanh(u / 2),
+    ActivationKind.GELU: lambda g, u: (
+        g * (1 + np.tanh(np.sqrt(2 / np.pi) * (g + 0.044715 * g**3))) / 2 * u
+    ),
 }
 
 

@@ -19,6 +19,13 @@ INLINE float situ(float gate, float up, float gate_limit, float up_limit) {
     return soft_gate * logistic_f32(gate) * (up_limit * tanh_f32(up / up_limit));
 }
 
+/* GELU in its tanh form, with no limits. (1 + tanh(z)) / 2 is the logistic function of 2z, and the
+ * first constant is twice the root of 2 / pi. */
+INLINE float gelu_glu(float gate, float up, float gate_limit, float up_limit) {
+    (void)gate_limit, (void)up_limit;
+    return gate * logistic_f32(1.59576912f * (gate + 0.044715f * gate * gate * gate)) * up;
+}
+
 /* Quantising a block. Magnitudes order as their bits do, with infinity and NaN on top, so the
  * peak is an integer maximum, and a non-finite input makes a non-finite scale. */
 

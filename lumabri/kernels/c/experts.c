@@ -41,6 +41,7 @@ INLINE void activate(lk_activation a, const float *gate, const float *up, int co
         _Pragma("omp simd") for (int i = 0; i < count; i++)                          \
             out[i] = function(gate[i], up[i], a.gate_limit, a.up_limit);
     KIND(LK_SWIGLU, swiglu) KIND(LK_GPT_OSS, gpt_oss_glu) KIND(LK_SITU, situ)
+    KIND(LK_GELU, gelu_glu)
 }
 
 /* For dense MLPs, whose rows hold all the gates and then all the ups. */

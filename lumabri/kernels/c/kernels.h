@@ -41,7 +41,7 @@ lk_status lk_matmul(const lk_matrix *matrix, const float *x, int rows, float *ou
 
 /* experts.c */
 
-typedef enum { LK_SWIGLU, LK_GPT_OSS, LK_SITU } lk_activation_kind;
+typedef enum { LK_SWIGLU, LK_GPT_OSS, LK_SITU, LK_GELU } lk_activation_kind;
 
 typedef struct {
     lk_activation_kind kind;

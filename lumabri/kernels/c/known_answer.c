@@ -101,6 +101,16 @@ static void check_experts(exam *e, lk_format format) {
     }
 }
 
+static void check_gelu(exam *e) {
+    const uint8_t *weights[] = {e->weights};
+    random_expert(e, LK_F32, e->weights);
+    lk_expert_shape shape = {WIDTH, INNER, LK_F32, {LK_GELU, INFINITY, INFINITY}, 0};
+    int64_t sums[WIDTH] = {0};
+    lk_experts(&shape, weights, 1, (const uint8_t *)e->x, 1, (int32_t[]){0}, e->x + 1024, 1, sums);
+    note(e, sums, sizeof sums);
+    lk_activate(&shape.activation, e->x, ROWS, INNER, e->out), note_out(e, ROWS * INNER);
+}
+
 static void check_route(exam *e) {
     for (lk_scoring scoring = LK_SOFTMAX; scoring <= LK_SQRT_SOFTPLUS; scoring++) {
         lk_router router = {INNER, 4, scoring, e->x + 512, scoring == LK_SIGMOID ? 4 : 1, 2, 1, 2.5f};
@@ -243,5 +253,6 @@ void lk_known_answers(lk_answer answers[64]) {
     ASK(recurrent);
     ASK(streams);
     ASK(fused);
+    ASK(gelu);
     answer(&e, NULL);
 }

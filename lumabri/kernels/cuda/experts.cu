@@ -28,6 +28,7 @@ INLINE float activate(float gate, float up) {
     float gate_limit = float_of(GATE_LIMIT_BITS), up_limit = float_of(UP_LIMIT_BITS);
     if (ACTIVATION == LK_SWIGLU) return swiglu(gate, up, gate_limit, up_limit);
     if (ACTIVATION == LK_GPT_OSS) return gpt_oss_glu(gate, up, gate_limit, up_limit);
+    if (ACTIVATION == LK_GELU) return gelu_glu(gate, up, gate_limit, up_limit);
     return situ(gate, up, gate_limit, up_limit);
 }
 
