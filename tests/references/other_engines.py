@@ -16,15 +16,21 @@ def by_transformers(folder, architecture, ids):
     import torch
     import transformers
 
+    # Moonshot ships code of its own, and transformers has other names for the same models.
+    architecture = architecture.replace("KimiK25", "Kimi_K25")
+    renamed = {"model_type": "deepseek_v3"} if folder.name == "kimi_k2" else {}
     model, report = getattr(transformers, architecture).from_pretrained(
         folder,
         dtype=torch.float32,
         attn_implementation="eager",
         experts_implementation="eager",
         output_loading_info=True,
+        **renamed,
     )
     missing = [
-        name for name in report["missing_keys"] if not re.search("visual|vision|audio", name)
+        name
+        for name in report["missing_keys"]
+        if not re.search("visual|vision|audio|mm_projector", name)
     ]
     assert not missing, missing
     assert not report["unexpected_keys"], report

@@ -25,7 +25,8 @@ KEPT_LOGITS = slice(11, None, 12)  # any error in a position's hidden row shows 
 # These keep no kind of state that another family does not. So they skip the slow cases, unless
 # EVERY_CASE is set, as it is by `make test-engines`.
 _REUSING = {
-    "llama", "qwen3",
+    "llama", "qwen3", "glm4_moe_lite", "kimi_k2", "kimi_k25", "deepseek_v32", "qwen3_next",
+    "qwen3_5_moe_text", "qwen3_vl_moe", "minimax_m2", "mimo_v2_flash", "gemma4",
 }  # fmt: skip
 DESIGNS = [name for name in FAMILIES if name not in _REUSING or os.environ.get("EVERY_CASE")]
 

@@ -33,6 +33,15 @@ class AttentionConfig(RopeConfig):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
+    def value_size(self) -> int:
+        return self.head_size
+
+    @property
+    def turning_size(self) -> int:
+        """How many of a head's values the rope is given."""
+        return self.rope_parameters.turning_size(self.head_size)
+
+    @property
     def query_width(self) -> int:
         return self.num_attention_heads * self.head_size
 
@@ -42,7 +51,10 @@ class AttentionConfig(RopeConfig):
 
 
 class Attention:
-    """If `gated`, each head's rows of `q_proj` are followed by those of a gate on its output."""
+    """If `gated`, each head's rows of `q_proj` are followed by those of a gate on its output.
+
+    `values` names the matrix that makes the values.
+    """
 
     def __init__(
         self,
@@ -55,24 +67,26 @@ class Attention:
         adjust: Adjustment | None = None,
         gated: bool = False,
         output_bias: bool = True,
+        values: str = "v_proj",
     ) -> None:
         width, dim, queries, keys = c.hidden_size, c.head_size, c.query_width, c.key_width
         self.heads, self.kv_heads, self.head_dim = c.num_attention_heads, c.num_key_value_heads, dim
         check_groups(self.heads, self.kv_heads)
-        self.rope = Rope(int(dim * c.rope_parameters.partial_rotary_factor), c.rope_parameters)
+        self.rope = Rope(c.turning_size, c.rope_parameters)
         self.scale, self.window = scale or 1 / math.sqrt(dim), window or 0
         self.sinks, self.adjust, self.half = sinks, adjust, w.half_cache
         # A method would make a cycle, which would keep the weights mapped after a close.
-        self.new_cache = partial(KVCache, self.kv_heads, dim, dim, self.half, self.window)
+        self.new_cache = partial(KVCache, self.kv_heads, dim, c.value_size, self.half, self.window)
         self.caches = key_value_caches(w, self.new_cache)
 
         q = w.tensor("q_proj.weight", (1 + gated) * queries, width)
         heads = [q[start : start + 2 * dim] for start in range(0, 2 * queries, 2 * dim)]
-        k, v = (w.tensor(f"{name}.weight", keys, width) for name in ("k_proj", "v_proj"))
+        k = w.tensor("k_proj.weight", keys, width)
+        v = w.tensor(f"{values}.weight", self.kv_heads * c.value_size, width)
         q_parts = [head[:dim] for head in heads] if gated else [q]
         self.qkv: Projection = w.matrix("qkv", *q_parts, k, v)
         self.gate: Matrix | None = w.matrix("gate", *(h[dim:] for h in heads)) if gated else None
-        self.output: Projection = w.linear("o_proj", width, queries)
+        self.output: Projection = w.linear("o_proj", width, self.heads * c.value_size)
         if c.attention_bias:
             self.qkv = with_bias(self.qkv, w, q_proj=queries, k_proj=keys, v_proj=keys)
         if c.attention_bias and output_bias:
@@ -104,6 +118,16 @@ def key_value_caches(
 def head_norms(w: Weights, c: AttentionConfig, norm: type[RMSNorm] = RMSNorm) -> Adjustment:
     """Normalise each head of the queries and keys."""
     q_norm, k_norm = (norm(w / name, c.head_size, c.rms_norm_eps) for name in ("q_norm", "k_norm"))
+    return _normalising(c, q_norm, k_norm)
+
+
+def projection_norms(w: Weights, c: AttentionConfig) -> Adjustment:
+    """Normalise the queries across all their heads at once, and likewise the keys."""
+    q_norm = RMSNorm(w / "q_norm", c.query_width, c.rms_norm_eps)
+    return _normalising(c, q_norm, RMSNorm(w / "k_norm", c.key_width, c.rms_norm_eps))
+
+
+def _normalising(c: AttentionConfig, q_norm: RMSNorm, k_norm: RMSNorm) -> Adjustment:
     queries, keys = c.query_width, c.key_width
 
     def normalise(qkv: Floats) -> None:

@@ -22,6 +22,7 @@ from lumabri.kernels import ExpertShape, Routing, Scoring
 class BalancedConfig(Family):
     MOE: ClassVar[str] = "mlp"
     EXPERT_NAMES: ClassVar[tuple[str, ...]] = PROJ_NAMES
+    HARMLESS: ClassVar = {"aux_loss_alpha", "seq_aux"}
     ALIASES: ClassVar = {"num_experts": "n_routed_experts", "num_local_experts": "n_routed_experts"}
 
     intermediate_size: int

@@ -11,7 +11,7 @@ from lumabri.engine.family import Family
 from lumabri.engine.run.batch import Batch
 from lumabri.engine.seams import Carry
 from lumabri.engine.weights import Weights
-from lumabri.kernels import Floats, Matrix, add_scaled
+from lumabri.kernels import Floats, Matrix, add_scaled, tanh
 
 Branch = Callable[[Floats, Batch], Floats]
 
@@ -44,6 +44,7 @@ class DecoderEnds:
     head: Matrix
     embedding_gain: float = 1
     logit_divisor: float = 1
+    logit_cap: float | None = None  # which logits approach smoothly, and never pass
 
     def embed(self, ids: NDArray[np.int32]) -> Carry:
         return {"hidden": self.embedding.take(ids) * np.float32(self.embedding_gain)}
@@ -51,6 +52,8 @@ class DecoderEnds:
     def logits(self, carry: Carry) -> Floats:
         logits = self.head(self.norm(carry["hidden"]))
         logits /= np.float32(self.logit_divisor)
+        if self.logit_cap:
+            return tanh(logits / np.float32(self.logit_cap)) * np.float32(self.logit_cap)
         return logits
 
 

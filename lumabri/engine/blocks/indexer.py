@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
-from lumabri.engine.blocks.entries import Caches
+from lumabri.engine.blocks.entries import Caches, Entries
+from lumabri.engine.blocks.norm import LayerNorm
 from lumabri.engine.blocks.rope import Rope
 from lumabri.engine.config import Few, HeadSize, Positions, inconsistent
 from lumabri.engine.family import Family
@@ -56,3 +57,17 @@ class Indexer:
                 for cache, first, rows in self.keys(x, batch)
             ]
         )
+
+
+def position_indexer(w: Weights, c: IndexerConfig, rope: Rope) -> Indexer:
+    """DeepSeek V3.2's, which keeps a key for every position."""
+    dim = c.index_head_dim
+    project, norm = w.linear("wk", dim, c.hidden_size), LayerNorm(w / "k_norm", dim, 1e-6)
+    entries = Entries(w, dim)
+
+    def remember_keys(x: Floats, batch: Batch) -> Caches:
+        keys = norm(project(x))
+        rope(keys, batch, 1, dim)
+        return entries.remember(keys, batch)
+
+    return Indexer(w, c, remember_keys, c.index_topk, rope)

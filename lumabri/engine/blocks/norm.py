@@ -26,6 +26,13 @@ class OffsetRMSNorm(RMSNorm):
         self.weight = self.weight + np.float32(1)
 
 
+class PlainRMSNorm(RMSNorm):
+    """The checkpoint holds no weights for it."""
+
+    def __init__(self, w: Weights, width: int, eps: float) -> None:
+        self.weight, self.eps = np.ones(width, np.float32), eps
+
+
 class LayerNorm(RMSNorm):
     def __init__(self, w: Weights, width: int, eps: float) -> None:
         super().__init__(w, width, eps)

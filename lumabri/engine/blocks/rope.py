@@ -20,7 +20,7 @@ _Stretch = Annotated[float, 0, 1e6]
 @dataclass(frozen=True, kw_only=True)
 class RopeParameters:
     rope_theta: Annotated[float, 2, 1e12]
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "proportional", "yarn"] = "default"
     partial_rotary_factor: Annotated[float, 0, 1] = 1
     factor: Annotated[float, 1, 1e6] = 1
     original_max_position_embeddings: int | None = None
@@ -49,10 +49,17 @@ class RopeParameters:
             return self.sharpening(self.mscale) / self.sharpening(self.mscale_all_dim)
         return self.sharpening(1)
 
+    def turning_size(self, head_size: int) -> int:
+        """A proportional rope spans the whole head, and stops its slowest pairs instead."""
+        whole = self.rope_type == "proportional"
+        return head_size if whole else int(head_size * self.partial_rotary_factor)
+
     def frequencies(self, dim: int) -> NDArray[np.float64]:
         plain = kernels.power(self.rope_theta, -np.arange(0, dim, 2) / dim)
         if self.rope_type == "default":
             return plain
+        if self.rope_type == "proportional":
+            plain[int(self.partial_rotary_factor * dim) // 2 :] = 0
         slowed = self._slowed(plain)
         return np.asarray(plain * (1 - slowed + slowed / self.factor))
 
@@ -62,7 +69,7 @@ class RopeParameters:
         Llama 3 and YaRN slow the pairs that turned too little in training, and leave those that
         turned a lot. They differ in the ramp between the two.
         """
-        if self.rope_type == "linear":
+        if self.rope_type in ("linear", "proportional"):
             return np.ones_like(plain)
         dim, trained = 2 * len(plain), self.original_max_position_embeddings
         if trained is None:

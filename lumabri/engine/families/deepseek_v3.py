@@ -21,7 +21,7 @@ class Model(BalancedConfig, LatentConfig, RopeConfig):
         return usual_ends(w, self)
 
     def layer(self, w: Weights, index: int) -> Layer:
-        w = w / "model.layers" / index
+        w = w / self.ROOT / "layers" / index
         attention = self.attention(w / "self_attn")
         return DecoderLayer(layer_norms(w, self), attention, self.feed_forward(w, index))
 

@@ -6,9 +6,7 @@ from typing import Literal
 import numpy as np
 
 from lumabri.engine.blocks.decoder import layer_norms
-from lumabri.engine.blocks.entries import Caches, Entries
-from lumabri.engine.blocks.indexer import Indexer, IndexerConfig
-from lumabri.engine.blocks.norm import LayerNorm
+from lumabri.engine.blocks.indexer import IndexerConfig, position_indexer
 from lumabri.engine.blocks.rope import Rope
 from lumabri.engine.config import Count, inconsistent
 from lumabri.engine.families import deepseek_v3
@@ -17,7 +15,6 @@ from lumabri.engine.run.batch import Batch
 from lumabri.engine.seams import Carry
 from lumabri.engine.weights import Weights
 from lumabri.errors import BadInput
-from lumabri.kernels import Floats
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +46,10 @@ class _Layer:
     def __init__(self, w: Weights, c: Model, index: int) -> None:
         self.attention_norm, self.mlp_norm = layer_norms(w, c)
         self.attention, self.mlp = c.attention(w / "self_attn"), c.feed_forward(w, index)
-        self.indexer = None if c.shares_choice(index) else _indexer(w / "self_attn.indexer", c)
+        self.indexer = None
+        if not c.shares_choice(index):
+            rope = Rope(c.qk_rope_head_dim, c.rope_parameters, adjacent=True)
+            self.indexer = position_indexer(w / "self_attn.indexer", c, rope)
         self.passes_choice = c.shares_choice(index + 1)
 
     def __call__(self, carry: Carry, batch: Batch) -> Carry:
@@ -63,16 +63,3 @@ class _Layer:
         x = carry["hidden"] + self.attention.attend(x, latent, entries, batch, chosen)
         x += self.mlp(self.mlp_norm(x), batch)
         return {"hidden": x, "chosen": chosen} if self.passes_choice else {"hidden": x}
-
-
-def _indexer(w: Weights, c: Model) -> Indexer:
-    dim, rope = c.index_head_dim, Rope(c.qk_rope_head_dim, c.rope_parameters, adjacent=True)
-    project, norm = w.linear("wk", dim, c.hidden_size), LayerNorm(w / "k_norm", dim, 1e-6)
-    entries = Entries(w, dim)
-
-    def remember_keys(x: Floats, batch: Batch) -> Caches:
-        keys = norm(project(x))
-        rope(keys, batch, 1, dim)
-        return entries.remember(keys, batch)
-
-    return Indexer(w, c, remember_keys, c.index_topk, rope)

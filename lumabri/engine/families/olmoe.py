@@ -6,10 +6,9 @@ from typing import Literal
 
 import numpy as np
 
-from lumabri.engine.blocks.attention import Attention, AttentionConfig
+from lumabri.engine.blocks.attention import Attention, AttentionConfig, projection_norms
 from lumabri.engine.blocks.decoder import DecoderLayer, layer_norms, usual_ends
 from lumabri.engine.blocks.moe import MoE, separate_expert
-from lumabri.engine.blocks.norm import RMSNorm
 from lumabri.engine.family import Ends, Expert, Layer, Mixture
 from lumabri.engine.weights import Weights
 from lumabri.kernels import ExpertShape, Floats, Routing
@@ -43,13 +42,10 @@ class Model(AttentionConfig):
         return DecoderLayer(layer_norms(w, self), self._attention(w / "self_attn"), moe)
 
     def _attention(self, w: Weights) -> Attention:
-        queries, keys = self.query_width, self.key_width
-        q_norm = RMSNorm(w / "q_norm", queries, self.rms_norm_eps)
-        k_norm = RMSNorm(w / "k_norm", keys, self.rms_norm_eps)
+        normalise = projection_norms(w, self)
 
         def normalise_and_clip(qkv: Floats) -> None:
-            q_norm.in_place(qkv[:, :queries])
-            k_norm.in_place(qkv[:, queries : queries + keys])
+            normalise(qkv)
             if self.clip_qkv is not None:
                 np.clip(qkv, -self.clip_qkv, self.clip_qkv, out=qkv)
 

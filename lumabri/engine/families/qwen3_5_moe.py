@@ -14,7 +14,7 @@ from lumabri.engine.blocks.norm import OffsetRMSNorm, RMSNorm
 from lumabri.engine.config import Few, HeadSize
 from lumabri.engine.family import Ends, Expert, Layer, Mixture
 from lumabri.engine.run.batch import Batch
-from lumabri.engine.weights import Weights
+from lumabri.engine.weights import Tensor, Weights
 from lumabri.kernels import Activation, DeltaRule, ExpertShape, Floats, Routing, exp, sigmoid
 
 
@@ -24,11 +24,11 @@ class Model(AttentionConfig):
     ROOT = "model.language_model"
     SKIPPED = r"(model\.visual|mtp)\..*"
     HARMLESS: ClassVar = {
-        "full_attention_interval", "mamba_ssm_dtype", "mtp_num_hidden_layers",
-        "mtp_use_dedicated_embeddings",
+        "mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings",
     }  # fmt: skip
 
-    layer_types: tuple[Literal["linear_attention", "full_attention"], ...]
+    layer_types: tuple[Literal["linear_attention", "full_attention"], ...] | None = None
+    full_attention_interval: Few = 4  # without layer_types
     linear_num_key_heads: Few
     linear_num_value_heads: Few
     linear_key_head_dim: HeadSize
@@ -39,6 +39,7 @@ class Model(AttentionConfig):
     num_experts: int
     num_experts_per_tok: int
     attn_output_gate: Literal[True] = True
+    output_gate_type: Literal["swish", "silu"] = "silu"  # of the delta rule; two names for one
     norm_topk_prob: Literal[True] = True
     attention_bias: Literal[False] = False
     hidden_act: Literal["silu"] = "silu"
@@ -70,8 +71,21 @@ class Model(AttentionConfig):
         moe = MoE(w / "mlp.gate", self, index, routing, self._shared_expert(w / "mlp"))
         return DecoderLayer(layer_norms(w, self, norm=OffsetRMSNorm), self._mixer(w, index), moe)
 
+    def is_linear(self, layer: int) -> bool:
+        if self.layer_types:
+            return self.layer_types[layer] == "linear_attention"
+        return (layer + 1) % self.full_attention_interval != 0
+
+    def delta_inputs(self, w: Weights) -> list[Tensor]:
+        """The rows that give the delta rule its z, q, k, v, b and a, in that order."""
+        heads = self.linear_num_value_heads
+        values = heads * self.linear_value_head_dim
+        keys = self.linear_num_key_heads * self.linear_key_head_dim
+        rows = dict(z=values, qkv=2 * keys + values, b=heads, a=heads)
+        return [w.tensor(f"in_proj_{name}.weight", rows[name], self.hidden_size) for name in rows]
+
     def _mixer(self, w: Weights, index: int) -> Branch:
-        if self.layer_types[index] == "linear_attention":
+        if self.is_linear(index):
             return _GatedDeltaNet(w / "linear_attn", self)
         w /= "self_attn"
         return Attention(w, self, adjust=head_norms(w, self, OffsetRMSNorm), gated=True)
@@ -92,8 +106,7 @@ class _GatedDeltaNet:
         check_groups(heads, key_heads)
         self.inner = heads * value_dim
         qkv = 2 * key_heads * key_dim + self.inner
-        outputs = dict(in_proj_z=self.inner, in_proj_qkv=qkv, in_proj_b=heads, in_proj_a=heads)
-        self.inward = w.stacked("in", c.hidden_size, **outputs)
+        self.inward = w.matrix("in", *c.delta_inputs(w))
         self.norm = RMSNorm(w / "norm", value_dim, c.rms_norm_eps)
         self.output = w.linear("out_proj", c.hidden_size, self.inner)
 

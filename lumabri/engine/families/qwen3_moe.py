@@ -39,13 +39,14 @@ class Model(AttentionConfig):
         return Mixture(layers, self.num_experts, self.num_experts_per_tok, shape)
 
     def expert(self, layer: int, number: int, names: Container[str]) -> Expert:
-        return separate_expert(f"model.layers.{layer}.mlp.experts.{number}", self.mixture().shape)
+        prefix = f"{self.ROOT}.layers.{layer}.mlp.experts.{number}"
+        return separate_expert(prefix, self.mixture().shape)
 
     def ends(self, w: Weights) -> Ends:
         return usual_ends(w, self)
 
     def layer(self, w: Weights, index: int) -> Layer:
-        w = w / "model.layers" / index
+        w = w / self.ROOT / "layers" / index
         attention = Attention(w / "self_attn", self, adjust=head_norms(w / "self_attn", self))
         return DecoderLayer(layer_norms(w, self), attention, self._feed_forward(w / "mlp", index))
 
