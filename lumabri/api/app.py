@@ -17,9 +17,9 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
+from lumabri.api.apis import all_routes, conventions_of
 from lumabri.api.bodies import DiscardUnread, Json
 from lumabri.api.core import Core
-from lumabri.api.dialects import all_routes, dialect_of
 from lumabri.api.errors import ApiError
 from lumabri.api.guard import AccessGuard
 from lumabri.api.keys import Keys
@@ -113,4 +113,4 @@ async def _error_response(request: Request, error: Exception) -> Response:
         error = ApiError(error.status_code, message + (remedy or "see docs/api.md"))
     if isinstance(error, LumabriError) and not isinstance(error, ApiError | BadInput):
         log.warning("a reply failed: %s", error)
-    return dialect_of(request.scope["path"]).refusal(ApiError.of(error))
+    return conventions_of(request.scope["path"]).refusal(ApiError.of(error))

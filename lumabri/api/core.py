@@ -6,30 +6,24 @@ thread of its own, for as long as its client is there. Each API brings a transla
 
 import asyncio
 import threading
-from collections import deque
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import TypeVar
 
 from fastapi import Request, Response
-from fastapi.responses import JSONResponse
 
 from lumabri.api.bodies import Body, Json, Uploads
-from lumabri.api.budget import MemoryBudget, Reservation
+from lumabri.api.budget import Reservation
 from lumabri.api.choices import Choices
-from lumabri.api.dialect import Item, Output, Translation, Writer
+from lumabri.api.delivery import stream_response, whole_response
 from lumabri.api.errors import ApiError
+from lumabri.api.exchange import Exchange, first_calls, stopping_error
 from lumabri.api.models import Models
 from lumabri.api.open_model import OpenModel
 from lumabri.api.openai.requests import GenerationRequest
-from lumabri.api.records import Record
-from lumabri.api.streams import stream_response
-from lumabri.engine.reply import Reply, Summary
-from lumabri.engine.reply_thread import Cancellation, ReplyThread
-from lumabri.engine.text.events import Event
+from lumabri.api.translation import Output, Translation, Writer
 from lumabri.errors import BadInput
 from lumabri.limits import MAX_REQUESTS
 
@@ -44,6 +38,7 @@ class _Order:
 
     reservation: Reservation
     stream: bool
+    keeps_one_call: bool
     writer: Writer
 
 
@@ -74,7 +69,7 @@ class Core:
         self._large_schema_worker = ThreadPoolExecutor(1, "large schemas")
         self._small_schema_workers = ThreadPoolExecutor(4, "small schemas")
         self._translating = 0
-        self._exchanges: set[_Exchange] = set()
+        self._exchanges: set[Exchange] = set()
         self._waits: set[asyncio.Timeout] = set()
         self.is_stopping = False
 
@@ -125,19 +120,21 @@ class Core:
             if isinstance(order, Response):
                 return order
             if self.is_stopping:
-                raise _stopping_error()
+                raise stopping_error()
             exchange = self._begin(request, order, held.pop_all())
         first = None
         with suppress(TimeoutError):
             async with asyncio.timeout(_EARLY_FAILURE_S):
                 first = await exchange.next()
         opened, items = order.reservation.model, exchange.items(first)
+        if order.keeps_one_call:
+            items = first_calls(items)
         output = Output(
             opened.model.name, opened.fingerprint, order.reservation.choices.prompt_tokens, items
         )
         if order.stream:
             return stream_response(order.writer, output)
-        return JSONResponse(await order.writer.whole(output))
+        return await whole_response(order.writer, output)
 
     def stop(self) -> None:
         """End every reply, and tell its client why."""
@@ -210,7 +207,7 @@ class Core:
                     return await asyncio.wrap_future(opening)
                 finally:
                     self._waits.remove(wait)
-        raise _stopping_error()
+        raise stopping_error()
 
     def _order(
         self, translation: Translation | Response, find: _Find
@@ -223,13 +220,14 @@ class Core:
             return _Postponed(asked.model, asked.is_constrained)
         longest = self.budget.longest(opened, options["logprobs"])
         choices = Choices(asked.write_prompts(opened.model, longest), asked.n, options)
-        return _Order(self.budget.reserve(opened, choices), asked.stream, translation.writer)
+        reservation = self.budget.reserve(opened, choices)
+        return _Order(reservation, asked.stream, asked.keeps_one_call, translation.writer)
 
-    def _begin(self, request: Request, order: _Order, held: ExitStack) -> "_Exchange":
+    def _begin(self, request: Request, order: _Order, held: ExitStack) -> Exchange:
         """`held` is closed when the exchange is over."""
         model, record = order.reservation.model.model, request.scope["record"]
         record.model, record.prompt_tokens = model.name, order.reservation.choices.prompt_tokens
-        exchange = _Exchange(request, self.budget, order.reservation)
+        exchange = Exchange(request, self.budget, order.reservation)
         self._exchanges.add(exchange)
         held.callback(self._exchanges.remove, exchange)
         exchange.over.add_done_callback(lambda _: held.close())
@@ -245,99 +243,6 @@ def _parse(body: Body, parse: Callable[[Json], _Result]) -> _Result | ApiError:
         return ApiError(refusal.status, str(refusal), refusal.code, refusal.param)
 
 
-class _Exchange:
-    """One request and its response. Its reservation lasts until the client has all or has left."""
-
-    def __init__(self, request: Request, budget: MemoryBudget, reservation: Reservation) -> None:
-        self._budget, self._reservation, self._user = budget, reservation, request.user
-        self._loop = asyncio.get_running_loop()
-        self._items: asyncio.Queue[tuple[int, Item | BaseException]] = asyncio.Queue()
-        self._unstarted = deque(range(len(reservation.choices)))
-        self._threads: dict[int, ReplyThread] = {}
-        self._replies_ended = asyncio.Event()
-        self._has_failed = False
-        self._record: Record = request.scope["record"]
-        self.over = asyncio.create_task(self._watch(request))
-        budget.enqueue(reservation, self._start_threads)
-
-    async def next(self) -> tuple[int, Item]:
-        """An item, and the index of its reply."""
-        index, item = await self._items.get()
-        if isinstance(item, BaseException):
-            raise item
-        if isinstance(item, Summary) and item.finish_reason == "cancelled":
-            raise _stopping_error()  # Or else the client has left, and will not read this.
-        return index, item
-
-    async def items(self, first: tuple[int, Item] | None) -> AsyncIterator[tuple[int, Item]]:
-        unfinished = len(self._reservation.choices)
-        while unfinished:
-            (index, item), first = first or await self.next(), None
-            unfinished -= isinstance(item, Summary)
-            yield index, item
-
-    def cancel(self) -> None:
-        if self._unstarted:
-            self._items.put_nowait((self._unstarted[0], _stopping_error()))
-            self._unstarted.clear()
-        for thread in self._threads.values():
-            thread.cancel()
-        if not self._threads and not self._replies_ended.is_set():
-            self._budget.release(self._reservation)
-            self._replies_ended.set()
-
-    async def _watch(self, request: Request) -> None:
-        """The body has been read, so the next message says that the response is over."""
-        await request.receive()
-        self.cancel()
-        await self._replies_ended.wait()
-        self._budget.release(self._reservation)
-
-    def _start_threads(self) -> None:
-        while self._unstarted and len(self._threads) < self._reservation.at_once:
-            index = self._unstarted.popleft()
-            self._reservation.room.filled = 0
-            try:
-                self._threads[index] = ReplyThread(
-                    partial(self._open_reply, index), partial(self._deliver, index)
-                )
-            except RuntimeError:
-                message = "the server cannot start another thread; try again shortly"
-                self._put(index, ApiError(503, message, "unavailable"))
-
-    def _open_reply(self, index: int, cancellation: Cancellation) -> Reply:
-        reservation = self._reservation
-        model, length = reservation.model.model, reservation.whole_length
-        reply = reservation.choices.start(index, model, length, self._user)
-        reply.keep_within(reservation.room)
-        return reply
-
-    def _deliver(self, index: int, item: Item | BaseException) -> None:
-        """This runs on the reply's thread."""
-        with suppress(RuntimeError):  # The loop has closed, and nobody is listening.
-            self._loop.call_soon_threadsafe(self._put, index, item)
-
-    def _put(self, index: int, item: Item | BaseException) -> None:
-        self._items.put_nowait((index, item))
-        if isinstance(item, Event):
-            return
-        if not self._has_failed:  # The replies that a failure cancels must not hide it.
-            self._record.note_end(item)
-        self._threads.pop(index, None)
-        if isinstance(item, BaseException):
-            self._has_failed = True
-            self._unstarted.clear()
-            for thread in self._threads.values():
-                thread.cancel()
-        self._start_threads()
-        if not self._threads:
-            self._replies_ended.set()
-
-
 def _too_many_error() -> ApiError:
     message = f"{MAX_REQUESTS} requests are running or waiting; try again shortly"
     return ApiError(429, message, "rate_limit_exceeded")
-
-
-def _stopping_error() -> ApiError:
-    return ApiError(503, "the server is stopping; try again later", "unavailable")

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from fastapi.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from lumabri.api.dialects import dialect_of
+from lumabri.api.apis import conventions_of
 from lumabri.api.errors import ApiError
 from lumabri.api.keys import Keys
 
@@ -37,7 +37,7 @@ def identify(path: str, headers: Headers, keys: Keys, origins: Collection[str]) 
         return ""
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
     offers = [bearer] if scheme.lower() == "bearer" else []
-    if key_header := dialect_of(path).key_header:
+    if key_header := conventions_of(path).key_header:
         offers += headers.getlist(key_header)[:1]
     user = next(filter(None, (keys.user(offer.encode("latin-1")) for offer in offers)), None)
     if user is None:
@@ -57,5 +57,5 @@ class AccessGuard:
         try:
             scope["user"] = identify(scope["path"], Headers(scope=scope), self._keys, self._origins)
         except ApiError as error:
-            app = dialect_of(scope["path"]).refusal(error)
+            app = conventions_of(scope["path"]).refusal(error)
         await app(scope, receive, send)

@@ -1,4 +1,4 @@
-"""Reading the objects in another API's request, so that nothing in them is dropped in silence."""
+"""Reading the objects in a request, so that nothing in them is dropped in silence."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Self
@@ -93,4 +93,4 @@ def _invalid(error: ValidationError, where: str) -> ApiError:
     if first["type"] == "literal_error":
         return unsupported(path, f"{first['input']!r:.60}", f"use {first['ctx']['expected']}")
     cause = first["msg"][0].lower() + first["msg"][1:]
-    return ApiError(400, f"{path} is not valid: {cause}; see docs/apis.md", "invalid_value", path)
+    return ApiError(400, f"{path} is not valid: {cause}; see docs/api.md", "invalid_value", path)

@@ -1,13 +1,11 @@
 """The parts of a response that several APIs write in the same way."""
 
 import json
-from collections.abc import AsyncIterator
 from dataclasses import asdict
 
 from lumabri.api.bodies import Json
-from lumabri.api.dialect import Item
 from lumabri.engine.reply import Summary
-from lumabri.engine.text.events import Logprob, Scored, ToolCall
+from lumabri.engine.text.events import Echo, Logprob, Scored
 
 
 def named_event(event: Json) -> str:
@@ -26,18 +24,8 @@ def describe_score(score: Scored) -> Json:
     return _describe_token(score.token) | {"top_logprobs": list(map(_describe_token, score.top))}
 
 
-def spelling(token: Logprob) -> str:
+def spelling(token: Logprob | Echo) -> str:
     return token.piece.decode(errors="backslashreplace")
-
-
-async def limit_calls(items: AsyncIterator[Item], parallel: bool) -> AsyncIterator[Item]:
-    """Unless calls may be parallel, only the first is kept."""
-    has_called = False
-    async for item in items:
-        is_call = isinstance(item, ToolCall)
-        if parallel or not (is_call and has_called):
-            yield item
-        has_called |= is_call
 
 
 def _describe_token(token: Logprob) -> Json:

@@ -1,6 +1,5 @@
 """What the operator of a server needs: health, metrics, a log, web origins and long prompts."""
 
-import asyncio
 import hashlib
 import http.client
 import json
@@ -9,12 +8,7 @@ from contextlib import closing
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from lumabri.api import streams
-from lumabri.api.dialect import Output
-from lumabri.api.openai.requests import ChatRequest
-from lumabri.api.openai.responses import ChatWriter
-from lumabri.engine.text.events import Answer
-from lumabri.errors import BadInput, Unavailable
+from lumabri.errors import BadInput
 from lumabri.settings import Settings
 from tests.support.api import serve_api
 from tests.support.swarm import wait_until
@@ -115,24 +109,3 @@ def test_embeddings_and_images_are_refused_by_name(api):
     body = json.dumps({"messages": [picture]}).encode()
     status, answer = api.request("/v1/chat/completions", body, **KEY)
     assert (status, "image_url" in answer["error"]["message"]) == (400, True)
-
-
-def test_a_silent_stream_is_kept_alive_until_it_has_news(monkeypatch):
-    monkeypatch.setattr(streams, "KEEP_ALIVE_S", 0.001)
-
-    async def read():
-        news = asyncio.Queue()
-
-        async def items():
-            yield 0, await news.get()
-            raise Unavailable("the swarm has gone")
-
-        writer = ChatWriter(ChatRequest(messages=[], stream=True).style())
-        frames = streams.stream_response(writer, Output("tiny", "fp", 1, items())).body_iterator
-        assert [await anext(frames) for _ in range(3)] == [": keep-alive\n\n"] * 3
-        news.put_nowait(Answer("Hi"))
-        return [frame for frame in [frame async for frame in frames] if frame.startswith("data")]
-
-    text, failure = asyncio.run(read())
-    assert '"content": "Hi"' in text
-    assert '"code": "unavailable"' in failure

@@ -12,13 +12,15 @@ from pydantic import TypeAdapter
 
 from lumabri.api.anthropic.requests import MessageRequest, grant_reasoning
 from lumabri.api.anthropic.writer import MessageWriter
-from lumabri.api.dialect import Output
 from lumabri.api.errors import ApiError
+from lumabri.api.exchange import first_calls
 from lumabri.api.ollama.requests import OllamaChat
 from lumabri.api.ollama.writer import OllamaWriter
 from lumabri.api.responses.requests import ResponseRequest
 from lumabri.api.responses.store import ResponseStore, StoredResponse
 from lumabri.api.responses.writer import ResponseWriter
+from lumabri.api.translation import Output
+from lumabri.engine.grammar.demand import read_demand
 from lumabri.engine.reply import Summary
 from lumabri.engine.text.events import Answer, Reasoning, ToolCall
 from lumabri.engine.text.format import Abilities
@@ -130,12 +132,30 @@ def test_ollamas_results_find_their_calls_by_name():
     assert check_messages(again.to_openai().messages) == check_messages(CHAT)
 
 
-def test_without_parallel_calls_only_the_first_is_given(access):
+def test_without_parallel_calls_each_reply_gives_only_its_first():
     choice = {"type": "auto", "disable_parallel_tool_use": True}
-    message = MessageWriter(MessageRequest.of({"messages": [], "tool_choice": choice}))
-    response = ResponseWriter(ResponseRequest.of({"parallel_tool_calls": False}), [], access)
-    assert asyncio.run(message.whole(output()))["content"][-1]["name"] == "f"
-    assert asyncio.run(response.whole(output()))["output"][-1]["name"] == "f"
+    assert MessageRequest.of({"messages": [], "tool_choice": choice}).to_chat().keeps_one_call
+    assert ResponseRequest.of({"parallel_tool_calls": False}).to_chat([]).keeps_one_call
+    assert not ResponseRequest.of({}).to_chat([]).keeps_one_call
+
+    async def both():
+        for event in EVENTS:
+            yield 0, event
+            yield 1, event
+
+    async def kept():
+        return [item async for item in first_calls(both())]
+
+    assert asyncio.run(kept()) == [(index, event) for event in EVENTS[:-1] for index in (0, 1)]
+
+
+def test_allowed_tools_narrows_the_choice_and_not_the_prompt():
+    tools = [{"type": "function", "name": "f"}, FILES]
+    choice = {"type": "allowed_tools", "mode": "required", "tools": [READ | {"namespace": "files"}]}
+    chat = ResponseRequest.of({"tools": tools, "tool_choice": choice}).to_chat([])
+    demand = read_demand(chat.tools, tool_choice=chat.tool_choice)
+    assert [tool["function"]["name"] for tool in chat.tools] == ["f", "files.read"]
+    assert ([each["name"] for each in demand.functions], demand.must_call) == (["files.read"], True)
 
 
 def test_keep_alives_and_failures_are_in_each_clients_own_words(access):

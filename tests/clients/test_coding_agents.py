@@ -1,5 +1,6 @@
 """Real coding agents, with the settings in docs/clients.md, where only loopback can be reached."""
 
+import json
 import os
 import re
 import subprocess
@@ -22,7 +23,14 @@ COMMANDS = {
     "Claude Code": ["claude", "--permission-mode", "dontAsk", "--print"],
     "opencode": ["opencode", "run"],
 }
-OPENCODE = {"OPENCODE_DISABLE_MODELS_FETCH": "1", "OPENCODE_PERMISSION": '{"*": "ask"}'}
+# Granite calls tools whatever it is told. opencode must refuse them, and then ask for an answer.
+OPENCODE = {
+    "OPENCODE_DISABLE_MODELS_FETCH": "1",
+    "OPENCODE_PERMISSION": json.dumps({"*": "ask"}),
+    "OPENCODE_CONFIG_CONTENT": json.dumps(
+        {"experimental": {"continue_loop_on_deny": True}, "agent": {"build": {"steps": 4}}}
+    ),
+}
 
 
 @pytest.fixture

@@ -67,10 +67,10 @@ class _ContextManagement(Shape):
     edits: list[Any] = []
 
 
-class _WishingChat(ChatRequest):
-    """Its reasoning is as near to what was asked as the model allows.
+class _ChatWithNearestReasoning(ChatRequest):
+    """Where a chat would refuse a kind of reasoning that the model lacks, this takes the nearest.
 
-    Claude Code asks every model to think with high effort, and to think not at all in its errands.
+    Claude Code asks every model for a high effort, and for no thinking in its side requests.
     """
 
     def write_prompt(self, model: Model, longest: int) -> Prompt:
@@ -105,10 +105,6 @@ class MessageRequest(Extensions):
     speed: str = ""
 
     @property
-    def parallel_calls(self) -> bool:
-        return not _ToolChoice.of(self.tool_choice, "tool_choice").disable_parallel_tool_use
-
-    @property
     def shows_thinking(self) -> bool:
         return _Thinking.of(self.thinking, "thinking").display != "omitted"
 
@@ -120,15 +116,16 @@ class MessageRequest(Extensions):
         thinking = _Thinking.of(self.thinking, "thinking").type
         output = _OutputConfig.of(self.output_config, "output_config")
         schema = output.format or self.output_format
-        return _WishingChat.of(
+        choice = _ToolChoice.of(self.tool_choice, "tool_choice")
+        return _ChatWithNearestReasoning.of(
             self.pick("model", "max_tokens", "stream", "temperature", "top_p", "top_k")
             | {
                 "messages": history.messages,
                 "continue_final_message": is_prefill or None,
                 "stop": self.stop_sequences,
                 "tools": self._chat_tools(history.loaded_tools),
-                "tool_choice": self._chat_tool_choice(),
-                "parallel_tool_calls": self.parallel_calls,
+                "tool_choice": _chat_tool_choice(choice),
+                "parallel_tool_calls": not choice.disable_parallel_tool_use,
                 "thinking": thinking and thinking != "disabled",
                 "reasoning_effort": output.effort,
                 "response_format": schema
@@ -158,11 +155,11 @@ class MessageRequest(Extensions):
                 tools.append(function_tool(tool.name, description, tool.input_schema, tool.strict))
         return tools
 
-    def _chat_tool_choice(self) -> str | Json:
-        choice = _ToolChoice.of(self.tool_choice, "tool_choice")
-        if choice.type == "tool":
-            return {"type": "function", "function": {"name": choice.name}}
-        return "required" if choice.type == "any" else choice.type
+
+def _chat_tool_choice(choice: _ToolChoice) -> str | Json:
+    if choice.type == "tool":
+        return {"type": "function", "function": {"name": choice.name}}
+    return "required" if choice.type == "any" else choice.type
 
 
 def grant_reasoning(

@@ -6,11 +6,11 @@ from lumabri.api.anthropic.requests import MessageRequest
 from lumabri.api.anthropic.writer import MessageWriter, error_body
 from lumabri.api.bodies import Json
 from lumabri.api.core import Core
-from lumabri.api.dialect import Dialect, Translation
 from lumabri.api.errors import ApiError
+from lumabri.api.translation import Conventions, Translation
 
-ANTHROPIC = Dialect("/v1/messages", error_body, "x-api-key")
-MODELS = Dialect("/v1/models", ApiError.body, "x-api-key")  # Anthropic's clients list them too.
+ANTHROPIC = Conventions("/v1/messages", error_body, "x-api-key")
+MODELS = Conventions("/v1/models", ApiError.body, "x-api-key")  # Anthropic's clients list them too.
 
 
 def anthropic_routes(core: Core) -> APIRouter:

@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator, Iterator
 
 from lumabri.api.anthropic.requests import MessageRequest
 from lumabri.api.bodies import Json
-from lumabri.api.dialect import Output, Writer
 from lumabri.api.errors import ApiError
 from lumabri.api.opaque import wrap_reasoning
-from lumabri.api.wording import describe_summary, limit_calls, named_event
+from lumabri.api.translation import Output, Writer
+from lumabri.api.wording import describe_summary, named_event
 from lumabri.engine.reply import Summary
 from lumabri.engine.text.events import Answer, Reasoning, ToolCall
 
@@ -35,7 +35,7 @@ def error_body(error: ApiError) -> Json:
 class MessageWriter(Writer):
     def __init__(self, asked: MessageRequest) -> None:
         self._max_tokens, self._with_ids = asked.max_tokens, asked.return_token_ids
-        self._parallel_calls, self._shows_thinking = asked.parallel_calls, asked.shows_thinking
+        self._shows_thinking = asked.shows_thinking
         self._message: Json = {}
         self._blocks: list[Json] = []  # These are finished.
         self._open_type: str | None = None
@@ -68,7 +68,7 @@ class MessageWriter(Writer):
             "usage": {"input_tokens": output.prompt_tokens, "output_tokens": 0},
         }
         yield {"type": "message_start", "message": self._message}
-        async for item in limit_calls(output.items, self._parallel_calls):
+        async for item in output.items:
             match item:
                 case Answer(text):
                     events = self._extend("text", text)

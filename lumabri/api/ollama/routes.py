@@ -5,7 +5,6 @@ from fastapi.responses import JSONResponse
 
 from lumabri.api.bodies import Json
 from lumabri.api.core import Core
-from lumabri.api.dialect import Dialect, Translation
 from lumabri.api.errors import ApiError
 from lumabri.api.ollama.requests import (
     OllamaChat,
@@ -15,8 +14,9 @@ from lumabri.api.ollama.requests import (
     served_name,
 )
 from lumabri.api.ollama.writer import OllamaWriter, error_body, timestamp
+from lumabri.api.translation import Conventions, Translation
 
-OLLAMA = Dialect("/api/", error_body)
+OLLAMA = Conventions("/api/", error_body)
 
 # Clients choose features by this number, so it is a release of Ollama and not of Lumabri.
 _OLLAMA_VERSION = "0.13.4"

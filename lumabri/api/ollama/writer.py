@@ -6,9 +6,9 @@ import time
 from collections.abc import AsyncIterator, Sequence
 
 from lumabri.api.bodies import Json
-from lumabri.api.dialect import Item, Output, Writer
 from lumabri.api.errors import ApiError
 from lumabri.api.ollama.requests import OllamaChat, OllamaGenerate, OllamaRequest
+from lumabri.api.translation import Item, Output, Writer
 from lumabri.api.wording import describe_score, describe_summary
 from lumabri.engine.reply import Summary
 from lumabri.engine.text.events import Answer, Reasoning, Scored, ToolCall

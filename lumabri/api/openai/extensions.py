@@ -56,7 +56,7 @@ def in_our_words(fields: Json) -> Json:
             message = f"{our_name} is given twice, under two names; send one of them"
             raise ApiError(400, message, "invalid_value", name)
     _refuse_hosted_tools(ours.get("tools"))
-    return {name: value for name, value in ours.items() if value is not None}
+    return ours
 
 
 def _reword(name: str, value: Any) -> tuple[str, Any]:

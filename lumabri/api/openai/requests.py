@@ -4,11 +4,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field
 
 from lumabri.api.bodies import Json
 from lumabri.api.errors import ApiError
 from lumabri.api.openai.extensions import in_our_words
+from lumabri.api.shapes import Rivals, Shape
 from lumabri.engine.model import Model, Options
 from lumabri.engine.options import check_stop
 from lumabri.engine.prompts import Prompt
@@ -16,7 +17,6 @@ from lumabri.engine.text.format import Unsupported
 from lumabri.limits import (
     MAX_CHOICES,
     MAX_LOGIT_BIASES,
-    MAX_LOGPROBS,
     MAX_PROMPTS_TOKENS,
     MAX_REQUEST_MESSAGES,
     MAX_REQUEST_TOOLS,
@@ -33,27 +33,12 @@ _NO_LIMIT = -1
 _Count = Annotated[int, Field(ge=1)] | Literal[-1]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Share = Annotated[float, Field(ge=0, le=1)]
-_Rivals = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _keep_one_unknown(cls, fields: Any) -> Any:
-        """As `_FIRST_ERROR`, for names."""
-        if not isinstance(fields, dict):
-            return fields
-        known = cls.model_fields
-        unknown = next((name for name in fields if name not in known), None)
-        return {name: fields[name] for name in (*known, unknown) if name in fields}
-
-
-class _StreamOptions(_Strict):
-    include_usage: bool | None = None
-    include_obfuscation: bool | None = None  # It asks for padding, which clients ignore.
-    continuous_usage_stats: Literal[False] | None = None
+class _StreamOptions(Shape):
+    include_usage: bool = False
+    include_obfuscation: bool = False  # It asks for padding, which clients ignore.
+    continuous_usage_stats: Literal[False] = False
 
 
 @dataclass(frozen=True)
@@ -64,14 +49,13 @@ class Style:
     include_usage: bool
     token_ids: bool
     n: int
-    parallel_tool_calls: bool = True
     logprobs: bool = False
 
 
-class GenerationRequest(_Strict, ABC):
+class GenerationRequest(Shape, ABC):
     model: str = ""
     stream: bool = False
-    stream_options: _StreamOptions = _StreamOptions()
+    stream_options: Json = {}
     max_tokens: _Count | None = None
     stop: str | _Texts | None = None
     seed: int | None = None
@@ -90,11 +74,8 @@ class GenerationRequest(_Strict, ABC):
     return_token_ids: bool = False
 
     @classmethod
-    def of(cls, fields: Json) -> Self:
-        try:
-            return cls.model_validate(in_our_words(fields))
-        except ValidationError as error:
-            raise _invalid(error) from None
+    def of(cls, value: Any, where: str = "") -> Self:
+        return super().of(in_our_words(value), where)
 
     @abstractmethod
     def write_prompt(self, model: Model, longest: int) -> Prompt:
@@ -111,8 +92,13 @@ class GenerationRequest(_Strict, ABC):
         """Whether writing its prompt compiles schemas, which can take seconds."""
         return self.response_format not in (None, {"type": "text"})
 
+    @property
+    def keeps_one_call(self) -> bool:
+        """Whether a reply's calls after the first are left out of the response."""
+        return False
+
     def style(self) -> Style:
-        include_usage = bool(self.stream_options.include_usage)
+        include_usage = _StreamOptions.of(self.stream_options, "stream_options").include_usage
         return Style(self.stream, include_usage, self.return_token_ids, self.n)
 
     def _options(self, max_new: int | None, logprobs: int | None) -> Options:
@@ -125,7 +111,7 @@ class ChatRequest(GenerationRequest):
     messages: Annotated[_Objects, Field(max_length=MAX_REQUEST_MESSAGES)]
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
-    top_logprobs: _Rivals = 0
+    top_logprobs: Rivals = 0
     tools: Annotated[_Objects, Field(max_length=MAX_REQUEST_TOOLS)] = []
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
@@ -144,8 +130,9 @@ class ChatRequest(GenerationRequest):
             raise ApiError(400, "top_logprobs needs logprobs; set it to true", param="top_logprobs")
         return self._options(self._max_new, self.top_logprobs if self.logprobs else None)
 
-    def style(self) -> Style:
-        return replace(super().style(), parallel_tool_calls=self.parallel_tool_calls)
+    @property
+    def keeps_one_call(self) -> bool:
+        return not self.parallel_tool_calls
 
     @property
     def is_constrained(self) -> bool:
@@ -196,7 +183,7 @@ class ChatRequest(GenerationRequest):
 
 class CompletionRequest(GenerationRequest):
     prompt: str | _Ids | _Texts | Annotated[list[_Ids], _FIRST_ERROR]
-    logprobs: _Rivals | None = None
+    logprobs: Rivals | None = None
     max_tokens: _Count | Literal[0] | None = None
     echo: bool = False
     best_of: int = 1
@@ -243,17 +230,3 @@ class CompletionRequest(GenerationRequest):
 
 def _limit(max_tokens: int | None) -> int | None:
     return None if max_tokens == _NO_LIMIT else max_tokens
-
-
-def _invalid(error: ValidationError) -> ApiError:
-    first = error.errors()[0]
-    param = str(first["loc"][0])[:100]
-    if first["type"] == "extra_forbidden":
-        name = ".".join(map(str, first["loc"]))[:100]
-        message = f"{name} is not supported; leave it out"
-        return ApiError(400, message, "unsupported_parameter", name)
-    if first["type"] == "literal_error":
-        message = f"this value of {param} is not supported; use {first['ctx']['expected']}"
-        return ApiError(400, message, "unsupported_value", param)
-    cause = first["msg"][0].lower() + first["msg"][1:]
-    return ApiError(400, f"{param} is not valid: {cause}; see docs/api.md", "invalid_value", param)

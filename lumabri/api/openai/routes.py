@@ -4,12 +4,12 @@ from fastapi import APIRouter, Request, Response
 
 from lumabri.api.bodies import Json
 from lumabri.api.core import Core
-from lumabri.api.dialect import Dialect, Translation
 from lumabri.api.errors import ApiError
 from lumabri.api.openai.requests import ChatRequest, CompletionRequest
-from lumabri.api.openai.responses import ChatWriter, CompletionWriter
+from lumabri.api.openai.writer import ChatWriter, CompletionWriter
+from lumabri.api.translation import Conventions, Translation
 
-OPENAI = Dialect("", ApiError.body)
+OPENAI = Conventions("", ApiError.body)
 
 
 def openai_routes(core: Core) -> APIRouter:

@@ -52,9 +52,9 @@ class _NamedTool(Shape):
     namespace: str = ""
 
     @classmethod
-    def chosen(cls, value: Any, where: str) -> str:
+    def to_chat(cls, value: Any, where: str) -> Json:
         tool = cls.of(value, where)
-        return full_name(tool.namespace, tool.name)
+        return {"type": "function", "function": {"name": full_name(tool.namespace, tool.name)}}
 
 
 class _AllowedTools(Shape):
@@ -155,9 +155,10 @@ class ResponseRequest(Extensions):
             self.pick("model", "stream", "stop", "parallel_tool_calls", "top_logprobs")
             | self.pick("temperature", "top_p", "top_k", "min_p")
             | self.pick("presence_penalty", "frequency_penalty", "repetition_penalty")
-            | self._tool_fields()
             | {
                 "messages": system + history,
+                "tools": [tool.chat_tool for tool in self.offered_tools()],
+                "tool_choice": self._chat_tool_choice(),
                 "max_tokens": self.max_output_tokens,
                 "logprobs": has_logprobs,
                 "reasoning_effort": _Reasoning.of(self.reasoning, "reasoning").effort,
@@ -166,17 +167,14 @@ class ResponseRequest(Extensions):
             }
         )
 
-    def _tool_fields(self) -> Json:
-        tools, choice = [tool.chat_tool for tool in self.offered_tools()], self.tool_choice
-        if type_of(choice) == "allowed_tools":
-            allowed = _AllowedTools.of(choice, "tool_choice")
-            named = numbered(allowed.tools, "tool_choice.tools")
-            names = {_NamedTool.chosen(*each) for each in named}
-            tools, choice = [t for t in tools if t["function"]["name"] in names], allowed.mode
-        elif isinstance(choice, dict):
-            name = _NamedTool.chosen(choice, "tool_choice")
-            choice = {"type": "function", "function": {"name": name}}
-        return {"tools": tools, "tool_choice": choice}
+    def _chat_tool_choice(self) -> str | Json:
+        if isinstance(self.tool_choice, str):
+            return self.tool_choice
+        if type_of(self.tool_choice) != "allowed_tools":
+            return _NamedTool.to_chat(self.tool_choice, "tool_choice")
+        allowed = _AllowedTools.of(self.tool_choice, "tool_choice")
+        tools = [_NamedTool.to_chat(*each) for each in numbered(allowed.tools, "tool_choice.tools")]
+        return {"type": "allowed_tools", "allowed_tools": {"mode": allowed.mode, "tools": tools}}
 
     def _response_format(self) -> Json:
         wanted = _TextConfig.of(self.text, "text").format

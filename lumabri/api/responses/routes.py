@@ -7,12 +7,12 @@ from fastapi import APIRouter, Depends, Request, Response
 
 from lumabri.api.bodies import Json
 from lumabri.api.core import Core
-from lumabri.api.dialect import Translation
 from lumabri.api.openai.requests import ChatRequest
 from lumabri.api.responses.requests import ResponseRequest
 from lumabri.api.responses.store import Access, ResponseStore, not_stored
 from lumabri.api.responses.writer import ResponseWriter
 from lumabri.api.shapes import unsupported
+from lumabri.api.translation import Translation
 
 
 def responses_routes(core: Core) -> APIRouter:

@@ -8,13 +8,13 @@ from itertools import count
 from pydantic_core import from_json, to_json
 
 from lumabri.api.bodies import Json
-from lumabri.api.dialect import Output, Writer
 from lumabri.api.errors import ApiError
 from lumabri.api.opaque import wrap_reasoning
 from lumabri.api.responses.items import full_name, item_id
 from lumabri.api.responses.requests import ResponseRequest
 from lumabri.api.responses.store import Access, StoredResponse
-from lumabri.api.wording import describe_score, describe_summary, limit_calls, named_event
+from lumabri.api.translation import Output, Writer
+from lumabri.api.wording import describe_score, describe_summary, named_event
 from lumabri.engine.reply import Summary
 from lumabri.engine.text.events import Answer, Reasoning, Scored, ToolCall
 
@@ -27,7 +27,7 @@ class ResponseWriter(Writer):
         self._history = to_json(history) if asked.store else None
         access.store.hold(access, len(self._echo) + len(self._history or b""))
         self._access = access
-        self._with_ids, self._parallel_calls = asked.return_token_ids, asked.parallel_tool_calls
+        self._with_ids = asked.return_token_ids
         self._wraps_reasoning = "reasoning.encrypted_content" in asked.include
         self._grouped_tools = {
             full_name(tool.namespace, tool.name): {"namespace": tool.namespace, "name": tool.name}
@@ -67,7 +67,7 @@ class ResponseWriter(Writer):
         self._model = output.model
         yield self._status_event("in_progress") | {"type": "response.created"}
         yield self._status_event("in_progress")
-        async for item in limit_calls(output.items, self._parallel_calls):
+        async for item in output.items:
             match item:
                 case Scored():
                     self._unsent_scores.append(describe_score(item))

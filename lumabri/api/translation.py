@@ -64,10 +64,10 @@ class Translation:
 
 
 @dataclass(frozen=True)
-class Dialect:
+class Conventions:
     """What must be known of an API before one of its routes is reached."""
 
-    path_prefix: str  # The dialect with the longest matching prefix owns a path.
+    path_prefix: str  # A path belongs to the API with the longest prefix that matches.
     error_body: Callable[[ApiError], Json]
     key_header: str | None = None  # It may hold the key, in place of `Authorization: Bearer`.
 

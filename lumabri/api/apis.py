@@ -4,12 +4,12 @@ from fastapi import APIRouter
 
 from lumabri.api.anthropic.routes import ANTHROPIC, MODELS, anthropic_routes
 from lumabri.api.core import Core
-from lumabri.api.dialect import Dialect
 from lumabri.api.ollama.routes import OLLAMA, ollama_routes
 from lumabri.api.openai.routes import OPENAI, openai_routes
 from lumabri.api.responses.routes import responses_routes
+from lumabri.api.translation import Conventions
 
-_DIALECTS = (OPENAI, ANTHROPIC, MODELS, OLLAMA)
+_CONVENTIONS = (OPENAI, ANTHROPIC, MODELS, OLLAMA)
 
 
 def all_routes(core: Core) -> list[APIRouter]:
@@ -21,6 +21,6 @@ def all_routes(core: Core) -> list[APIRouter]:
     ]
 
 
-def dialect_of(path: str) -> Dialect:
-    owners = (dialect for dialect in _DIALECTS if path.startswith(dialect.path_prefix))
-    return max(owners, key=lambda dialect: len(dialect.path_prefix))
+def conventions_of(path: str) -> Conventions:
+    owners = (each for each in _CONVENTIONS if path.startswith(each.path_prefix))
+    return max(owners, key=lambda owner: len(owner.path_prefix))

@@ -6,15 +6,15 @@ import time
 from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import asdict
 from itertools import accumulate
 
 from lumabri.api.bodies import Json
-from lumabri.api.dialect import Output, Writer
 from lumabri.api.errors import ApiError
 from lumabri.api.openai.requests import Style
+from lumabri.api.translation import Output, Writer
+from lumabri.api.wording import describe_score, describe_summary, spelling
 from lumabri.engine.reply import Summary
-from lumabri.engine.text.events import Answer, Echo, Event, Logprob, Reasoning, Scored, ToolCall
+from lumabri.engine.text.events import Answer, Echo, Event, Reasoning, Scored, ToolCall
 
 _DONE = "data: [DONE]\n\n"
 
@@ -79,9 +79,7 @@ class _ChoiceWriter(Writer):
         self._tokens["completion"] += len(summary.token_ids)
         if index % self.style.n == 0:
             self._tokens.update(prompt=len(summary.prompt_ids), cached=summary.reused)
-        ids = () if self.style.token_ids else ("prompt_ids", "token_ids", "tools")
-        omitted = ("text", "reasoning", "tool_calls", "finish_reason", *ids)
-        shown = {k: v for k, v in asdict(summary).items() if k not in omitted}
+        shown = describe_summary(summary, self.style.token_ids)
         choice = self.choice(index, events)
         return {"index": index, **choice, "finish_reason": summary.finish_reason, "lumabri": shown}
 
@@ -110,7 +108,7 @@ class ChatWriter(_ChoiceWriter):
         stream, calls = self.style.stream, []
         has_begun, count = index in self._calls, self._calls.get(index, 0)
         for event in events:
-            if isinstance(event, ToolCall) and (self.style.parallel_tool_calls or not count):
+            if isinstance(event, ToolCall):
                 calls.append(event.to_openai() | ({"index": count} if stream else {}))
                 count += 1
         self._calls[index] = count
@@ -122,11 +120,7 @@ class ChatWriter(_ChoiceWriter):
             "tool_calls": calls,
         }
         message = {name: value for name, value in fields.items() if value}
-        scores = [
-            _entry(event.token) | {"top_logprobs": [_entry(rival) for rival in event.top]}
-            for event in events
-            if isinstance(event, Scored)
-        ]
+        scores = [describe_score(event) for event in events if isinstance(event, Scored)]
         logprobs = {"content": scores} if scores else None
         if stream:
             return {"delta": message, "logprobs": logprobs}
@@ -148,7 +142,7 @@ class CompletionWriter(_ChoiceWriter):
         scores = [token.score if isinstance(token, Echo) else token for token in tokens]
         pieces = (token if isinstance(token, Echo) else token.token for token in tokens)
         logprobs = {
-            "tokens": list(map(_spelling, pieces)),
+            "tokens": list(map(spelling, pieces)),
             "token_logprobs": [score and score.token.logprob for score in scores],
             "top_logprobs": [score and _likeliest(score) for score in scores],
             "text_offset": offsets,
@@ -168,20 +162,12 @@ def _likeliest(score: Scored) -> dict[str, float]:
     """Where two tokens are spelled alike, the likelier stands for both."""
     likeliest = dict[str, float]()
     for each in (*score.top, score.token):
-        likeliest.setdefault(_spelling(each), each.logprob)
+        likeliest.setdefault(spelling(each), each.logprob)
     return likeliest
 
 
 def _join(events: Sequence[Event], kind: type[Answer | Reasoning | Echo]) -> str:
     return "".join(event.text for event in events if isinstance(event, kind))
-
-
-def _spelling(token: Logprob | Echo) -> str:
-    return token.piece.decode(errors="backslashreplace")
-
-
-def _entry(token: Logprob) -> Json:
-    return {"token": _spelling(token), "logprob": token.logprob, "bytes": list(token.piece)}
 
 
 def _data(value: Json) -> str:
