@@ -9,16 +9,16 @@ covers the cache of prefixes, and counts a shared prefix once.
 import asyncio
 import logging
 import math
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from lumabri.api.choices import Choices
 from lumabri.api.errors import ApiError
-from lumabri.api.footprint import Footprint
 from lumabri.api.open_model import OpenModel
-from lumabri.engine.generate.generation import DEFAULT_CONTEXT
+from lumabri.engine.context import LEAST_CONTEXT, context_bytes, fitting_context
+from lumabri.engine.footprint import Footprint
 from lumabri.engine.generate.room import Room
 from lumabri.engine.pack import Pack
 from lumabri.engine.seams import EXACT_REWIND
@@ -87,23 +87,17 @@ class MemoryBudget:
         """What was asked for, or else the model's own as far as the budget goes."""
         size = StateSize(pack)
 
-        def footprint(context: int) -> Footprint:
-            footprint = Footprint(size, context, on_swarm=on_swarm)
-            footprint.follow_spans([size.layers] if on_swarm else [])
-            return footprint
-
         def need_bytes(context: int) -> int:
-            return footprint(context).alone_bytes(context)
+            return context_bytes(size, context, on_swarm=on_swarm)
 
         if not self._is_fixed:
-            least_bytes = need_bytes(min(asked or DEFAULT_CONTEXT, pack.max_context))
+            least_bytes = need_bytes(min(asked or LEAST_CONTEXT, pack.max_context))
             self.size_bytes = max(self.size_bytes, min(self.spare_bytes, least_bytes))
         whole = min(asked or pack.max_context, pack.max_context)
         if asked:
-            held = footprint(whole).longest(self.size_bytes)
+            held = Footprint(size, whole, on_swarm=on_swarm).longest(self.size_bytes)
         else:
-            contexts = range(1, whole + 1)
-            held = bisect_left(contexts, True, key=lambda n: need_bytes(n) > self.size_bytes)
+            held = fitting_context(size, whole, self.size_bytes, on_swarm=on_swarm)
         whole_gb = need_bytes(whole) * 1.01 / 1e9
         remedy = f"set LUMABRI_API_GB to {whole_gb:.3g} for the whole context of {whole}"
         if held < 2:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lumabri.api.footprint import Footprint
+from lumabri.engine.footprint import Footprint
 from lumabri.engine.model import Model, Options
 from lumabri.engine.prompts import Prompt
 from lumabri.engine.reply import Reply

@@ -1,7 +1,7 @@
 """A model that the API has open."""
 
 from lumabri import kernels
-from lumabri.api.footprint import Footprint
+from lumabri.engine.footprint import Footprint
 from lumabri.engine.model import Model
 
 

@@ -16,7 +16,7 @@ from lumabri.cli.shared.chat_options import sampling_flags
 from lumabri.cli.shared.options import ModelChoice, model_options
 from lumabri.cli.shared.progress import show_progress
 from lumabri.disk import read_stream
-from lumabri.engine.generate.generation import DEFAULT_CONTEXT
+from lumabri.engine.context import LEAST_CONTEXT
 from lumabri.engine.options import RECORDED_OPTIONS, check_options, merge_options
 from lumabri.engine.pack.layout import DESCRIPTION_FILE, QUANTS
 from lumabri.engine.receipt import Receipt, parse_receipts, read_receipts
@@ -119,7 +119,7 @@ def _verify_all(
 def _choice_for(receipts: list[Receipt], choice: ModelChoice) -> ModelChoice:
     """Fill in what the flags leave open, and the receipts tell: context, format and name."""
     longest = max(len(receipt.prompt_ids) + len(receipt.token_ids) for receipt in receipts)
-    if choice.ctx is None and longest > DEFAULT_CONTEXT:
+    if choice.ctx is None and longest > LEAST_CONTEXT:
         choice = replace(choice, ctx=longest)
     first = receipts[0]
     if choice.local is not None:

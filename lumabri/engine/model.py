@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
+from lumabri.engine.context import default_context
 from lumabri.engine.errors import ContextFull
 from lumabri.engine.generate.generation import Generator
 from lumabri.engine.generate.sampler import check_whole
@@ -77,7 +78,10 @@ class Model:
         self._replied = False
         self._pack, self._release = pack, release
         date = settings.date and check_date(settings.date)
-        context = context(pack) if callable(context) else context
+        if context is None:
+            context = default_context(pack, settings, on_swarm=bool(swarm))
+        elif callable(context):
+            context = context(pack)
         self._generator = Generator(pack, layers, context, settings.speculate)
         self.context = self._generator.context
         try:

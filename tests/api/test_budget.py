@@ -10,9 +10,10 @@ import openai
 import pytest
 
 import lumabri
-from lumabri.api import budget, footprint
+from lumabri.api import budget
 from lumabri.api.models import Models
 from lumabri.api.sources import LocalSource
+from lumabri.engine import footprint
 from lumabri.engine.fixture import write_fixture
 from lumabri.engine.generate import prefixes, scheduler
 from lumabri.engine.seams import EXACT_REWIND

@@ -22,9 +22,8 @@ QUESTION = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}]}
 
 @pytest.fixture(scope="module")
 def summary(pack_dir, tmp_path_factory):
-    with lumabri.load(
-        pack_dir, settings=lumabri.Settings(tmp_path_factory.mktemp("home"))
-    ) as model:
+    settings = lumabri.Settings(tmp_path_factory.mktemp("home"), threads=1)
+    with lumabri.load(pack_dir, settings=settings) as model:
         reply = model.complete("a", max_new=1)
         reply.read()
         return reply.summary()

@@ -22,8 +22,6 @@ from lumabri.telemetry import Progress, no_progress
 
 __all__ = ["Generation", "Generator", "Token", "list_ids"]
 
-DEFAULT_CONTEXT = 8192
-
 
 def list_ids(ids: Iterable[int]) -> list[int]:
     if not isinstance(ids, Iterable):
@@ -123,7 +121,7 @@ class Generator:
                 f"a context of {context} tokens does not suit this model; "
                 f"set --ctx to between 2 and {pack.max_context}"
             )
-        self.context = context or min(DEFAULT_CONTEXT, pack.max_context)
+        self.context = context or pack.max_context
         self._vocab_size, self._speculate = pack.vocab_size, speculate
         self._scheduler = Scheduler(pack.ends(), layers, self.context)
 

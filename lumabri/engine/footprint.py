@@ -26,7 +26,7 @@ class Footprint:
         self._unchecked_bytes = _UNCHECKED_LOGIT_ROWS * size.logit_row_bytes if on_swarm else 0
         # One pass's logits are being read while the next's are made.
         self._scored_rows = 3 * SCORED_ROWS + (_UNCHECKED_SCORED_ROWS if on_swarm else 0)
-        self._tape_row_bytes = 0
+        self.follow_spans([size.layers] if on_swarm else [])  # A route may come to differ.
 
     def follow_spans(self, spans: Iterable[range]) -> None:
         """A chatter keeps the rows that enter and leave each span, to replay or check them."""
