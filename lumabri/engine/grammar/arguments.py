@@ -66,6 +66,10 @@ class Argument:
     def allows(self, *kinds: str) -> bool:
         return _allows(self.schema, list(kinds))
 
+    def only(self, kind: str) -> str:
+        """The JSON of its values of one type."""
+        return json_value(_narrowed(self.schema, kind), ONE_LINE)
+
 
 class Arguments:
     """The arguments of one tool, in the order of its schema."""
@@ -116,10 +120,12 @@ class Arguments:
         return Argument(key, string, self._lark.rule(json_value(schema, ONE_LINE)), schema)
 
 
+def _narrowed(schema: Schema, kinds: str | list[str]) -> Schema:
+    return {"type": kinds, "allOf": [schema], "$defs": schema.get("$defs", {})}
+
+
 def _allows(schema: Schema, kinds: str | list[str]) -> bool:
-    definitions = {"$defs": schema.get("$defs", {})}
-    fault = find_fault(json_value({"type": kinds, "allOf": [schema]} | definitions))
-    return "Unsatisfiable" not in (fault or "")
+    return "Unsatisfiable" not in (find_fault(json_value(_narrowed(schema, kinds))) or "")
 
 
 class _Strings:

@@ -6,7 +6,14 @@ from typing import Any
 
 from lumabri.engine.grammar.arguments import Argument, Arguments
 from lumabri.engine.grammar.demand import Demand
-from lumabri.engine.grammar.lark import ANY_TEXT, Lark, check_enforceable, either, json_value
+from lumabri.engine.grammar.lark import (
+    ANY_TEXT,
+    Lark,
+    check_enforceable,
+    either,
+    json_value,
+    literal,
+)
 from lumabri.engine.grammar.schemas import Schema, Schemas, Unenforceable, refusing
 from lumabri.engine.text.dialect import Part
 from lumabri.engine.text.dialects import deepseek, glm, granite, harmony, inkling, kimi, qwen
@@ -111,15 +118,25 @@ class _Form:
             return typed(text, {tool.name: tool.parameters}, tool.name, argument.key or "")
 
         if not argument.schema or read('""') == '""':
-            if not (text := argument.string):
-                raise Unenforceable(f"type of {argument.key} allows strings in vain; drop string")
-            if read("null") is None:
-                nulls = '| "null"' if argument.allows("null") else '& ~("null" | "None")'
-                text = self.lark.lexeme(text, nulls)
-            return self.lark.until(self.lark.without(text, self.ends_of_a_value), closing)
+            return self._unquoted(argument, read, closing)
         is_switch = argument.schema == {"type": "boolean"}  # Qwen3.5 writes Python's constants.
         value = "/[Tt]rue|[Ff]alse/" if is_switch else argument.json
         return f"{value} {self.lark.markup(closing)}"
+
+    def _unquoted(self, argument: Argument, read: Callable[[str], Any], closing: str) -> str:
+        """A value that may be a string. What `read` takes for another type is held to that."""
+        if not (text := argument.string):
+            raise Unenforceable(f"type of {argument.key} allows strings in vain; drop string")
+        if read("null") is None:
+            nulls = '| "null"' if argument.allows("null") else '& ~("null" | "None")'
+            text = self.lark.lexeme(text, nulls)
+        others = []
+        for kind, empty in (("array", "[]"), ("object", "{}")):
+            if read(empty) != empty:
+                text = self.lark.lexeme(text, f"& ~({literal(empty[0])} {ANY_TEXT})")
+                others += [self.lark.rule(argument.only(kind))] if argument.allows(kind) else []
+        string = self.lark.until(self.lark.without(text, self.ends_of_a_value), closing)
+        return either([string, *(f"{other} {self.lark.markup(closing)}" for other in others)])
 
     def _typed(self, argument: Argument, string: str, other: str, closing: str) -> str:
         """A value after one of two marks, which say whether it is a string."""

@@ -60,6 +60,9 @@ class Dialect:
     bare_call: str = ""
     """How a call begins inside its opening marker, which a model may forget."""
 
+    slips: Mapping[str, str] = field(default_factory=dict)
+    """Markup that the model is known to write by mistake, and the markup that it means."""
+
     adapt: Callable[[Conversation], Conversation] = lambda conversation: conversation
     """Rewrites a conversation for a template that has its own idea of messages."""
 

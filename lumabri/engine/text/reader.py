@@ -8,6 +8,7 @@ from lumabri.engine.text.controls import MARK, QUOTE
 from lumabri.engine.text.dialect import Call, Part, Schemas
 from lumabri.engine.text.events import Answer, Event, Reasoning, ToolCall
 from lumabri.engine.text.format import ChatFormat
+from lumabri.engine.text.parameters import conformed
 from lumabri.engine.text.vocabulary import Decoder
 
 
@@ -88,6 +89,9 @@ class Reader:
         marked = {self._controls.mark(string): string for string in stop}
         self._markup_stops = {key: string for key, string in marked.items() if key != string}
         self._undecided = ""  # what may be the beginning of one of those
+        mark, slips = self._controls.mark, format.dialect.slips if prompt else {}
+        self._slips = {mark(slip): mark(meant) for slip, meant in slips.items()}
+        self._unmended = ""  # what may be the beginning of a slip
         self._unread = ""  # what may be the beginning of a marker
         self._unsaid = ""  # answer that may be the beginning of a stop string
         self._calls: list[str] = []
@@ -120,7 +124,7 @@ class Reader:
         yield from self._flush()
 
     def _read(self, more: str) -> Iterator[Event]:
-        self._unread += more
+        self._unread += self._mended(more)
         while not self.stopped:
             markers = self._turns[self._part]
             text, marker, self._unread = split_at(self._unread, markers)
@@ -135,7 +139,13 @@ class Reader:
             self._part, self._opening = markers[marker], marker
             self._after_marker = self._part not in (Part.CALLS, Part.UNSURE)
 
+    def _mended(self, more: str) -> str:
+        text, slip, rest = split_at(self._unmended + more, self._slips)
+        self._unmended = "" if slip else rest
+        return text + self._slips[slip] + self._mended(rest) if slip else text
+
     def _flush(self) -> Iterator[Event]:
+        self._unread, self._unmended = self._unread + self._unmended, ""
         if not self.stopped:
             yield from self._take(self._unread)
             yield from self._end_part(self._whole)
@@ -216,6 +226,7 @@ class Reader:
             name = name.strip().removeprefix("functions.")
         if name not in self._schemas or not isinstance(values, dict):
             raise ValueError("no such call was offered")
+        values = conformed(values, self._schemas, name)
         arguments = json.dumps(values, ensure_ascii=False, allow_nan=False)
         # Encoding refuses a lone surrogate, which JSON's escapes can spell.
         return ToolCall(name, arguments.replace(QUOTE, "").encode().decode())

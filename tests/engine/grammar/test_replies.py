@@ -240,6 +240,15 @@ def test_a_format_holds_for_a_string_without_quotes(benches, format, text):
     assert not bench.takes(grammar, call % f"{text} !")
 
 
+def test_a_value_that_may_be_a_string_or_a_list_is_valid_as_it_is_read(benches):
+    paths = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}
+    bench = benches["GLM-4.7"]
+    grammar = bench.grammar([tool("f", {"properties": {"x": paths}})])
+    call = "</think><tool_call>f<arg_key>x</arg_key><arg_value>%s</arg_value></tool_call>"
+    texts = ["a", "", "{}", '["a"]', "[1]"]
+    assert [bench.takes(grammar, call % text) for text in texts] == [True] * 4 + [False]
+
+
 @pytest.mark.parametrize("name", TAGGED)
 def test_further_arguments_follow_their_schema(benches, name):
     bench, schema = benches[name], CITY | {"additionalProperties": {"enum": ["1", 2]}}

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from lumabri.engine.text.dialects import granite
 from lumabri.engine.text.events import Answer, Reasoning
 from lumabri.engine.text.loose_json import read_whole
-from lumabri.engine.text.parameters import typed
+from lumabri.engine.text.parameters import conformed, typed
 from tests.engine.text.test_dialects import MODELS, REFERENCES, calls_of, open_model
 from tests.support import conversations as cases
 from tests.support.formats import byte_tokenizer, joined, open_format, read
@@ -67,6 +67,8 @@ def reply(tmp_path_factory):
         json.dumps({"name": "functions.book", "parameters": BOOK["arguments"]}),
         json.dumps({"type": "function", "function": BOOK}),
         json.dumps({"name": "book", **BOOK["arguments"]}),
+        json.dumps({"name": "book", "arguments": {"input": ARGUMENTS}}),
+        '{"name": "book", "arguments": {"room": "1.10", "nights": "2"}}',
     ],
 )
 @pytest.mark.parametrize(
@@ -100,12 +102,20 @@ def test_slips_in_json(reply, name, form, call):
             1,
         ),
         ("Qwen3.5", f"</think><tool_call><function=book>{ROOM}{NIGHTS}</parameter></tool_call>", 1),
+        ("Qwen3.5", "</think>" + FUNCTION.replace("</parameter>", "</parameter>" * 2), 1),
+        ("Qwen3.5", "</think>" + FUNCTION.replace("</parameter>", "</parameter>\nSo."), 1),
+        ("Qwen3.5", "</think>" + FUNCTION.replace("parameter", " parameter "), 1),
         ("GLM-4.7", f"</think><tool_call>book{PAIRS}</tool_call>", 1),
+        ("GLM-4.7", f"</think><tool_call>book{PAIRS}</arg_value></arg_value></tool_call>", 1),
         ("GLM-4.7", "</think>" + f"<tool_call>book{PAIRS}</arg_value>" * 2, 2),
         ("GLM-4.7", f"</think><tool_call>book{ARGUMENTS}</tool_call>", 1),
         ("DeepSeek-V4", f"</think>{INVOKE}</｜DSML｜invoke>", 1),
         ("DeepSeek-V4", f"</think><｜DSML｜tool_calls>\n{INVOKE * 2}</｜DSML｜tool_calls>", 2),
         ("DeepSeek-V4", "</think>" + INVOKE.replace(' string="true"', ""), 1),
+        ("DeepSeek-V4", "</think>" + INVOKE.replace('"true"', '"True"'), 1),
+        ("DeepSeek-V4", "</think>" + INVOKE.replace('"false"', '"true"'), 1),
+        ("DeepSeek-V4", f"</think><｜DSML｜toolcalls>\n{INVOKE}</｜DSML｜toolcalls>", 1),
+        ("DeepSeek-V4", f"</think><｜DSML｜tool>\n{INVOKE}</｜DSML｜tool_calls>", 1),
         ("Kimi-K3", f"{KIMI_CALL}<|close|>message<|sep|>", 1),
         ("gpt-oss", f"<|channel|>commentary to=book<|message|>{ARGUMENTS[:-1]}", 1),
         ("gpt-oss", f"<|channel|>analysis to=functions.bookjson<|message|>{ARGUMENTS}}}", 1),
@@ -130,6 +140,21 @@ def test_a_call_inside_reasoning_counts_only_if_the_reply_ends_there(reply, name
     assert reply(name, f"{thought}\n</think>No.") == (thought, "No.", [])
     assert reply(name, f"{thought}\n</think>{call}") == (thought, "", [BOOK])
     assert reply(name, thought, ended=False) == (thought, "", [])
+
+
+@pytest.mark.parametrize("stray", ["<|channel|>commentary", "<|channel|>commentary to=assistant"])
+def test_gpt_oss_may_put_a_stray_header_before_the_real_one(reply, stray):
+    thought = f"{stray}<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    assert reply("gpt-oss", f"{thought}{stray}<|channel|>final<|message|>Hi") == ("Hm.", "Hi", [])
+
+
+def test_a_function_without_parameters_may_lack_its_bracket(reply):
+    calls = reply("Qwen3.5", "</think><tool_call><function=book</function></tool_call>")[2]
+    assert calls == [{"name": "book", "arguments": {}}]
+
+
+def test_what_only_begins_like_a_slip_is_kept(reply):
+    assert reply("DeepSeek-V4", "</think>1 <") == ("", "1 <", [])
 
 
 def test_words_around_a_call_are_kept(reply):
@@ -201,6 +226,13 @@ DEFINITIONS = {
         ({"enum": [1, "2"]}, "2", "2"),
         ({"type": "STRING", "nullable": True}, "1.10", "1.10"),
         ({"type": "boolean"}, "TRUE", True),
+        ({"type": "bool"}, "1", True),
+        ({"type": ["boolean", "integer"]}, "1", 1),
+        ({"type": "str"}, "1.10", "1.10"),
+        ({"type": ["string", "array"]}, '["a"]', ["a"]),
+        ({"type": ["string", "array"]}, "[a-z]*", "[a-z]*"),
+        ({"type": ["string", "array"]}, "{}", "{}"),
+        ({"type": ["string", "number"]}, "1.10", "1.10"),
         ({"type": "array"}, "['a', None,]", ["a", None]),
         ({"type": "integer"}, "three", "three"),
         ({}, "NaN", "NaN"),
@@ -215,6 +247,36 @@ def test_a_value_has_the_type_of_its_schema(schema, text, expected):
     ):
         value = typed(text, {"f": parameters | {"$defs": DEFINITIONS}}, "f", "x")
         assert (value, type(value)) == (expected, type(expected))
+
+
+@pytest.mark.parametrize(
+    ("schema", "given", "expected"),
+    [
+        ({"type": "integer"}, "2", 2),
+        ({"type": "integer"}, "2.5", "2.5"),
+        ({"type": "boolean"}, "False", False),
+        ({"$ref": "#/$defs/Version"}, 101, "101"),
+        ({"$ref": "#/$defs/Version"}, 1.1, 1.1),  # It may have been written as 1.10.
+        ({"type": ["string", "integer"]}, "2", "2"),
+        ({"enum": [1, "1"]}, 1, 1),
+        ({"type": "array", "items": {"type": "number"}}, '["1.5", 2]', [1.5, 2]),
+        ({"type": "array", "prefixItems": [{}], "items": {"type": "number"}}, ["1"], ["1"]),
+        ({"properties": {"y": {"type": "null"}}}, {"y": "null", "z": "1"}, {"y": None, "z": "1"}),
+        ({}, "2", "2"),
+        ({"anyOf": [{"type": "integer"}, {"maxLength": 1}]}, "2", "2"),
+        ({"anyOf": [{"properties": {"y": {"type": "string"}}}, True]}, {"y": 1}, {"y": 1}),
+        ({"anyOf": [{"items": {"type": "string"}}, {"type": "null"}]}, [1], ["1"]),
+    ],
+)
+def test_quotes_follow_the_schema(schema, given, expected):
+    schemas = {"f": {"properties": {"x": schema}, "$defs": DEFINITIONS}}
+    for arguments in ({"x": given}, {"arguments": {"x": given}}):
+        assert json.dumps(conformed(arguments, schemas, "f")) == json.dumps({"x": expected})
+
+
+def test_a_parameter_that_is_called_input_is_no_wrapper():
+    arguments = {"input": {"x": 1}}
+    assert conformed(arguments, {"f": {"properties": {"input": {}, "x": {}}}}, "f") == arguments
 
 
 TEXT = st.text("a '\"\\\n{}],:é")

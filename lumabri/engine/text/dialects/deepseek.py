@@ -101,11 +101,11 @@ def _read_calls(text: str, schemas: Schemas) -> Iterator[Call]:
         return rf'{_OPEN}{tag}\s+name="([^"]*)"{attributes}\s*>(.*?)(?:{end})'
 
     def value(tool: str, key: str, is_string: str | None, text: str) -> object:
-        if not is_string:
+        if is_string not in ("true", "false"):
             return typed(text, schemas, tool, key)
         return text if is_string == "true" else parsed(text, read_whole)
 
-    parameter = element("parameter", r'(?:\s+string="(true|false)")?')
+    parameter = element("parameter", r'(?:\s+string="([^"]*)")?')
     for name, body in elements(element("invoke", ""), text):
         if body.lstrip().startswith("{"):
             yield name, json_arguments(body)
@@ -118,6 +118,11 @@ DIALECT = Dialect(
     turns=think_tags(f"{_OPEN}tool_calls>", f"{_CLOSE}tool_calls>"),
     read_calls=_read_calls,
     bare_call=f"{_OPEN}invoke",
+    slips={
+        f"{side}{tag}>": f"{side}tool_calls>"
+        for side in (_OPEN, _CLOSE)
+        for tag in ("toolcalls", "tool")
+    },
     write=_write,
     stops=(_END,),
 )

@@ -13,7 +13,8 @@ from lumabri.engine.text.dialect import (
 )
 from lumabri.engine.text.parameters import Schemas, typed
 
-_PAIR = r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)(?:</arg_value>|\s*(?=<arg_key>)|\Z)"
+_VALUE_END = r"(?:</arg_value>\s*)+|\s*(?=<arg_key>)|\Z"
+_PAIR = rf"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)(?:{_VALUE_END})"
 
 
 def _read_calls(text: str, schemas: Schemas) -> Iterator[Call | str]:

@@ -88,6 +88,8 @@ DIALECT = Dialect(
         Part.CALLS: _END,
     },
     read_calls=_read_calls,
+    # gpt-oss-20b sometimes puts this empty header before the real one.
+    slips={"<|channel|>commentary to=assistant<|channel|>": "<|channel|>"},
     adapt=_adapt,
     mend=_mend,
     stops=("<|return|>", "<|call|>"),

@@ -6,13 +6,18 @@ from collections.abc import Iterator
 from lumabri.engine.text.dialect import Call, Dialect, read_json_calls, think_tags
 from lumabri.engine.text.parameters import Schemas, parameter_names, typed
 
-_FUNCTION = re.compile(r"""\s*(?:<tool_call>\s*)?<function=["']?([^>"']+)["']?>""")
-_PARAMETER = re.compile(r"""\s*<parameter=("?)([^>]+)\1>\n?""")
+_OPEN, _CLOSE = r"<\s*parameter\s*=", r"<\s*/\s*parameter\s*>"
+_FUNCTION = re.compile(
+    r"""\s*(?:<tool_call>\s*)?<function=["']?([^<>"']+)["']?(?:>|(?=</function>))"""
+)
+_PARAMETER = re.compile(rf"""\s*{_OPEN}\s*("?)([^>]+)\1>\n?""")
 _FUNCTION_END = re.compile(r"\s*(?:</function>|(?=<function=|<tool_call>)|\Z)")
+_NEXT_TAG = rf"{_OPEN}|</function>|<function=|<tool_call>"
 # The first of these that is found ends a value. So one may hold tags, or lack its own.
 _VALUE_ENDS = (
-    re.compile(r"\n?</parameter>(?=\s*(?:<parameter=|</function>|<function=|<tool_call>|\Z))"),
-    re.compile(r"\n?(?:</parameter>|(?=</function>)|\Z)"),
+    # Stray words may follow a closing tag that has a line to itself.
+    re.compile(rf"\n{_CLOSE}\n[^<]*(?={_NEXT_TAG})|\n?(?:{_CLOSE}\s*)+(?={_NEXT_TAG}|\Z)"),
+    re.compile(rf"\n?(?:{_CLOSE}|(?=</function>)|\Z)"),
 )
 
 
@@ -26,7 +31,7 @@ def _read_calls(text: str, schemas: Schemas) -> Iterator[Call | str]:
         name, position, arguments = function[1].strip(), function.end(), {}
         awaited = parameter_names(schemas, name)
         while parameter := _PARAMETER.match(text, position):
-            awaited.discard(key := parameter[2])
+            awaited.discard(key := parameter[2].strip())
             value, position = _read_value(text, parameter.end(), awaited)
             arguments[key] = typed(value, schemas, name, key)
         if not (end := _FUNCTION_END.match(text, position)):
