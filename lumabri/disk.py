@@ -20,10 +20,7 @@ _left_open = Notice(logging.getLogger(__name__))
 
 
 def disk_full(path: Path) -> LumabriError:
-    return LumabriError(
-        f"the disk that holds {path} is full; free some space "
-        "(see lumabri cache, and the packs in ~/.lumabri/packs or $LUMABRI_HOME/packs)"
-    )
+    return LumabriError(f"the disk that holds {path} is full; free some space (see lumabri cache)")
 
 
 def with_remedy(error: OSError, path: Path) -> LumabriError:

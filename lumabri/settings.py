@@ -136,6 +136,8 @@ class Settings:
 
     listen: str | None = _setting(str)
     machine_name: str | None = _setting(machine_name)
+    discovery: bool = _setting(_switch, True)
+    origin_flags: str | None = _setting(str)
 
     @classmethod
     def load(cls, environment: Mapping[str, str] = os.environ, **flags: Any) -> "Settings":

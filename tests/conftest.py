@@ -4,7 +4,7 @@ import signal
 import hypothesis
 import pytest
 
-from tests.support.swarm import LAX, Swarm
+from tests.support.swarm import LAX, NO_MULTICAST, Swarm
 
 pytest_plugins = [
     "tests.support.models",
@@ -36,7 +36,7 @@ def _own_home(tmp_path_factory, monkeypatch):
     for name in [name for name in os.environ if name.startswith("LUMABRI_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("LUMABRI_HOME", str(tmp_path_factory.mktemp("home")))
-    for name, value in LAX.items():
+    for name, value in (LAX | NO_MULTICAST).items():
         monkeypatch.setenv(name, value)
 
 

@@ -73,7 +73,7 @@ def _run(verb: str | None) -> None:
 def _lumabri() -> None:
     """Run Mixture-of-Experts models on a swarm, with the same bits as on one machine.
 
-    With no command, asks a few questions and joins a swarm.
+    With no command, asks a few questions, joins a swarm or makes one, and chats.
     """
 
 

@@ -1,33 +1,33 @@
 """`lumabri` alone: a few questions, whose answers are remembered, and then the chat."""
 
 import functools
+import logging
 import os
-import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import click
 
 from lumabri.cli import chat
-from lumabri.cli.shared.chat_options import ROLES, ChatOptions, Extras, chat_options, extra_options
-from lumabri.cli.shared.donation import DEFAULT_DONATE_GB
+from lumabri.cli.guide import membership, origin
+from lumabri.cli.guide.questions import say
+from lumabri.cli.guide.swarms import SwarmChoice, Way, ask_swarm, last_swarm, own_tracker
+from lumabri.cli.shared.chat_options import ChatOptions, Extras, chat_options, extra_options
 from lumabri.cli.shared.options import ModelChoice, model_options
+from lumabri.cli.shared.showing import ShownCode, why_no_code
 from lumabri.config_file import remember
-from lumabri.errors import BadInput
-from lumabri.rpc.credentials import accept_invitations
-from lumabri.rpc.invitation import parse_trackers
-from lumabri.settings import Settings, typed_path
-from lumabri.terminal import inert
-from lumabri.trust.ring import read_ring
+from lumabri.errors import LumabriError
+from lumabri.rpc.credentials import accept_invitations, own_invitations
+from lumabri.settings import SavedPubkey, Settings
 
-_NO_KEY = "none"
-_ROLE_TEXTS = (
-    "Just chat",
-    "Chat, and lend disk to keep the model's files",
-    "Chat, and run experts in spare RAM",
-    "Chat, and lend both",
-)
+Answers = dict[str, str]
+"""Lines for the config file, by name. An empty one removes its line."""
+
+_STARTS_ORIGIN = (Way.MAKE, Way.RESTART, Way.RESTART_WITH_CODE)
+
+log = logging.getLogger(__name__)
 
 
 @click.command()
@@ -35,113 +35,114 @@ _ROLE_TEXTS = (
 @chat_options
 @extra_options
 def command(choice: ModelChoice, options: ChatOptions, extras: Extras) -> None:
-    """Ask for a swarm and a role, and chat. A flag or a variable answers its question."""
+    """Join a swarm or make one, and chat. A flag or a variable answers its question."""
     is_attended = sys.stdin.isatty() and sys.stdout.isatty()
     if choice.local is not None or options.prompt is not None or options.json or not is_attended:
         chat.run(choice, options, extras)
         return
 
+    chat.exit_on_signals()
     settings = choice.settings
-    answers: dict[str, str] = {}
-    # `--role` asks for a start without questions, which a remembered swarm makes possible.
-    if not (_is_given("tracker") or (extras.role and settings.tracker)):
-        answers |= _ask_swarm(settings)
-    if not _is_given("role"):
-        answers |= _ask_role(settings, extras)
-    if answers:
-        click.echo()
-    kept = {name: answer or None for name, answer in answers.items() if name != "donate_gb"}
-    settings = replace(settings, **kept)  # type: ignore[arg-type]
-    size_gb = float(answers["donate_gb"]) if "donate_gb" in answers else extras.donate
-    extras = replace(extras, role=extras.role or _role(settings.role or "chat"), donate=size_gb)
-    # Only answers that led to a chat are kept, so a mistyped key is asked for again.
-    keep = functools.partial(remember, settings.home / "config", answers)
-    chat.run(replace(choice, settings=settings), options, extras, on_open=keep)
+    if _is_given("tracker"):
+        swarm = SwarmChoice(Way.STAY)
+    elif extras.role and settings.tracker:  # `--role` asks for a start without questions.
+        swarm = last_swarm(settings)
+    else:
+        swarm = ask_swarm(settings)
+    with ExitStack() as stack:
+        if swarm.way in (*_STARTS_ORIGIN, Way.SERVED_HERE):
+            answers = _as_origin(settings, swarm.way)
+            extras = replace(extras, role="chat", donate=None, model_dir=None)  # It lends already.
+        else:
+            answers = _as_member(settings, swarm, extras)
+        settings = _with_answers(settings, answers)
+        # Only answers that led somewhere are kept, so a mistyped key is asked for again.
+        keep = functools.partial(remember, settings.home / "config", answers)
+        if swarm.way in _STARTS_ORIGIN:
+            stack.enter_context(origin.running_origin(settings))
+            keep()
+            stack.enter_context(_inviting(settings, swarm.way))
+        elif not settings.model and not extras.role:
+            settings = replace(settings, model=membership.pick_model(settings))
+        if answers:
+            click.echo()
+        role = extras.role or membership.role_named(settings.role or "chat")
+        chat.run(
+            replace(choice, settings=settings), options, replace(extras, role=role), on_open=keep
+        )
+
+
+def _as_origin(settings: Settings, way: Way) -> Answers:
+    answers = {"tracker": own_tracker(settings)}
+    if isinstance(settings.pubkey, SavedPubkey) and settings.tracker != answers["tracker"]:
+        answers["pubkey"] = ""
+    if way is Way.MAKE:
+        answers["origin_flags"] = origin.flags_for(origin.ask_model(settings), settings)
+        answers["model"] = ""
+        are_all_own = origin.ask_whether_all_are_own(settings)
+        if not settings.machine_name:
+            answers["machine_name"] = membership.ask_machine_name()
+        origin.vouch(settings, for_all_members=are_all_own)
+    return answers
+
+
+def _as_member(settings: Settings, swarm: SwarmChoice, extras: Extras) -> Answers:
+    answers: Answers = {}
+    if swarm.tracker:
+        answers["tracker"] = swarm.tracker
+        if not _is_given("pubkey"):
+            named = accept_invitations(replace(settings, tracker=swarm.tracker, pubkey=None)).pubkey
+            own = accept_invitations(replace(settings, tracker=swarm.tracker)).pubkey
+            answers["pubkey"] = "" if named else membership.ask_pubkey(own)
+    if swarm.way is Way.PAIRED:  # A code does not last, so this is kept whatever follows.
+        remember(settings.home / "config", answers)
+        say("This machine has joined the swarm.")
+    if _is_given("role"):
+        return answers
+
+    # Whoever pairs has a machine beside the origin, most likely for the sake of its RAM.
+    known = settings.role or ("compute" if swarm.way is Way.PAIRED else "chat")
+    answers["role"] = role = membership.ask_role(known)
+    is_new = role != settings.role
+    if role in ("disk", "all") and not extras.donate and (is_new or not settings.donate_gb):
+        answers["donate_gb"] = membership.ask_disk_gb(settings)
+    lacks_name = role != "chat" and (is_new or swarm.tracker) and not settings.machine_name
+    if lacks_name and accept_invitations(_with_answers(settings, answers)).token:
+        answers["machine_name"] = membership.ask_machine_name()
+    return answers
+
+
+def _with_answers(settings: Settings, answers: Answers) -> Settings:
+    values: dict[str, object] = {name: answer or None for name, answer in answers.items()}
+    if "donate_gb" in answers:
+        values["donate_gb"] = float(answers["donate_gb"])
+    return replace(settings, **values)  # type: ignore[arg-type]
+
+
+@contextmanager
+def _inviting(settings: Settings, way: Way) -> Iterator[None]:
+    """Say how others join. A chat is worth having even if no code can be shown."""
+    invitations = own_invitations(settings)
+    click.echo()
+    say(
+        "The swarm runs until this chat ends. To run it without a chat:\n\n"
+        f"    lumabri serve {settings.origin_flags}"
+    )
+    click.echo()
+    with ExitStack() as stack:
+        if reason := why_no_code(settings, invitations):
+            say(f"There is no code, since {reason}. `lumabri invite` prints the invitation.")
+        elif way is Way.RESTART:
+            say("`lumabri invite --code`, in another terminal, lets another machine join.")
+        else:
+            report = functools.partial(log.warning, "%s")  # The chat prints these above its prompt.
+            try:
+                say(stack.enter_context(ShownCode(settings, invitations, report)).instructions)
+            except LumabriError as error:
+                say(f"error: {error}")
+        yield
 
 
 def _is_given(name: str) -> bool:
     flag = click.get_current_context().params[name]
     return flag is not None or bool(os.environ.get(f"LUMABRI_{name.upper()}", "").strip())
-
-
-def _say(text: str) -> None:
-    click.echo(click.wrap_text(text, min(shutil.get_terminal_size().columns, 80)))
-
-
-def _ask(question: str, default: str | None, check: Callable[[str], str]) -> str:
-    """Ask until `check` accepts the answer, and return what it makes of it."""
-    while True:
-        answer = click.prompt(question, default, type=str)
-        try:
-            return check(answer.strip())
-        except BadInput as error:
-            click.echo(f"error: {inert(str(error))}")
-
-
-def _ask_swarm(settings: Settings) -> dict[str, str]:
-    known = settings.tracker and _addresses(settings.tracker)  # an invitation may hold a token
-    if not known:
-        _say("Welcome to Lumabri. To try it with no swarm, run `lumabri demo`.")
-        click.echo()
-    tracker = _ask("Swarm (an address or an invitation)", known, _tracker)
-    if tracker == known:
-        return {}
-    if _is_given("pubkey"):
-        return {"tracker": tracker}
-    if accept_invitations(replace(settings, tracker=tracker, pubkey=None)).pubkey:
-        return {"tracker": tracker, "pubkey": ""}
-    click.echo()
-    _say(
-        "The operator's key proves that the weights are theirs. "
-        "With none, the first key that the swarm shows is trusted from then on."
-    )
-    pubkey = _ask("Operator's public key", settings.pubkey or _NO_KEY, _pubkey)
-    return {"tracker": tracker, "pubkey": pubkey}
-
-
-def _ask_role(settings: Settings, extras: Extras) -> dict[str, str]:
-    click.echo()
-    for number, text in enumerate(_ROLE_TEXTS, start=1):
-        click.echo(f"  {number}  {text}")
-    known = _role(settings.role or "chat")
-    role = _ask("Role", str(ROLES.index(known) + 1), _role)
-    if role not in ("disk", "all") or extras.donate or (role == known and settings.donate_gb):
-        return {"role": role}
-    size_gb = _ask("Disk to lend, in GB", f"{settings.donate_gb or DEFAULT_DONATE_GB:g}", _size)
-    return {"role": role, "donate_gb": size_gb}
-
-
-def _addresses(trackers: str) -> str | None:
-    try:
-        return ",".join(str(invitation.address) for invitation in parse_trackers(trackers))
-    except BadInput:
-        return None
-
-
-def _tracker(text: str) -> str:
-    parse_trackers(text)
-    return f"@{typed_path(text[1:]).absolute()}" if text.startswith("@") else text
-
-
-def _pubkey(text: str) -> str:
-    if text.lower() == _NO_KEY:
-        return ""
-    ring, path = read_ring(text), os.path.abspath(typed_path(text))  # noqa: PTH100
-    return path if os.path.isfile(path) else ",".join(key.hex() for key in ring)  # noqa: PTH113
-
-
-def _role(text: str) -> str:
-    for number, role in enumerate(ROLES, start=1):
-        if text.lower() in (role, str(number)):
-            return role
-    raise BadInput(f"{text!r} is not a role; choose 1 to 4, or one of {', '.join(ROLES)}")
-
-
-def _size(text: str) -> str:
-    number = text.lower().removesuffix("gb").strip()
-    try:
-        if 0.001 <= float(number) <= 1e6:
-            return number
-    except ValueError:
-        pass
-    raise BadInput(f"{text!r} is not a size; write a number of gigabytes, such as 20")

@@ -210,6 +210,10 @@ class Dialer:
         """
         return self._channel(tracker.address, tracker.key, patience_s=MAX_CALL_S)
 
+    def channel(self, address: Address, key: bytes) -> grpc.Channel:
+        """A connection that only the holder of `key` can answer, for a call with a deadline."""
+        return self._channel(address, key, patience_s=MAX_CALL_S)
+
     def _channel(self, address: Address, key: bytes, patience_s: float) -> grpc.Channel:
         target = f"ipv6:{address}" if ":" in address.host else f"ipv4:{address}"
         options = (*_OPTIONS, *keepalive_options(patience_s))

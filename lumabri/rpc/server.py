@@ -92,15 +92,19 @@ class Server:
             self._health.set(service, health_pb2.HealthCheckResponse.SERVING)
         listed = (*services, "lumabri.v1.Pulse", health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(listed, self.grpc)
+        self.start_bare()
+
+    def start_bare(self) -> None:
+        """Serve what was added to `grpc`, with no reflection, health or pulse."""
         self.grpc.start()
         self._started = True
 
-    def stop(self) -> None:
-        """Cancel the calls in progress, and free the port."""
+    def stop(self, grace_s: float | None = None) -> None:
+        """Cancel the calls that are in progress after `grace_s`, and free the port."""
         if not self._started:
             self.start()  # gRPC lets go only of a port that it has served
         self._health.enter_graceful_shutdown()
-        self.grpc.stop(grace=None).wait()
+        self.grpc.stop(grace_s).wait()
 
 
 def _why_not(address: Address) -> str:

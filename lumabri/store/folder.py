@@ -1,9 +1,10 @@
 """A model in an ordinary folder, which is only ever read."""
 
+import fcntl
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from lumabri.disk import disk_errors
@@ -52,6 +53,11 @@ class Folder:
         for file, listed in self._listed.items():
             if self.sizes.get(file) != listed.size:
                 raise self._noted(damage_to(path, home, f"{file} is missing, or has another size"))
+        self._hold = ExitStack()
+        if self._listed and self._real:  # This lock tells `lumabri cache` that the pack is open.
+            with suppress(OSError):  # Reading must not depend on a disk that has locks.
+                first_file = self._hold.enter_context(self._real[min(self._real)].open("rb"))
+                fcntl.flock(first_file, fcntl.LOCK_SH)
 
     @property
     def root(self) -> bytes:
@@ -97,6 +103,7 @@ class Folder:
 
     def close(self) -> None:
         self._mappings.close()
+        self._hold.close()
 
     def check_unchanged(self, *files: str) -> None:
         """Also raises any damage that a read has found, in whichever file."""

@@ -28,6 +28,17 @@ def sole_use_of_identity(settings: Settings) -> Iterator[None]:
         yield
 
 
+def is_serving(settings: Settings) -> bool:
+    """Whether a server is running with this home's key."""
+    if not _path(settings).exists():
+        return False
+    try:
+        with sole_use_of_identity(settings):
+            return False
+    except BadInput:
+        return True
+
+
 def short(key: bytes) -> str:
     """Enough of a key to tell peers apart in a message. Never enough to trust one."""
     return key.hex()[:8]

@@ -5,9 +5,12 @@ import pytest
 from click.testing import CliRunner
 
 from lumabri.cli.cache import command
+from lumabri.engine.packing import ensure_pack
+from lumabri.engine.packing.writer import unfinished, working_on
 from lumabri.errors import BadInput, LumabriError
 from lumabri.limits import MIB
 from lumabri.settings import Settings
+from lumabri.store.folder import Folder
 from tests.support.files import block, flip_bit, mirror_of, read_all, write_files
 
 
@@ -79,3 +82,55 @@ def test_bad_arguments_remove_nothing(opened):
     for arguments in (("remove", ""), ("remove", "a", "typo"), ("remove", ".."), ("trim", "nan")):
         assert isinstance(cache(*arguments).exception, BadInput)
     assert listed() == ["a"]
+
+
+def packs():
+    return {row["name"]: row for row in json.loads(cache("list", "--json", "--packs").stdout)}
+
+
+@pytest.fixture
+def pack(checkpoint):
+    return ensure_pack(str(checkpoint), "q8", Settings.load().home)
+
+
+def test_a_pack_is_listed_beside_the_mirrors_and_removed_once_it_is_closed(pack, opened):
+    opened("a").close()
+    size_bytes = sum(file.stat().st_blocks * 512 for file in pack.iterdir())
+    assert packs()[pack.name]["disk_bytes"] == size_bytes
+    assert listed() == ["a"]
+    with closing(Folder(pack, Settings.load().home)) as files:
+        rows = [line.split() for line in cache().stdout.splitlines()]
+        assert (rows[1][0], rows[4][0], rows[4][-2:]) == ("a", pack.name, ["open", "now"])
+        assert f"still open: {pack.name}" in str(cache("remove", pack.name).exception)
+        assert files.root
+    assert cache("trim", "0").exit_code == 0
+    assert "is a pack" in str(cache("verify", pack.name).exception)
+    assert isinstance(cache("remove", pack.name, "typo").exception, BadInput)
+    assert pack.exists()
+    assert cache("remove", pack.name).exit_code == 0
+    assert list(pack.parent.iterdir()) == []
+
+
+def test_a_name_that_a_mirror_has_too_spares_the_pack(pack, opened):
+    opened(pack.name).close()
+    assert cache("remove", pack.name).exit_code == 0
+    assert (listed(), list(packs())) == ([], [pack.name])
+    assert cache("remove", str(pack)).exit_code == 0
+    assert packs() == {}
+
+
+def test_an_interrupted_pack_is_listed_and_one_in_the_making_is_spared():
+    out = Settings.load().home / "packs/v1/org--name-q4"
+    with working_on(out):
+        write_files(unfinished(out) / "pack", {"weights": MIB})
+        assert "still open" in str(cache("remove", "org/name").exception)
+    assert cache().stdout.splitlines()[1].split() == [out.name, "-", "1.0", "MB", "unfinished"]
+    assert cache("remove", "hf://org/name").exit_code == 0
+    assert list(out.parent.iterdir()) == []
+
+
+def test_removing_a_linked_pack_keeps_what_it_links_to(pack, tmp_path):
+    pack.symlink_to(moved := pack.rename(tmp_path / "moved"))
+    before = sorted(moved.iterdir())
+    assert cache("remove", pack.name).exit_code == 0
+    assert (packs(), sorted(moved.iterdir())) == ({}, before)

@@ -3,13 +3,14 @@
 import pytest
 
 from lumabri.config_file import read_config, remember
+from lumabri.peer.files.publisher import operator_key_path
 from lumabri.rpc.invitation import Invitation
 from lumabri.settings import Settings
 from tests.support.swarm import Swarm, wait_until
 from tests.support.terminal import Terminal, is_alive
 
 TOKEN = "not-for-screens"
-ASKED = ("tracker", "pubkey", "role", "donate_gb")
+ASKED = ("tracker", "pubkey", "role", "donate_gb", "machine_name")
 
 
 @pytest.fixture(scope="module")
@@ -31,21 +32,25 @@ def config():
 def test_the_second_start_is_enter_enter(origin, config):
     with Terminal(columns=250) as start:
         start.answer("Swarm", "127.0.0.1:99999")
+        start.answer("Swarm", "7")
         start.answer("Swarm", origin.invitation)
         start.answer("Role", "5")
         start.answer("Role", "4")
         start.answer("Disk", "lots")
         start.answer("Disk", "0.5 GB")
+        start.answer("This machine's name", "12")
+        start.answer("This machine's name", "desk #2")
         start.wait_for_prompt()
         assert "can read this conversation" in start.text
         start.type("\x04")
         assert start.exit_status() == 0
     answers = {"tracker": origin.invitation, "role": "all", "donate_gb": "0.5"}
-    assert read_config(config, ASKED) == answers
+    assert read_config(config, ASKED) == answers | {"machine_name": "desk #2"}
     assert config.stat().st_mode & 0o077 == 0
 
     with Terminal() as start:
-        start.answer(f"Swarm (an address or an invitation) [{origin.address}]", "")
+        start.wait_for(f"1  Go on with the swarm at {origin.address}")
+        start.answer("Swarm", "")
         start.answer("Role [4]", "")
         start.wait_for("Lending 0.5 GB of disk and spare RAM")
         [donor] = start.servers()
@@ -76,6 +81,20 @@ def test_a_bare_address_needs_the_key_once_and_a_wrong_one_is_not_kept(origin, c
         start.answer("Role", "")
         start.wait_for_prompt()
     assert read_config(config, ASKED) == {"tracker": origin.address, "pubkey": key, "role": "chat"}
+
+
+def test_there_is_a_picker_for_several_models(swarm, pack_dir, config):
+    first = swarm.serve("--model", pack_dir, "--model-name", "first", "--no-exec")
+    second = ("--model", pack_dir, "--model-name", "second", "--no-exec")
+    swarm.serve(*second, "--join", first.address, "--key", operator_key_path(Settings(first.home)))
+    with Terminal("--tracker", first.invitation) as start:
+        start.answer("Role", "")
+        start.answer("Model", "third")
+        assert "  1  first\n  2  second\nModel [1]: third\nerror: " in start.text
+        start.answer("Model", "2")
+        start.wait_for_prompt()
+        assert "\nsecond · " in start.text
+    assert read_config(config, ASKED) == {"role": "chat"}
 
 
 def test_flags_win_and_scripts_are_never_asked(origin, config, tmp_path):

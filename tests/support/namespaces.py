@@ -13,6 +13,16 @@ table inet wall {
   }
 }
 """
+_MULTICAST_COUNTER = """
+table inet watch {
+  counter multicast {}
+  chain output {
+    type filter hook output priority 0
+    ip daddr 224.0.0.0/4 meta l4proto udp counter name multicast
+    ip6 daddr ff00::/8 meta l4proto udp counter name multicast
+  }
+}
+"""
 _READ_METRICS = """
 import urllib.request as web
 print(web.build_opener(web.ProxyHandler({})).open("http://127.0.0.1:9300").read().decode())
@@ -45,6 +55,12 @@ class Host:
 
     def drop_incoming_connections(self):
         self.run("nft", "-f", "-", stdin=_FIREWALL)
+
+    def count_multicast(self):
+        """Start to count the UDP packets that leave for a group, and return what reads the count."""
+        self.run("nft", "-f", "-", stdin=_MULTICAST_COUNTER)
+        listing = ("nft", "list", "counter", "inet", "watch", "multicast")
+        return lambda: int(self.run(*listing).partition("packets")[2].split()[0])
 
     def throttle(self, rate, device="eth0"):
         """Send at `rate`, such as "2mbit", through a queue of 300 ms that drops when it is full."""

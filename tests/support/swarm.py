@@ -17,6 +17,8 @@ TIMEOUT_S = 120
 LUMABRI = (sys.executable, "-m", "lumabri")
 # Most tests are not about trust, so they let strangers compute and anyone publish.
 LAX = {"LUMABRI_TRUSTED_PEERS": "anyone", "LUMABRI_PUBLISHERS": "anyone"}
+# Only a test that runs in a network namespace of its own may set this otherwise.
+NO_MULTICAST = {"LUMABRI_DISCOVERY": "0"}
 
 
 def python_of(checkout):
@@ -53,7 +55,7 @@ def environment(home, env=None, defaults=False):
     """
     env = env if defaults else LAX | (env or {})
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("LUMABRI_")}
-    own = {"LUMABRI_HOME": home, "LUMABRI_THREADS": 1, **(env or {})}
+    own = {"LUMABRI_HOME": home, "LUMABRI_THREADS": 1, **NO_MULTICAST, **(env or {})}
     return inherited | {name: str(value) for name, value in own.items() if value is not None}
 
 

@@ -9,6 +9,8 @@ import pexpect
 import psutil
 import pyte
 
+from tests.support.swarm import NO_MULTICAST
+
 PATIENCE_S = 120
 PROMPT = ">>> Send a message"
 
@@ -34,7 +36,7 @@ class Screen(pyte.HistoryScreen):
 
 
 class Terminal:
-    """`lumabri ARGUMENTS`, typed at."""
+    """`lumabri ARGUMENTS`, typed at. A variable that is `None` is left unset."""
 
     def __init__(
         self,
@@ -48,10 +50,11 @@ class Terminal:
         self.screen, self.raw = Screen(columns, rows), ""
         # A worker of pytest's inherits these from readline, and they would override the true size.
         inherited = {k: v for k, v in os.environ.items() if k not in ("LINES", "COLUMNS")}
+        env = inherited | {"TERM": "xterm-256color", "LUMABRI_THREADS": "1"} | NO_MULTICAST
         self.child = pexpect.spawn(
             python[0],
             [*python[1:], "-m", module, *map(str, arguments)],
-            env=inherited | {"TERM": "xterm-256color", "LUMABRI_THREADS": "1"} | variables,
+            env={name: value for name, value in (env | variables).items() if value is not None},
             dimensions=(rows, columns),
             encoding="utf-8",
         )

@@ -4,6 +4,7 @@ A child's standard input is a pipe that only its parent holds. The kernel closes
 `kill -9`, and the child, which runs this module, stops when it reads the end.
 """
 
+import logging
 import os
 import signal
 import subprocess
@@ -20,6 +21,8 @@ from lumabri.errors import Unavailable
 _GRACE_S = 5
 _POLL_S = 0.05
 _LOWEST_PRIORITY = 19
+
+_log = logging.getLogger(__name__)
 
 
 class ServerProcess:
@@ -58,9 +61,14 @@ class ServerProcess:
             self._process.kill()
             self._process.communicate()
 
-    def wait_for_exit(self) -> Unavailable | None:
-        """Block until the server ends, and say why unless it was asked to."""
-        return None if self._process.wait() in (0, -signal.SIGTERM) else self._failure()
+    def warn_if_it_fails(self) -> None:
+        """Whenever the server ends without being asked to, log why."""
+
+        def watch() -> None:
+            if self._process.wait() not in (0, -signal.SIGTERM):
+                _log.warning("%s", self._failure())
+
+        threading.Thread(target=watch, daemon=True).start()
 
     def wait_until_ready(self) -> None:
         while not any(line.startswith("ready ") for line in self._lines()):

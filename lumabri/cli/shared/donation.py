@@ -1,8 +1,6 @@
 """`--role`: a donor that runs beside the chat, at low priority, and ends with it."""
 
-import logging
 import os
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -12,8 +10,6 @@ from lumabri.rpc.credentials import accept_invitations
 from lumabri.settings import Settings
 
 DEFAULT_DONATE_GB = 10.0
-
-_log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -38,10 +34,5 @@ def donating(
     log = settings.home / "donor.log"
     with ServerProcess("the donor", flags, environment, log, low_priority=True) as donor:
         note(f"Lending {' and '.join(gifts)} until the chat ends. Log: {log}")
-        threading.Thread(target=_report_failure, args=(donor,), daemon=True).start()
+        donor.warn_if_it_fails()
         yield
-
-
-def _report_failure(donor: ServerProcess) -> None:
-    if failure := donor.wait_for_exit():
-        _log.warning("%s", failure)

@@ -1,0 +1,1 @@
+"""The questions of the guided start, and what their answers set going."""
