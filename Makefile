@@ -76,7 +76,7 @@ fuzz: build
 
 # make passes MODEL=DIR on to the tests.
 test-engines: build
-	EVERY_CASE=1 $(PYTEST) tests/families
+	EVERY_CASE=1 $(PYTEST) tests/families tests/engine/text
 
 test-cas: build
 	$(PYTEST) tests/store tests/cli/test_cache.py

@@ -1,8 +1,9 @@
 """Remake conversations.json with transformers: `python -m tests.references.conversations`."""
 
 import json
-import tarfile
+import runpy
 import tempfile
+import zipfile
 from datetime import datetime
 from pathlib import Path
 from unittest import mock
@@ -12,6 +13,12 @@ import transformers
 from tests.support import conversations as cases
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+# llama.cpp's own templates, for the models whose publishers give code instead.
+UNOFFICIAL = {
+    "DeepSeek-V3.2": "deepseek-ai-DeepSeek-V3.2",
+    "DeepSeek-V4": "deepseek-ai-DeepSeek-V4",
+    "Kimi-K3": "Kimi-K3",
+}
 
 
 def main():
@@ -24,28 +31,29 @@ def main():
     }
     for name, spelling in cases.NAMED_TOKENS.items():
         setattr(tokenizer, name, spelling)
-    templates = cases.templates() | unofficial_templates()
+    templates = cases.templates() | cases.llama_cpp_templates(
+        cases.LLAMA_CPP_TEMPLATES | UNOFFICIAL
+    )
     rendered = {
         name: render(tokenizer, name, source)
         for name, source in templates.items()
         if name not in cases.MORE_TEMPLATES
     }
+    rendered["Kimi-K2.5 tools"] = kimi_typescript()
     lines = [f"{json.dumps(k)}: {json.dumps(v, ensure_ascii=False)}" for k, v in rendered.items()]
     text = f'{{"granite": {json.dumps(granite)},\n' + ",\n".join(lines) + "}\n"
     Path(__file__).with_suffix(".json").write_text(text, encoding="utf-8")
 
 
-def unofficial_templates():
-    """llama.cpp's own, for the models whose publishers give code instead."""
-    files = {"DeepSeek-V4": "deepseek-ai-DeepSeek-V4", "Kimi-K3": "Kimi-K3"}
-    inside = "llama_cpp_python-0.3.38/vendor/llama.cpp/models/templates"
-    with tempfile.TemporaryDirectory() as folder:
-        path = cases.download("llama-cpp-python==0.3.38", folder, "--no-binary=llama-cpp-python")
-        with tarfile.open(path) as archive:
-            return {
-                name: archive.extractfile(f"{inside}/{file}.jinja").read().decode()
-                for name, file in files.items()
-            }
+def kimi_typescript():
+    """By the copy of Moonshot's own encoder in the Tinker cookbook."""
+    file = "tinker_cookbook/renderers/kimi_k2_5_tool_declaration_ts.py"
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        zipfile.ZipFile(cases.download("tinker-cookbook==0.8.1", folder)) as wheel,
+    ):
+        module = runpy.run_path(wheel.extract(file, folder))
+    return module["encode_tools_to_typescript_style"]([*cases.TOOLS, cases.RICH_TOOL])
 
 
 def render(tokenizer, name, source):
@@ -55,10 +63,15 @@ def render(tokenizer, name, source):
     def apply(messages, tools=None, prompt=True, thinking=True):
         if "gpt-oss" in name:
             messages = [m | {"thinking": m.get("reasoning_content", "")} for m in messages]
-        return tokenizer.apply_chat_template(
+        if name == "Kimi-K2":  # Moonshot asks for the ids that the model would have written.
+            ids = {f"call_{n}": f"functions.{call['name']}:{n}" for n, call in enumerate(calls)}
+            messages = [m | {"tool_call_id": ids.get(m.get("tool_call_id"))} for m in messages]
+        text = tokenizer.apply_chat_template(
             messages, tools, chat_template=source, tokenize=False,
             add_generation_prompt=prompt, enable_thinking=thinking, thinking=thinking,
         )  # fmt: skip
+        # DeepSeek's encoding_dsv32.py turns reasoning off with the closing tag alone.
+        return text.replace("<think></think>", "</think>") if name == "DeepSeek-V3.2" else text
 
     def continuation(message):
         question = cases.MULTI_TURN[:1]

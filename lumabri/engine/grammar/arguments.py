@@ -66,9 +66,9 @@ class Argument:
     def allows(self, *kinds: str) -> bool:
         return _allows(self.schema, list(kinds))
 
-    def only(self, kind: str) -> str:
-        """The JSON of its values of one type."""
-        return json_value(_narrowed(self.schema, kind), ONE_LINE)
+    def only(self, *kinds: str) -> str:
+        """The JSON of its values of these types."""
+        return json_value(_narrowed(self.schema, list(kinds)), ONE_LINE)
 
 
 class Arguments:
@@ -89,10 +89,36 @@ class Arguments:
 
     def write(self, write_one: Callable[[Argument, str], str], gap: str = "") -> str:
         """`write_one` also gets the key as a lexeme. `gap` may follow each argument."""
-        required = self._object.get("required", [])
+        parts = self._parts(write_one, self._properties())
+        return " ".join(self._lark.rule(part, gap) + times for part, times in parts)
+
+    def write_list(
+        self, write_one: Callable[[Argument, str], str], comma: str, order: Callable[[str], str]
+    ) -> str:
+        """As `write`, with the keys sorted, and a comma between the arguments that are given."""
+        properties = dict(sorted(self._properties().items(), key=lambda item: order(item[0])))
+        # From the last argument back: what may follow one that is given, and what may come first.
+        rest, first, may_be_empty = "", "", True
+        for part, times in reversed(self._parts(write_one, properties)):
+            part = self._lark.rule(part)
+            later = self._lark.rule(f"({comma} {part}){times} {rest}")
+            given = f"{part} {later if times == '*' else rest}"
+            first = self._lark.rule(either([given, first]) if times and first else given)
+            rest, may_be_empty = later, may_be_empty and bool(times)
+        return f"{first}?" if first and may_be_empty else first
+
+    def _properties(self) -> dict[str, Any]:
         others = self._object.get("additionalProperties", True)
         listed = self._object.get("properties", {})
-        properties = listed | {key: others for key in required if key not in listed}
+        unlisted = (key for key in self._object.get("required", []) if key not in listed)
+        return {**listed, **dict.fromkeys(unlisted, others)}
+
+    def _parts(
+        self, write_one: Callable[[Argument, str], str], properties: dict[str, Any]
+    ) -> list[tuple[str, str]]:
+        """Each argument, and how often it comes: once, `?` or `*`."""
+        required = self._object.get("required", [])
+        others = self._object.get("additionalProperties", True)
         parts = []
         for key, schema in properties.items():
             if _UNWRITABLE.search(key):
@@ -100,19 +126,18 @@ class Arguments:
                     f"properties at # has {key!r:.40}, which this model's format for calls "
                     "cannot write; rename it"
                 )
-            if argument := self._argument(key, schema):
-                written = self._lark.rule(write_one(argument, literal(key)), gap)
-                parts.append(written if key in required else f"{written}?")
+            if argument := self.argument(key, schema):
+                parts.append((write_one(argument, literal(key)), "" if key in required else "?"))
             elif key in required:
                 raise Unenforceable(f"required at # has {key!r:.40}, which no value fits; drop it")
         invites_others = self._is_open or "additionalProperties" in self._object or not properties
-        if invites_others and (argument := self._argument(None, others)):
+        if invites_others and (argument := self.argument(None, others)):
             taken = f" & ~{either(map(literal, properties))}" if properties else ""
             any_key = self._lark.lexeme(f"/[a-zA-Z0-9_.$-]{{1,128}}/{taken}")
-            parts.append(f"{self._lark.rule(write_one(argument, any_key), gap)}*")
-        return " ".join(parts)
+            parts.append((write_one(argument, any_key), "*"))
+        return parts
 
-    def _argument(self, key: str | None, part: Any) -> Argument | None:
+    def argument(self, key: str | None, part: Any) -> Argument | None:
         schema = self._schemas.tidy(part, self._root)
         string = _Strings(self._lark, schema).lexeme(schema) if _allows(schema, "string") else None
         if not string and not _allows(schema, _NOT_STRINGS):

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from lumabri.engine.grammar.arguments import Argument, Arguments
 from lumabri.engine.grammar.demand import Demand
+from lumabri.engine.grammar.gemma_values import GemmaValues
 from lumabri.engine.grammar.lark import (
     ANY_TEXT,
     Lark,
@@ -16,7 +18,19 @@ from lumabri.engine.grammar.lark import (
 )
 from lumabri.engine.grammar.schemas import Schema, Schemas, Unenforceable, refusing
 from lumabri.engine.text.dialect import Part
-from lumabri.engine.text.dialects import deepseek, glm, granite, harmony, inkling, kimi, qwen
+from lumabri.engine.text.dialects import (
+    deepseek,
+    deepseek_v32,
+    gemma,
+    glm,
+    granite,
+    harmony,
+    inkling,
+    kimi,
+    kimi_k2,
+    minimax,
+    qwen,
+)
 from lumabri.engine.text.format import ChatFormat
 from lumabri.engine.text.messages import Unsupported
 from lumabri.engine.text.parameters import typed
@@ -149,16 +163,18 @@ class _Form:
 
 
 class _Tagged(_Form):
-    """Reasoning in `<think>` tags, and calls after one of `openings`."""
+    """Reasoning between two tags, and calls after one of `openings`."""
 
     openings: tuple[str, ...] = ("<tool_call>",)
+    think, end_think = "<think>", "</think>"
+    after_reasoning = _LINE_BREAKS
 
     def reply(self) -> str:
         dialect = self._format.dialect
         markers = [marker for marker, to in dialect.turns[Part.ANSWER].items() if to is Part.CALLS]
         text = self.lark.without(ANY_TEXT, filter(None, [*markers, dialect.bare_call]))
         reasoning = self._reasoning()
-        gap = _LINE_BREAKS if reasoning or self._prompt.endswith("</think>") else ""
+        gap = self.after_reasoning if reasoning or self._prompt.endswith(self.end_think) else ""
         # SentencePiece begins a reply with a space, which is not shown.
         gap = gap or ("/ ?/" if self._format.vocabulary.strips_first_space else "")
 
@@ -177,13 +193,17 @@ class _Tagged(_Form):
         return self._calls(self.lark.markup("\n" + self.openings[0]))
 
     def _reasoning(self) -> str:
-        may_reason = "<think>" in self._format.dialect.turns[Part.ANSWER]
-        if not may_reason or self.lark.is_plain("<think>") or self._prompt.endswith("</think>"):
+        may_reason = self.think in self._format.dialect.turns[Part.ANSWER]
+        if (
+            not may_reason
+            or self.lark.is_plain(self.think)
+            or self._prompt.endswith(self.end_think)
+        ):
             return ""
-        rest = self.lark.until(ANY_TEXT, "</think>")
-        if self._prompt.endswith("<think>"):
+        rest = self.lark.until(ANY_TEXT, self.end_think)
+        if self._prompt.endswith(self.think):
             return rest
-        return f"({self.lark.until(_LINE_BREAKS, '<think>')} {rest})?"
+        return f"({self.lark.until(_LINE_BREAKS, self.think)} {rest})?"
 
 
 class _Granite(_Tagged):
@@ -205,15 +225,69 @@ class _QwenJson(_Tagged):
 class _QwenXml(_Tagged):
     openings = ("<tool_call>\n<function=", "<function=")
     ends_of_a_value = ("<parameter=",)
+    padding = "\n"  # on each side of a value
 
     def _call(self, tool: _Tool) -> str:
         def argument(argument: Argument, key: str) -> str:
-            opening = self.lark.lexeme('"<parameter="', key, r'">\n"')
-            return opening + " " + self._untyped(tool, argument, "\n</parameter>\n")
+            opening = self.lark.lexeme('"<parameter="', key, literal(">" + self.padding))
+            return opening + " " + self._untyped(tool, argument, self.padding + "</parameter>\n")
 
         opening = self.lark.tag("", tool.name, ">\n")
         closing = self.lark.markup("</function>\n</tool_call>")
         return f"{opening} {self._arguments(tool).write(argument)} {closing}"
+
+
+class _MiMo(_QwenXml):
+    padding = ""
+
+    def _after_opening(self) -> str:
+        return self._calls(self.lark.markup(self.openings[0]))
+
+
+class _MiniMax(_Tagged):
+    openings = ("<minimax:tool_call>\n",)
+    ends_of_a_value = ("<parameter name=", "</invoke>")
+    after_reasoning = r"/\n{0,3}/"
+
+    def _after_opening(self) -> str:
+        return f"{self._calls()} {self.lark.markup('</minimax:tool_call>')}"
+
+    def _call(self, tool: _Tool) -> str:
+        def argument(argument: Argument, key: str) -> str:
+            opening = self.lark.lexeme(literal('<parameter name="'), key, literal('">'))
+            return opening + " " + self._untyped(tool, argument, "</parameter>\n")
+
+        opening = self.lark.tag('<invoke name="', tool.name, '">\n')
+        return " ".join([opening, self._arguments(tool).write(argument), r'"</invoke>\n"'])
+
+
+class _KimiK2(_Tagged):
+    openings = ("<|tool_calls_section_begin|>",)
+
+    def _after_opening(self) -> str:
+        return f"{self._calls()} {self.lark.markup('<|tool_calls_section_end|>')}"
+
+    def _call(self, tool: _Tool) -> str:
+        markup = self.lark.markup
+        named = self.lark.tag("<|tool_call_begin|>functions.", tool.name, ":")
+        opening = f"{named} /[0-9]{{1,4}}/ {markup('<|tool_call_argument_begin|>')}"
+        return f"{opening} {self.lark.rule(json_value(tool.schema))} {markup('<|tool_call_end|>')}"
+
+
+class _Gemma(_Tagged):
+    openings = ("<|tool_call>",)
+    think, end_think = "<|channel>thought", "<channel|>"
+
+    @cached_property
+    def _values(self) -> GemmaValues:
+        return GemmaValues(self.lark)
+
+    def _after_opening(self) -> str:
+        return self._calls(self.lark.markup("<|tool_call>"))
+
+    def _call(self, tool: _Tool) -> str:
+        opening, closing = self.lark.tag("call:", tool.name, "{"), self.lark.markup("}<tool_call|>")
+        return f"{opening} {self._values.members(self._arguments(tool))} {closing}"
 
 
 class _Glm(_Tagged):
@@ -238,10 +312,11 @@ class _Glm(_Tagged):
 
 
 class _DeepSeek(_Tagged):
-    openings = ("<｜DSML｜tool_calls>\n",)
+    openings: tuple[str, ...] = ("<｜DSML｜tool_calls>\n",)
+    closing = "</｜DSML｜tool_calls>"
 
     def _after_opening(self) -> str:
-        return f"{self._calls()} {self.lark.markup('</｜DSML｜tool_calls>')}"
+        return f"{self._calls()} {self.lark.markup(self.closing)}"
 
     def _call(self, tool: _Tool) -> str:
         markup = self.lark.markup
@@ -254,6 +329,11 @@ class _DeepSeek(_Tagged):
         opening = self.lark.tag('<｜DSML｜invoke name="', tool.name, '">\n')
         arguments = self._arguments(tool).write(argument)
         return " ".join([opening, arguments, r'"\n"?', markup("</｜DSML｜invoke>\n")])
+
+
+class _DeepSeekV32(_DeepSeek):
+    openings = ("<｜DSML｜function_calls>\n",)
+    closing = "</｜DSML｜function_calls>"
 
 
 class _Kimi(_Form):
@@ -332,6 +412,13 @@ _FORMS: dict[str, type[_Form]] = {
     granite.DIALECT.signature: _Granite,
     qwen.JSON_DIALECT.signature: _QwenJson,
     qwen.XML_DIALECT.signature: _QwenXml,
+    qwen.DIALECT_3_8.signature: _QwenXml,
+    qwen.MIMO_DIALECT.signature: _MiMo,
+    minimax.DIALECT.signature: _MiniMax,
+    kimi_k2.DIALECT.signature: _KimiK2,
+    kimi_k2.DIALECT_2_5.signature: _KimiK2,
+    gemma.DIALECT.signature: _Gemma,
+    deepseek_v32.DIALECT.signature: _DeepSeekV32,
     glm.DIALECT.signature: _Glm,
     glm.DIALECT_5_2.signature: _Glm,
     glm.DIALECT_5_3.signature: _Glm,

@@ -20,14 +20,14 @@ from tests.support.schemas import check_valid, json_schema, random_schema, tool
 
 VOCAB_SIZE = 288
 NAMES = [*MODELS, "Granite"]
-TAGGED = ["Qwen3.5", "GLM-4.7", "DeepSeek-V4", "Kimi-K3"]
+TAGGED = ["Qwen3.5", "GLM-4.7", "DeepSeek-V4", "Kimi-K3", "Gemma-4"]
 GRANITE = {
     "prompt": "<|start_of_role|>assistant<|end_of_role|>",
     "answering": f"{cases.ANSWER}<|end_of_text|>",
     "calling": f"<|tool_call|>{json.dumps(cases.CALLS, ensure_ascii=False)}<|end_of_text|>",
 }
 STRICT = [tool(t["function"]["name"], t["function"]["parameters"]) for t in cases.TOOLS]
-# Inkling's template sorts a call's keys, and a grammar keeps the order of the schema.
+# Inkling's template sorts a call's keys, and its grammar keeps the order of the schema.
 SORTED = [
     tool(f["name"], p | {"properties": dict(sorted(p["properties"].items()))})
     for f, p in ((t["function"], t["function"]["parameters"]) for t in STRICT)
@@ -139,7 +139,9 @@ def test_json_begins_after_the_reasoning(benches, name):
         assert bench.takes(grammar, reply) == is_valid
 
 
-@pytest.mark.parametrize("name", ["Qwen3", "Qwen3.5", "GLM-4.5", "GLM-4.7", "DeepSeek-V4"])
+@pytest.mark.parametrize(
+    "name", ["Qwen3", "Qwen3.5", "GLM-4.5", "GLM-4.7", "DeepSeek-V4", "Gemma-4"]
+)
 def test_reasoning_that_is_turned_off_stays_off(benches, name):
     bench = benches[name]
     grammar = bench.grammar(prompt="prompt_without_thinking", response_format=json_schema(CITY))

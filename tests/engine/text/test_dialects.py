@@ -1,11 +1,24 @@
 """Each dialect against what transformers rendered from a template that we did not write."""
 
 import json
+import re
 
 import pytest
 
 from lumabri.engine.text.controls import CUT, QUOTE
-from lumabri.engine.text.dialects import deepseek, glm, granite, harmony, inkling, kimi, qwen
+from lumabri.engine.text.dialects import (
+    deepseek,
+    deepseek_v32,
+    gemma,
+    glm,
+    granite,
+    harmony,
+    inkling,
+    kimi,
+    kimi_k2,
+    minimax,
+    qwen,
+)
 from lumabri.engine.text.events import Answer, Reasoning, ToolCall
 from lumabri.errors import BadInput
 from tests.support import conversations as cases
@@ -16,6 +29,15 @@ REFERENCES = cases.references()
 TAGS = "<think> </think> <tool_call> </tool_call> <tool_response> </tool_response>"
 QWEN = "<|im_end|> <|im_start|>", TAGS
 GLM = "<|user|> <|assistant|> <|system|> <|observation|>", f"{TAGS} <arg_key> </arg_key>"
+DEEPSEEK = (
+    "<｜end▁of▁sentence｜> <｜begin▁of▁sentence｜>",
+    "<｜User｜> <｜Assistant｜> <think> </think> ｜DSML｜",
+)
+KIMI_K2 = (
+    "<|im_end|> <|im_user|> <|im_assistant|> <|im_system|> <|im_middle|>",
+    "<|tool_calls_section_begin|> <|tool_calls_section_end|> <|tool_call_begin|> "
+    "<|tool_call_argument_begin|> <|tool_call_end|> <think> </think>",
+)
 # The dialect, its special tokens with the end first, and the tokens that lack that flag.
 MODELS = {
     "Qwen3": (qwen.JSON_DIALECT, *QWEN),
@@ -36,14 +58,32 @@ MODELS = {
         "<|content_thinking|> <|content_invoke_tool_json|>",
         "",
     ),
-    "DeepSeek-V4": (
-        deepseek.DIALECT,
-        "<｜end▁of▁sentence｜> <｜begin▁of▁sentence｜>",
-        "<｜User｜> <｜Assistant｜> <think> </think> ｜DSML｜",
-    ),
+    "DeepSeek-V4": (deepseek.DIALECT, *DEEPSEEK),
     "Kimi-K3": (kimi.DIALECT, "<|end_of_msg|>", "<|open|> <|close|> <|sep|>"),
+    "Qwen3.8": (qwen.DIALECT_3_8, *QWEN),
+    "MiMo": (qwen.MIMO_DIALECT, *QWEN),
+    "DeepSeek-V3.2": (deepseek_v32.DIALECT, *DEEPSEEK),
+    "Kimi-K2": (kimi_k2.DIALECT, *KIMI_K2),
+    "Kimi-K2.5": (kimi_k2.DIALECT_2_5, *KIMI_K2),
+    "MiniMax-M2": (
+        minimax.DIALECT,
+        "[e~[ ]~b] ]~!b[",
+        "<think> </think> <minimax:tool_call> </minimax:tool_call>",
+    ),
+    "Gemma-4": (
+        gemma.DIALECT,
+        '<turn|> <|turn> <|think|> <|channel> <channel|> <|tool> <tool|> <|"|> <|tool_call> '
+        "<tool_call|> <|tool_response> <tool_response|>",
+        "",
+    ),
 }
-WITHOUT_TEMPLATE = {"DeepSeek-V4": "deepseek_v4", "Kimi-K3": "kimi_k3"}
+WITHOUT_TEMPLATE = {
+    "DeepSeek-V3.2": "deepseek_v32",
+    "DeepSeek-V4": "deepseek_v4",
+    "Kimi-K3": "kimi_k3",
+}
+WRITABLE = [*WITHOUT_TEMPLATE, *cases.AT_HAND]  # the models whose real prompts the tests can write
+VARIANTS = {"Qwen3.8", "DeepSeek-V3.2", "Kimi-K2.5"}  # whose calls are read as another model's are
 GPT_OSS = "gpt-oss"
 
 
@@ -76,18 +116,23 @@ def expected_calls(name):
 
 def check_prompts(format, name):
     def written(*conversation, **wishes):
-        return write(format, *conversation, **wishes).replace(CUT, "")
+        usual = {"thinking": True} if name == "Gemma-4" else {}  # It reasons only when asked to.
+        text = write(format, *conversation, **usual | wishes).replace(CUT, "")
+        return cases.NAMED_TOKENS["bos_token"] + text if name == "Gemma-4" else text
 
     reference = REFERENCES[name]
     assert written(cases.MULTI_TURN) == reference["prompt"]
-    with_tools = written(cases.round_trip(expected_calls(name)), cases.TOOLS)
+    messages = cases.round_trip(expected_calls(name))
+    if name == "Kimi-K2":  # It has no reasoning of its own, and is shown another model's as text.
+        messages = [message | {"reasoning_content": None} for message in messages]
+    with_tools = written(messages, cases.TOOLS)
     assert with_tools == reference["prompt_with_tools"]
-    if name in (GPT_OSS, "GLM-5.3-Flash"):
+    if name in (GPT_OSS, "GLM-5.3-Flash", "MiniMax-M2"):
         with pytest.raises(BadInput, match="cannot be turned off"):
             written(cases.MULTI_TURN, thinking=False)
     elif name == "Inkling":
         assert "effort level: 0<" in written(cases.MULTI_TURN, thinking=False)
-    else:
+    elif name != "Kimi-K2":  # It never reasons.
         assert written(cases.MULTI_TURN, thinking=False) == reference["prompt_without_thinking"]
         assert reference["prompt_without_thinking"] != reference["prompt"]
     efforts = format.dialect.efforts
@@ -100,7 +145,7 @@ def templates():
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("name", cases.TEMPLATES)
+@pytest.mark.parametrize("name", cases.AT_HAND)
 def test_published_templates_are_recognised_and_render_as_in_transformers(
     tmp_path, templates, name
 ):
@@ -143,15 +188,13 @@ def test_reasoning_answer_and_calls_are_kept_apart(tmp_path, name):
     with open_model(tmp_path, name) as format:
         answering = read_text(format, name, REFERENCES[name]["answering"])
         calling = read_text(format, name, REFERENCES[name]["calling"])
-    assert (joined(answering, Reasoning), joined(answering, Answer)) == (
-        cases.REASONING,
-        cases.ANSWER,
-    )
-    assert (joined(calling, Reasoning), joined(calling, Answer)) == (cases.REASONING, "")
+    reasoning = "" if name == "Kimi-K2" else cases.REASONING
+    assert (joined(answering, Reasoning), joined(answering, Answer)) == (reasoning, cases.ANSWER)
+    assert (joined(calling, Reasoning), joined(calling, Answer)) == (reasoning, "")
     assert calls_of(calling) == expected_calls(name)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in VARIANTS])
 def test_a_reply_cut_anywhere_gives_whole_calls_or_none(tmp_path, name):
     with open_model(tmp_path, name) as format:
         ids = format.vocabulary.encode_prompt(REFERENCES[name]["calling"])
@@ -211,6 +254,25 @@ def test_harmony_keeps_a_call_that_got_no_result(tmp_path, answered, expected, l
         calling = cases.calling(cases.CALLS) | {"reasoning_content": None}
         prompt = write(format, [calling, *results, *questions], cases.TOOLS)
     assert prompt.split() == expected.split() + last
+
+
+def test_kimi_k2_5_gets_typescript_and_the_ids_that_it_would_have_written(tmp_path):
+    template = (
+        "{{ tools_ts_str or 'JSON' }}{% for m in messages %}{{ m.content }}"
+        "{{ m.reasoning_content }}{{ m.tool_calls | map(attribute='id') | join }}"
+        "{{ m.tool_call_id }}{% endfor %}"
+    )
+    twice = cases.round_trip(cases.CALLS[1:]) + cases.round_trip(cases.CALLS)[1:]
+    beyond = {
+        "type": "function",
+        "function": {"name": "f", "parameters": {"$defs": {"A": {"oneOf": []}}}},
+    }
+    with open_model(tmp_path, "Kimi-K2.5", template) as format:
+        prompt = write(format, twice, [*cases.TOOLS, cases.RICH_TOOL])
+        assert write(format, twice, [beyond]).startswith("JSON")
+    assert prompt.startswith(REFERENCES["Kimi-K2.5 tools"])
+    first, second = ["get_weather:0"], ["book:1", "get_weather:2"]
+    assert re.findall(r"functions\.(\w+:\d)", prompt) == 2 * first + 2 * second
 
 
 def test_an_effort_that_the_model_lacks_is_refused(tmp_path):

@@ -9,14 +9,14 @@ import pytest
 from lumabri.engine.prompts import Prompts
 from lumabri.engine.text.controls import CUT
 from lumabri.errors import BadInput
-from tests.engine.text.test_dialects import MODELS, WITHOUT_TEMPLATE, open_model
+from tests.engine.text.test_dialects import WITHOUT_TEMPLATE, WRITABLE, open_model
 from tests.support import conversations as cases
 from tests.support.formats import byte_tokenizer, open_format, write
 
 OTHERS = [*cases.TEMPLATES_WITHOUT_TOOLS, *cases.MORE_TEMPLATES]
 EVERY_FORMAT = [
     name if name in WITHOUT_TEMPLATE else pytest.param(name, marks=pytest.mark.system)
-    for name in [*MODELS, *OTHERS]
+    for name in [*WRITABLE, *OTHERS]
 ]
 
 
@@ -77,7 +77,7 @@ def test_every_word_of_any_history_is_in_the_prompt_once(tmp_path, name):
             assert "tracer" not in prompt
 
 
-@pytest.mark.parametrize("name", EVERY_FORMAT[: len(MODELS)])
+@pytest.mark.parametrize("name", EVERY_FORMAT[: len(WRITABLE)])
 @pytest.mark.parametrize("tools", [cases.TOOLS, []], ids=["offered", "withdrawn"])
 def test_the_reasoning_and_the_words_before_a_call_are_both_kept(tmp_path, name, tools):
     *before, calling, result = cases.round_trip(cases.CALLS[:1])
@@ -207,7 +207,7 @@ AWKWARD = {
 }
 
 
-@pytest.mark.parametrize("name", [*EVERY_FORMAT[: len(MODELS)], EVERY_FORMAT[-3]])
+@pytest.mark.parametrize("name", [*EVERY_FORMAT[: len(WRITABLE)], EVERY_FORMAT[-3]])
 def test_any_schema_of_a_tool_reaches_the_model(tmp_path, name):
     with open_any(tmp_path, name) as format:
         prompt = write(format, cases.MULTI_TURN, [tool(AWKWARD)])

@@ -6,14 +6,15 @@ from lumabri.engine.prompts import Prompts
 from lumabri.engine.text.controls import CUT, QUOTE
 from lumabri.engine.text.events import Answer, Reasoning
 from lumabri.errors import BadInput
-from tests.engine.text.test_dialects import MODELS, REFERENCES, WITHOUT_TEMPLATE, open_model
+from tests.engine.text.test_dialects import REFERENCES, WITHOUT_TEMPLATE, WRITABLE, open_model
 from tests.support import conversations as cases
 from tests.support.formats import byte_tokenizer, joined, open_format, read
 
 QUESTION = cases.MULTI_TURN[:1]
 EVERY_FORMAT = [
     name if name in WITHOUT_TEMPLATE else pytest.param(name, marks=pytest.mark.system)
-    for name in MODELS
+    for name in WRITABLE
+    if name != "Kimi-K2"  # which does not reason
 ]
 
 
@@ -34,9 +35,10 @@ def test_a_begun_message_is_cut_where_it_ends_and_read_on_from_there(tmp_path, n
     begun = {"role": "assistant", "reasoning_content": cases.REASONING, key: whole[:4]}
     before, words, after = REFERENCES[name]["answering"].partition(whole[:4])
     with open_published(tmp_path, name) as format:
-        text = prompt(format, [*QUESTION, begun], cases.TOOLS, continue_final=True)
+        thinking = True if name == "Gemma-4" else None  # It reasons only when asked to.
+        text = prompt(format, [*QUESTION, begun], cases.TOOLS, thinking, continue_final=True)
         assert text.replace(CUT, "").endswith(before + words)
-        assert text.startswith(prompt(format, QUESTION, cases.TOOLS))
+        assert text.startswith(prompt(format, QUESTION, cases.TOOLS, thinking))
         ids = format.vocabulary.encode_prompt(after)
         end = next((at for at, token in enumerate(ids) if token in format.stop_ids), len(ids))
         events = read(format, ids[: end + 1], text)

@@ -117,12 +117,28 @@ def test_slips_in_json(reply, name, form, call):
         ("DeepSeek-V4", f"</think><｜DSML｜toolcalls>\n{INVOKE}</｜DSML｜toolcalls>", 1),
         ("DeepSeek-V4", f"</think><｜DSML｜tool>\n{INVOKE}</｜DSML｜tool_calls>", 1),
         ("Kimi-K3", f"{KIMI_CALL}<|close|>message<|sep|>", 1),
+        ("Kimi-K2", f"<|tool_call_begin|>book<|tool_call_argument_begin|>{ARGUMENTS}" * 2, 2),
+        ("MiniMax-M2", f"</think><invoke name=book>{ARGUMENTS}</invoke>", 1),
+        (
+            "MiniMax-M2",
+            '</think><minimax:tool_call>\n<invoke name="book">\n<parameter name="room">1.10\n'
+            '<parameter name="nights">2</parameter>',
+            1,
+        ),
+        ("Gemma-4", f"<|tool_call>call:book{ARGUMENTS}<tool_call|>", 1),
+        ("Gemma-4", '<|tool_call>call:book{ room: <|"|>1.10<|"|>, nights: 2,}' * 2, 2),
         ("gpt-oss", f"<|channel|>commentary to=book<|message|>{ARGUMENTS[:-1]}", 1),
         ("gpt-oss", f"<|channel|>analysis to=functions.bookjson<|message|>{ARGUMENTS}}}", 1),
     ],
 )
 def test_slips_in_markup(reply, name, text, count):
     assert reply(name, text) == ("", "", [BOOK] * count)
+
+
+@pytest.mark.parametrize(("name", "note"), [("MiMo", "\n a\n"), ("Qwen3.5", " a")])
+def test_only_qwen_pads_a_value_with_line_breaks(reply, name, note):
+    text = "</think><tool_call>\n<function=book>\n<parameter=note>\n a\n</parameter>\n</function>"
+    assert reply(name, text)[2] == [{"name": "book", "arguments": {"note": note}}]
 
 
 CALLS = {

@@ -16,24 +16,24 @@ from lumabri.engine.text.loose_json import read_whole
 from lumabri.engine.text.messages import Conversation, Message
 from lumabri.engine.text.parameters import Schemas, parsed, typed
 
-_BEGIN, _END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
-_OPEN, _CLOSE = "<｜DSML｜", "</｜DSML｜"
+BEGIN, END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
+OPEN, CLOSE = "<｜DSML｜", "</｜DSML｜"
 
 # The model was trained on these very words.
 _TOOLS = f"""## Tools
 
 You have access to a set of tools to help answer the user's question. You can invoke tools by \
-writing a "{_OPEN}tool_calls>" block like the following:
+writing a "{OPEN}tool_calls>" block like the following:
 
-{_OPEN}tool_calls>
-{_OPEN}invoke name="$TOOL_NAME">
-{_OPEN}parameter name="$PARAMETER_NAME" string="true|false">$PARAMETER_VALUE{_CLOSE}parameter>
+{OPEN}tool_calls>
+{OPEN}invoke name="$TOOL_NAME">
+{OPEN}parameter name="$PARAMETER_NAME" string="true|false">$PARAMETER_VALUE{CLOSE}parameter>
 ...
-{_CLOSE}invoke>
-{_OPEN}invoke name="$TOOL_NAME2">
+{CLOSE}invoke>
+{OPEN}invoke name="$TOOL_NAME2">
 ...
-{_CLOSE}invoke>
-{_CLOSE}tool_calls>
+{CLOSE}invoke>
+{CLOSE}tool_calls>
 
 String parameters should be specified as is and set `string="true"`. For all other types \
 (numbers, booleans, arrays, objects), pass the value in JSON format and set `string="false"`.
@@ -53,7 +53,7 @@ You MUST strictly follow the above defined tool name and parameter schemas to in
 
 def _write(conversation: Conversation) -> str:
     messages, thinking = conversation.messages, conversation.thinking is not False
-    prompt = _BEGIN
+    prompt = BEGIN
     if messages[0]["role"] == "system":
         prompt, messages = prompt + messages[0]["content"], messages[1:]
     if conversation.tools:
@@ -80,25 +80,28 @@ def _user_block(message: Message) -> str:
 def _reply(message: Message, with_reasoning: bool) -> str:
     reasoning = f"<think>{message.get('reasoning_content', '')}" if with_reasoning else ""
     text = f"<｜Assistant｜>{reasoning}</think>{message['content']}"
-    if calls := "".join(_invoke(**call["function"]) for call in message.get("tool_calls", ())):
-        text += f"\n\n{_OPEN}tool_calls>\n{calls}{_CLOSE}tool_calls>"
-    return text + _END
+    return text + write_calls(message, "tool_calls") + END
+
+
+def write_calls(message: Message, tag: str) -> str:
+    calls = "".join(_invoke(**call["function"]) for call in message.get("tool_calls", ()))
+    return f"\n\n{OPEN}{tag}>\n{calls}{CLOSE}{tag}>" if calls else ""
 
 
 def _invoke(name: str, arguments: dict[str, object]) -> str:
     parameters = "\n".join(
-        f'{_OPEN}parameter name="{key}" string="{to_json(isinstance(value, str))}">'
-        f"{bare(value)}{_CLOSE}parameter>"
+        f'{OPEN}parameter name="{key}" string="{to_json(isinstance(value, str))}">'
+        f"{bare(value)}{CLOSE}parameter>"
         for key, value in arguments.items()
     )
-    return f'{_OPEN}invoke name="{name}">\n{parameters}\n{_CLOSE}invoke>\n'
+    return f'{OPEN}invoke name="{name}">\n{parameters}\n{CLOSE}invoke>\n'
 
 
 def _read_calls(text: str, schemas: Schemas) -> Iterator[Call]:
     def element(tag: str, attributes: str) -> str:
         """Without its closing tag, it ends where the next begins."""
-        end = rf"{_CLOSE}{tag}>|\s*(?={_OPEN}{tag})|\s*\Z"
-        return rf'{_OPEN}{tag}\s+name="([^"]*)"{attributes}\s*>(.*?)(?:{end})'
+        end = rf"{CLOSE}{tag}>|\s*(?={OPEN}{tag})|\s*\Z"
+        return rf'{OPEN}{tag}\s+name="([^"]*)"{attributes}\s*>(.*?)(?:{end})'
 
     def value(tool: str, key: str, is_string: str | None, text: str) -> object:
         if is_string not in ("true", "false"):
@@ -115,14 +118,14 @@ def _read_calls(text: str, schemas: Schemas) -> Iterator[Call]:
 
 DIALECT = Dialect(
     signature="｜DSML｜",
-    turns=think_tags(f"{_OPEN}tool_calls>", f"{_CLOSE}tool_calls>"),
+    turns=think_tags(f"{OPEN}tool_calls>", f"{CLOSE}tool_calls>"),
     read_calls=_read_calls,
-    bare_call=f"{_OPEN}invoke",
+    bare_call=f"{OPEN}invoke",
     slips={
         f"{side}{tag}>": f"{side}tool_calls>"
-        for side in (_OPEN, _CLOSE)
+        for side in (OPEN, CLOSE)
         for tag in ("toolcalls", "tool")
     },
     write=_write,
-    stops=(_END,),
+    stops=(END,),
 )

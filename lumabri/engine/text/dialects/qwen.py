@@ -1,7 +1,12 @@
-"""Qwen: each call in `<tool_call>` tags, as JSON in Qwen3 and as nested tags from Qwen3.5 on."""
+"""Qwen: each call in `<tool_call>` tags, as JSON in Qwen3 and as nested tags from Qwen3.5 on.
+
+MiMo has the same tags. Qwen puts a line break on each side of a value, and MiMo's is `exact`.
+"""
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 from lumabri.engine.text.dialect import Call, Dialect, read_json_calls, think_tags
 from lumabri.engine.text.parameters import Schemas, parameter_names, typed
@@ -21,7 +26,7 @@ _VALUE_ENDS = (
 )
 
 
-def _read_calls(text: str, schemas: Schemas) -> Iterator[Call | str]:
+def _read_calls(text: str, schemas: Schemas, exact: bool = False) -> Iterator[Call | str]:
     """Either generation of Qwen may slip into the other's format."""
     if not _FUNCTION.match(text):
         yield from read_json_calls(text, schemas)
@@ -32,7 +37,8 @@ def _read_calls(text: str, schemas: Schemas) -> Iterator[Call | str]:
         awaited = parameter_names(schemas, name)
         while parameter := _PARAMETER.match(text, position):
             awaited.discard(key := parameter[2].strip())
-            value, position = _read_value(text, parameter.end(), awaited)
+            start = parameter.end() - (exact and parameter[0].endswith("\n"))
+            value, position = _read_value(text, start, awaited, exact)
             arguments[key] = typed(value, schemas, name, key)
         if not (end := _FUNCTION_END.match(text, position)):
             raise ValueError("malformed markup")
@@ -41,10 +47,10 @@ def _read_calls(text: str, schemas: Schemas) -> Iterator[Call | str]:
     yield text[position:].lstrip("\n")
 
 
-def _read_value(text: str, start: int, awaited: set[str]) -> tuple[str, int]:
+def _read_value(text: str, start: int, awaited: set[str], exact: bool) -> tuple[str, int]:
     """The value, and where its markup ends. The tool's `awaited` parameters have not come yet."""
     end = next(filter(None, (pattern.search(text, start) for pattern in _VALUE_ENDS)))
-    value = text[start : end.start()]
+    value = text[start : end.start() + (exact and end[0].startswith("\n"))]
     for inner in re.finditer(r"\n(<parameter=([^>]+)>)", value):
         if inner[2] in awaited and text.find(inner[1], end.end()) < 0:
             return value[: inner.start()], start + inner.start()
@@ -55,3 +61,11 @@ _TURNS = think_tags("<tool_call>", "</tool_call>")
 
 JSON_DIALECT = Dialect("arguments within <tool_call></tool_call>", _TURNS, _read_calls)
 XML_DIALECT = Dialect("<function=", _TURNS, _read_calls, bare_call="<function=")
+DIALECT_3_8 = replace(
+    XML_DIALECT, signature="Reasoning effort is set to", efforts=("low", "medium", "xhigh")
+)
+MIMO_DIALECT = replace(
+    XML_DIALECT,
+    signature="between parameter tags is preserved exactly as-is",
+    read_calls=partial(_read_calls, exact=True),
+)
