@@ -31,8 +31,11 @@ def kernels_used(pack: Pack) -> set[str]:
     Peers of different releases must arrive at the same names, so this set never changes for a
     family and format that have been released.
     """
-    dense, experts = QUANTS[pack.quant][0].name, pack.experts.shape.format.name
+    dense = QUANTS[pack.quant][0].name
+    experts = "Q8" if pack.kept_formats else pack.experts.shape.format.name
     names = {"elementary", "route", "rowwise", f"experts.{experts}"}
+    for format in pack.kept_formats:  # Experts and groups use the same product as a matrix.
+        names |= {"mixed", f"matmul.{format.name}"}
     names |= {"matmul.F32", f"matmul.{dense}"}  # Routers are never quantised.
     if experts != "F32":
         names |= {"encode", "fused"}
@@ -45,10 +48,11 @@ def fingerprint_of(pack: Pack) -> Fingerprint:
     """This process's, for `pack`. The kernels must have been configured."""
     build = kernels.describe()
     answers = "".join(f"{name} {build.answers[name]:x}\n" for name in sorted(kernels_used(pack)))
+    first, *others = pack.experts.formats
     return {
         "family": pack.family_name,
         "numerics": str(kernels.NUMERICS_VERSION),
-        "format": pack.experts.shape.format.name.lower(),
+        "format": "mixed" if others else first.name.lower(),
         "root": pack.store.root.hex(),
         "digest": hashlib.sha256(answers.encode()).hexdigest(),
         "isa": build.isa,

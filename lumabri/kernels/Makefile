@@ -21,6 +21,8 @@ CONTRACT := -ffp-contract=off -fno-trapping-math -fno-math-errno -fno-strict-ali
 FLAGS    := -std=gnu11 $(OPTIMIZE) -fPIC -pthread -Wall -Wextra $(if $(WERROR),-Werror) \
             $(if $(findstring clang,$(shell $(CC) --version)),-Wno-pass-failed,-fno-semantic-interposition) \
             $(CONTRACT) $(EXTRA_FLAGS)
+# This file unrolls its own loops, so -O3 would only double the time to build it.
+FLAGS_kept_product := $(subst -O3,-O2,$(OPTIMIZE))
 SOURCES  := $(wildcard c/*.c)
 
 all: libraries $(OUT)/_ffi.py
@@ -29,7 +31,7 @@ libraries: $(ISAS:%=$(OUT)/libkernels-%.so)
 define build_for
 $(OBJECTS)/$(1)/%.o: c/%.c Makefile
 	@mkdir -p $$(@D)
-	$(CC) $(FLAGS) $(FLAGS_$(1)) -DISA_$(1) -MMD -MP -c $$< -o $$@
+	$(CC) $(FLAGS) $(FLAGS_$(1)) $$(FLAGS_$$*) -DISA_$(1) -MMD -MP -c $$< -o $$@
 
 $(OUT)/libkernels-$(1).so: $(SOURCES:c/%.c=$(OBJECTS)/$(1)/%.o) exports.map
 	$(CC) $(FLAGS) -shared -Wl,--version-script=exports.map -Wl,-Bsymbolic -Wl,-z,nodelete \

@@ -4,6 +4,7 @@ from lumabri.kernels.answers import NUMERICS_VERSION
 from lumabri.kernels.attention import KVCache
 from lumabri.kernels.elementary import cos, exp, log, power, sigmoid, sin, softplus, tanh
 from lumabri.kernels.experts import Activation, ActivationKind, ExpertShape, ExpertTable, from_fixed
+from lumabri.kernels.formats import Format
 from lumabri.kernels.groups import MatrixGroup
 from lumabri.kernels.latents import Chosen, Latents, as_entries
 from lumabri.kernels.library import Build, Floats, configure, describe, runnable_isas
@@ -13,7 +14,6 @@ from lumabri.kernels.recurrent import DeltaRule, convolve
 from lumabri.kernels.routing import Routing, Scoring, top_k
 from lumabri.kernels.rowwise import add_scaled, log_softmax, rms_norm, rotate, row_sum, softmax
 from lumabri.kernels.streams import blend, sinkhorn
-from lumabri.kernels.tiles import Format
 
 __all__ = [
     "NUMERICS_VERSION", "Activation", "ActivationKind", "Build", "CacheSize", "Chosen", "DeltaRule",

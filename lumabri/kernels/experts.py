@@ -1,7 +1,7 @@
 """Routed experts: their shape, their bytes, and running a layer of them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lumabri.kernels.formats import BLOCK, Format
 from lumabri.kernels.library import Floats, check, ffi, floats, native, pointer, require
-from lumabri.kernels.tiles import BLOCK, Bytes, Format, blocks_of, matrix_bytes, pad
+from lumabri.kernels.tiles import Bytes, blocks_of, matrix_bytes, pad
 
 
 class ActivationKind(IntEnum):
@@ -43,20 +44,33 @@ class Activation:
 
 @dataclass(frozen=True)
 class ExpertShape:
-    """All that a machine must know to run a model's experts."""
+    """All that a machine must know to run a layer's experts."""
 
     width: int
     inner: int
     activation: Activation = Activation()
     biased: bool = False
     format: Format = Format.Q8
+    up_format: Format | None = None  # where these differ from `format`, which is then the gate's
+    down_format: Format | None = None
+
+    @property
+    def formats(self) -> tuple[Format, Format, Format]:
+        return self.format, self.up_format or self.format, self.down_format or self.format
+
+    def stored_as(self, gate: Format, up: Format, down: Format) -> "ExpertShape":
+        """Rows travel as floats to F32 and as codes to any other, so F32 does not mix."""
+        require(len({format == Format.F32 for format in (gate, up, down)}) == 1)
+        up_format, down_format = (None if other == gate else other for other in (up, down))
+        return replace(self, format=gate, up_format=up_format, down_format=down_format)
 
     @cached_property
     def size_bytes(self) -> int:
         inner, width = BLOCK * blocks_of(self.inner), BLOCK * blocks_of(self.width)
         biases = 4 * (2 * inner + width) if self.biased else 0
-        up, down = matrix_bytes(self.format, inner, width), matrix_bytes(self.format, width, inner)
-        return 2 * up + down + biases
+        gate, up, down = self.formats
+        into_inner = matrix_bytes(gate, inner, width) + matrix_bytes(up, inner, width)
+        return into_inner + matrix_bytes(down, width, inner) + biases
 
     @cached_property
     def row_bytes(self) -> int:
@@ -92,7 +106,8 @@ class ExpertShape:
 
     @cached_property
     def struct(self) -> Any:
-        fields = (self.width, self.inner, self.format, self.activation.struct[0], self.biased)
+        codings = (format.struct for format in self.formats)
+        fields = (self.width, self.inner, *codings, self.activation.struct[0], self.biased)
         return ffi.new("lk_expert_shape *", fields)
 
 

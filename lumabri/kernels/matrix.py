@@ -6,17 +6,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lumabri.kernels.formats import Format
 from lumabri.kernels.library import Floats, check, ffi, floats, native, pointer, require
-from lumabri.kernels.tiles import Bytes, Format, matrix_bytes, panel_bytes, untile
+from lumabri.kernels.tiles import Bytes, matrix_bytes, panel_bytes, untile
 
 
 class Matrix:
-    """[rows, cols] weights in the kernels' layout, usually mapped straight from a pack."""
+    """[rows, cols] weights in the kernels' layout, usually mapped straight from a pack.
 
-    def __init__(self, format: Format, rows: int, cols: int, panels: Bytes) -> None:
+    The rows of `below`, which has a format of its own, follow those given and count in `rows`.
+    """
+
+    def __init__(
+        self, format: Format, rows: int, cols: int, panels: Bytes, below: "Matrix | None" = None
+    ) -> None:
         require(panels.nbytes == matrix_bytes(format, rows, cols))
-        self.format, self.rows, self.cols = format, rows, cols
-        self._panels = panels
+        require(below is None or below.cols == cols)
+        self.format, self.rows, self.cols = format, rows + (below.rows if below else 0), cols
+        self._panels, self._below = panels, below
 
     def __call__(self, x: Floats) -> Floats:
         """`x @ weights.T`, for `x` of [any, cols]."""
@@ -28,10 +35,13 @@ class Matrix:
 
     def take(self, rows: NDArray[np.integer]) -> Floats:
         """The values of some rows, as an embedding needs them."""
+        require(self._below is None)
         panels = self._panels.reshape(-1, panel_bytes(self.format, self.cols))
         return untile(self.format, panels, self.cols, rows)
 
     @cached_property
     def struct(self) -> Any:
         """The `lk_matrix`, valid while this object lives."""
-        return ffi.new("lk_matrix *", (pointer(self._panels), self.rows, self.cols, self.format))
+        below = self._below.struct if self._below else ffi.NULL
+        fields = pointer(self._panels), self.rows, self.cols, self.format.struct, below
+        return ffi.new("lk_matrix *", fields)

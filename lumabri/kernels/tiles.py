@@ -1,46 +1,54 @@
-"""Weight formats, and the panel layout that c/product.h describes."""
+"""The panel layout that c/formats.h describes."""
 
-from enum import IntEnum
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lumabri.kernels.library import Floats, check, ffi, floats, native, pointer
+from lumabri.kernels.formats import BLOCK, LANES, Format
+from lumabri.kernels.library import Floats
+from lumabri.kernels.quantized import Quantized, quantize
 
-LANES = 16
-BLOCK = 32
+__all__ = [
+    "BLOCK", "LANES", "Bytes", "Format", "blocks_of", "head_bytes", "lay_out", "matrix_bytes",
+    "pad", "panel_bytes", "tile", "tile_codes", "untile",
+]  # fmt: skip
 
 Bytes = NDArray[np.uint8]
 
-
-class Format(IntEnum):
-    """In the order of `lk_format`."""
-
-    F32 = 0
-    Q8 = 1
-    Q4 = 2
-    MXFP4 = 3
-
-
-_CODE_BITS = {Format.F32: 32, Format.Q8: 8, Format.Q4: 4, Format.MXFP4: 4}
-_SCALE_BYTES = {Format.F32: 0, Format.Q8: 2, Format.Q4: 2, Format.MXFP4: 1}
+_STEPS = BLOCK // 4  # a lane takes four columns at a time
+_EACH_BYTE = 0x01010101
 
 
 def blocks_of(count: int) -> int:
     return -(-count // BLOCK)
 
 
-def scales_bytes(format: Format, cols: int) -> int:
-    return -(-blocks_of(cols) * LANES * _SCALE_BYTES[format] // 64) * 64
+@cache
+def head_bytes(format: Format, cols: int) -> int:
+    """Of a panel: all that comes before its tiles."""
+    span_bytes, block_bytes, _ = _lane_bytes(format)
+    spans = -(-blocks_of(cols) // format.span)
+    return -(-LANES * (spans * span_bytes + blocks_of(cols) * block_bytes) // 64) * 64
 
 
 def panel_bytes(format: Format, cols: int) -> int:
-    return scales_bytes(format, cols) + blocks_of(cols) * LANES * BLOCK * _CODE_BITS[format] // 8
+    return head_bytes(format, cols) + blocks_of(cols) * LANES * _lane_bytes(format)[2]
 
 
 def matrix_bytes(format: Format, rows: int, cols: int) -> int:
     return 2 * blocks_of(rows) * panel_bytes(format, cols)
+
+
+def _lane_bytes(format: Format) -> tuple[int, int, int]:
+    """What one row has in the head for each span and for each block, and in each tile."""
+    sets = 1 + format.has_mins
+    span_bytes = sets * {Format.F32: 0, Format.MXFP4: 1}.get(format, 2)
+    block_bytes = sets * format.factors.size_bytes
+    if format.is_grid:
+        return span_bytes, block_bytes + (format.bits > 8), BLOCK // format.entry_cols + BLOCK // 8
+    return span_bytes, block_bytes, BLOCK * format.bits // 8
 
 
 def pad(array: NDArray[Any], *multiples: int) -> NDArray[Any]:
@@ -51,57 +59,123 @@ def pad(array: NDArray[Any], *multiples: int) -> NDArray[Any]:
 
 def tile(format: Format, values: Floats) -> Bytes:
     """Quantise a matrix to F32, Q8 or Q4, as [panels, panel_bytes]."""
-    values = np.ascontiguousarray(pad(values, BLOCK, BLOCK), np.float32)
-    rows, cols = values.shape
-    if format == Format.F32:
-        panels = np.ascontiguousarray(values.reshape(-1, LANES, cols).transpose(0, 2, 1))
-        return panels.reshape(rows // LANES, -1).view(np.uint8)
-    codes = np.empty((rows, cols), np.uint8)
-    scales = np.empty((rows, cols // BLOCK), np.float16)
-    check(
-        native.lib.lk_quantize_weights(
-            format,
-            floats(values),
-            scales.size,
-            pointer(codes, "int8_t[]"),
-            pointer(scales, "uint16_t[]"),
-        )
-    )
-    return tile_codes(format, codes, scales)
+    if format != Format.F32:
+        return lay_out(quantize(format, values))
+    panels = _by_lane(pad(values, BLOCK, BLOCK).astype(np.float32, copy=False))
+    return panels.reshape(len(panels), -1)
 
 
 def tile_codes(format: Format, codes: Bytes, scales: NDArray[Any]) -> Bytes:
     """Lay out [rows, cols] codes, one to a byte, and their [rows, blocks] scales."""
-    quads: NDArray[Any] = np.ascontiguousarray(pad(codes, BLOCK, BLOCK)).view(np.uint32)
-    if format != Format.Q8:
-        quads = quads[:, 0::2] | quads[:, 1::2] << 4
-    count = len(quads) // LANES
+    return lay_out(Quantized(format, codes, scales))
 
-    def by_lane(array: NDArray[Any]) -> Bytes:
-        turned = np.ascontiguousarray(array.reshape(count, LANES, -1).transpose(0, 2, 1))
-        return turned.reshape(count, -1).view(np.uint8)
 
-    return np.hstack([pad(by_lane(pad(scales, BLOCK, 1)), 1, 64), by_lane(quads)])
+def lay_out(rows: Quantized) -> Bytes:
+    """As [panels, panel_bytes]."""
+    format = rows.format
+    by_span, by_block = [rows.scales, rows.mins], [rows.factors, rows.min_factors]
+    if rows.signs is None:
+        codes = pad(rows.codes, 1, BLOCK)
+        if format == Format.Q4 and (missing := -len(codes) % BLOCK):  # its code for zero is not 0
+            zeros = quantize(format, np.zeros((missing, codes.shape[1]), np.float32))
+            codes = np.vstack([codes, zeros.codes])
+        blocks = codes.shape[1] // BLOCK
+        in_tiles = [_to_plane(codes >> shift, bits) for shift, bits in _planes(format.bits)]
+    else:
+        entries = BLOCK // format.entry_cols
+        indices = rows.codes
+        blocks = indices.shape[1] // entries
+        in_tiles = [indices.astype(np.uint8), _to_plane(rows.signs, 1)]
+        if format.bits > 8:
+            tops = indices.reshape(len(indices), blocks, entries) >> 8 << _top_shifts(format)
+            by_block.append(np.bitwise_or.reduce(tops, axis=2).astype(np.uint8))
+
+    def section(fields: list[Any], records: int) -> Bytes:
+        """Each record has its share of each field in turn."""
+        turned = [_by_lane(pad(field, BLOCK, 1)) for field in fields if field is not None]
+        count = 2 * blocks_of(len(rows.codes))
+        parts = [np.empty((count, records, 0), np.uint8)]
+        parts += [field.reshape(count, records, -1) for field in turned]
+        return np.concatenate(parts, axis=2).reshape(count, -1)
+
+    head = np.hstack([section(by_span, rows.scales.shape[1]), section(by_block, blocks)])
+    return np.hstack([pad(head, 1, 64), section(in_tiles, blocks)])
 
 
 def untile(format: Format, panels: Bytes, cols: int, rows: NDArray[np.integer]) -> Floats:
     """The values that the chosen rows of [panels, panel_bytes] stand for."""
     panel, lane = np.divmod(rows, LANES)
-    start, blocks = scales_bytes(format, cols), blocks_of(cols)
-    words = panels[:, start:].view(np.uint32).reshape(len(panels), -1, LANES)[panel, :, lane]
-    if format == Format.F32:
-        return words.view(np.float32)[:, :cols]
+    blocks, count = blocks_of(cols), len(rows)
+    spans = -(-blocks // format.span)
+    span_bytes, block_bytes, _ = _lane_bytes(format)
 
-    head = panels[:, : blocks * LANES * _SCALE_BYTES[format]]
-    if format == Format.MXFP4:
-        exponents = head.reshape(-1, blocks, LANES)[panel, :, lane]
-        scales = (exponents.astype(np.uint32) << 23).view(np.float32) * np.float32(0.5)
+    def section(start: int, end: int | None, records: int, *fields: tuple[Any, int]) -> list[Any]:
+        """The fields of the chosen rows, given each one's type and its items in a record."""
+        stored, found = panels[:, start:end].reshape(len(panels), records, -1), []
+        for dtype, items in fields:
+            size = items * LANES * np.dtype(dtype).itemsize
+            field = stored[:, :, :size].view(dtype).reshape(len(panels), records, items, LANES)
+            found.append(field[panel, :, :, lane].reshape(count, -1) if items else None)
+            stored = stored[:, :, size:]
+        return found
+
+    tiles_at = head_bytes(format, cols)
+    if format == Format.F32:
+        values: Floats = section(tiles_at, None, blocks, (np.float32, BLOCK))[0]
+        return values[:, :cols]
+
+    blocks_at = spans * LANES * span_bytes
+    scale = np.uint8 if format == Format.MXFP4 else np.float16
+    scales, mins = section(0, blocks_at, spans, (scale, 1), (scale, int(format.has_mins)))
+    factors = min_factors = tops = signs = None
+    if size := format.factors.size_bytes:
+        sizes = size, size * format.has_mins, int(format.bits > 8)
+        end = blocks_at + blocks * LANES * block_bytes
+        factors, min_factors, tops = section(
+            blocks_at, end, blocks, *((np.uint8, n) for n in sizes)
+        )
+
+    if format.is_grid:
+        entries = BLOCK // format.entry_cols
+        codes, plane = section(tiles_at, None, blocks, (np.uint8, entries), (np.uint32, 1))
+        signs = _from_plane(plane, 1)
+        if tops is not None:
+            tops = tops[:, :, None] >> _top_shifts(format) & (1 << format.bits - 8) - 1
+            codes = codes | tops.reshape(count, -1) << 8
     else:
-        scales = head.view(np.float16).reshape(-1, blocks, LANES)[panel, :, lane].astype(np.float32)
-    if format == Format.Q8:
-        codes = words.view(np.int8)
-    else:
-        levels = np.frombuffer(ffi.buffer(native.lib.lk_levels(format), 16), np.int8)
-        codes = levels[np.stack([words, words >> 4], axis=-1).view(np.uint8) & 15]
-    values: Floats = codes.reshape(len(rows), blocks, BLOCK) * scales[:, :, None]
-    return values.reshape(len(rows), -1)[:, :cols]
+        planes = _planes(format.bits)
+        words = section(tiles_at, None, blocks, *((np.uint32, bits) for _, bits in planes))
+        codes = sum(_from_plane(w, bits) << at for w, (at, bits) in zip(words, planes, strict=True))
+    return Quantized(format, codes, scales, mins, factors, min_factors, signs).values()[:, :cols]
+
+
+def _by_lane(array: NDArray[Any]) -> Bytes:
+    """[rows, items] as [panels, items, the bytes of 16 lanes]."""
+    turned = array.reshape(len(array) // LANES, LANES, -1).transpose(0, 2, 1)
+    return np.ascontiguousarray(turned).view(np.uint8)
+
+
+def _planes(bits: int) -> list[tuple[int, int]]:
+    """The lowest bit and the width of each part into which a code is cut."""
+    low = 1 << bits.bit_length() - 1
+    return [(0, low)] if low == bits else [(0, low), (low, bits - low)]
+
+
+def _to_plane(codes: Bytes, bits: int) -> NDArray[np.uint32]:
+    """The lowest `bits` of each code. A word has four columns from each of `8 / bits` steps."""
+    quads = np.ascontiguousarray(codes).view(np.uint32) & ((1 << bits) - 1) * _EACH_BYTE
+    words = quads[:, :: _STEPS // bits].copy()
+    for step in range(1, _STEPS // bits):
+        words |= quads[:, step :: _STEPS // bits] << step * bits
+    return words
+
+
+def _from_plane(words: NDArray[np.uint32], bits: int) -> Bytes:
+    shifts = np.arange(0, 8, bits, dtype=np.uint32)
+    quads = words[:, :, None] >> shifts & ((1 << bits) - 1) * _EACH_BYTE
+    return quads.reshape(len(words), -1).view(np.uint8)
+
+
+def _top_shifts(format: Format) -> NDArray[np.uint16]:
+    """Where the bits above the eighth of each of a block's indices are in their byte."""
+    return np.arange(0, 8, format.bits - 8, dtype=np.uint16)

@@ -13,8 +13,9 @@ from lumabri.engine.fixture.random_pack import write_random_pack
 from lumabri.engine.fixture.tiny import CONFIGS
 from lumabri.engine.generate.sampler import Sampling
 from lumabri.engine.pack.layout import QUANTS
-from lumabri.kernels import Format, library
+from lumabri.kernels import library
 from lumabri.kernels.answers import KNOWN_ANSWERS
+from lumabri.kernels.formats import FORMATS
 from tests.support.families import IDS, every_design
 from tests.support.models import local_generator, open_pack
 
@@ -37,6 +38,11 @@ def checks():
     return {name: functions_in(body) for name, body in found}
 
 
+def format_name(matrix_or_shape):
+    coding = getattr(matrix_or_shape, "coding", None) or matrix_or_shape.gate
+    return list(FORMATS)[coding.format]
+
+
 class NotingLibrary:
     """Stands in for the library, and notes each function that is called, with its format."""
 
@@ -48,11 +54,11 @@ class NotingLibrary:
             if function == "lk_run_layer":
                 layer = arguments[0]
                 matrices = layer.qkv, layer.output, layer.router
-                self.calls |= {("lk_matmul", Format(each.format).name) for each in matrices}
+                self.calls |= {("lk_matmul", format_name(each)) for each in matrices}
                 self.calls |= {(f, None) for f in ("lk_attend", "lk_encode_rows", "lk_route")}
-                self.calls.add(("lk_experts", Format(layer.shape.format).name))
+                self.calls.add(("lk_experts", format_name(layer.shape)))
             has_format = function in ("lk_matmul", "lk_matmul_groups", "lk_experts")
-            self.calls.add((function, Format(arguments[0][0].format).name if has_format else None))
+            self.calls.add((function, format_name(arguments[0][0]) if has_format else None))
             return getattr(self._lib, function)(*arguments)
 
         return noting

@@ -31,7 +31,7 @@ def test_a_quantised_product_is_the_written_chain(isa, format, rows, cols, count
         levels = random.integers(-127, 128, (rows, cols), np.int8)
         codes = levels.view(np.uint8)
     elif format == Format.Q4:
-        levels = np.frombuffer(ffi.buffer(native.lib.lk_levels(format), 16), np.int8)[codes]
+        levels = np.frombuffer(ffi.buffer(native.lib.lk_levels(format.number), 16), np.int8)[codes]
     else:
         stored = random.integers(110, 130, (rows, blocks), np.uint8)
         levels = 2 * codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32)

@@ -84,7 +84,7 @@ def test_a_donor_fetches_only_its_own_experts(wide):
     files = (path for path in wide.resident.home.rglob("*") if path.is_file())
     stored_bytes = sum(512 * path.stat().st_blocks for path in files)
     dense_bytes = wide.pack.dense_extent(1).size  # so that it can run its layer whole
-    assert 0 <= stored_bytes - wide.pack.experts.file_bytes < dense_bytes + MIB
+    assert 0 <= stored_bytes - wide.pack.experts.file_bytes(0) < dense_bytes + MIB
 
 
 def test_a_donor_stays_within_its_cache(wide):

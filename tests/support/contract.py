@@ -29,13 +29,25 @@ def quantize_rows(x):
     return codes.astype(np.int64), (peak / f32(127) * alive)[..., 0]
 
 
-def product(x, levels, scales):
-    """`levels` are the weights' whole numbers [rows, cols], and `scales` are [rows, blocks]."""
+def product(x, levels, scales, mins=None):
+    """`levels` are the weights' whole numbers [rows, cols].
+
+    `scales` and `mins` are [rows, parts], where a part is a block or half of one.
+    """
     codes, input_scales = quantize_rows(x)
-    dots = np.einsum("ibc,obc->iob", codes, blocks(levels.astype(np.int64)))
+    parts = scales.shape[1]
+    input_scales = np.repeat(input_scales, parts // codes.shape[1], axis=1)
+    codes = codes.reshape(len(x), parts, -1)
+    levels = blocks(levels.astype(np.int64)).reshape(len(levels), parts, -1)
+    dots, sums = np.einsum("ibc,obc->iob", codes, levels), codes.sum(axis=2).astype(f32)
     out = np.zeros(dots.shape[:2], f32)
-    for b in range(dots.shape[2]):
-        out = fmaf(dots[:, :, b], scales[None, :, b].astype(f32) * input_scales[:, None, b], out)
+    for b in range(parts):
+        scale, input_scale = scales[None, :, b].astype(f32), input_scales[:, None, b]
+        if mins is None:
+            out = fmaf(dots[:, :, b], scale * input_scale, out)
+        else:
+            term = fmaf(dots[:, :, b], scale, mins[None, :, b] * sums[:, None, b])
+            out = fmaf(term, input_scale, out)
     return out
 
 

@@ -24,7 +24,7 @@ def random_call(pack, rows, seed=0):
 
 
 def kernel_sums(pack, call):
-    table = ExpertTable(pack.experts.shape, pack.experts.count)
+    table = ExpertTable(pack.experts.shape_of(call.layer), pack.experts.count)
     for expert in range(pack.experts.count):
         table.put(expert, pack.store.map(pack.experts.extent(call.layer, expert)))
     return table.run(call.rows, call.experts, call.gates)

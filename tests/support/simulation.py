@@ -140,7 +140,7 @@ class Simulation:
     def alone_tok_s(self, machine):
         """With no swarm. Dense weights have the RAM first, and what is left over caches experts."""
         dense_bytes = self._head_bytes + sum(self._dense_bytes)
-        all_bytes = len(self.layout.layers) * self.layout.file_bytes
+        all_bytes = sum(map(self.layout.file_bytes, self.layout.layers))
         cached = min(max(machine.ram_bytes - dense_bytes, 0) / all_bytes, 1)
         dense_s = machine.read_s(dense_bytes, min(machine.ram_bytes / dense_bytes, 1))
         return 1 / (dense_s + machine.read_s(self.token_bytes - dense_bytes, cached))

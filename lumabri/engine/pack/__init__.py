@@ -1,8 +1,6 @@
 """Opening a pack: a model in the kernels' own layout, so that loading it is mapping it."""
 
-import json
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,20 +8,20 @@ from numpy.typing import NDArray
 
 from lumabri.engine import families
 from lumabri.engine.family import Ends, Family, Layer
+from lumabri.engine.pack.bands import bands_of, matrix_of
+from lumabri.engine.pack.description import Description, ExpertFormats, label
 from lumabri.engine.pack.layout import (
     DESCRIPTION_FILE,
     ENDS_FILE,
-    PACK_VERSION,
     QUANTS,
     ExpertLayout,
     dense_file,
     expert_file,
 )
 from lumabri.engine.pack.tensor_file import DTYPES, read_header
-from lumabri.engine.weights import Tensor, Weights, stacked_shape
+from lumabri.engine.weights import Tensor, Weights
 from lumabri.errors import BadInput
 from lumabri.kernels import Format, Matrix
-from lumabri.kernels.tiles import matrix_bytes
 from lumabri.limits import MAX_EXPERTS_PER_LAYER, MAX_EXPERTS_PER_ROW, MAX_HEADER_BYTES, MAX_LAYERS
 from lumabri.store.source import Extent, Store
 
@@ -36,8 +34,8 @@ def is_expert_file(name: str) -> bool:
     return name.startswith("experts-") and name.endswith(".safetensors")
 
 
-def lay_out_experts(family: Family, format: Format) -> ExpertLayout:
-    """Also refuses a config whose numbers make no mixture."""
+def lay_out_experts(family: Family, formats: Format | Sequence[ExpertFormats]) -> ExpertLayout:
+    """Also refuses a config whose numbers make no mixture. `formats` is as in `Description`."""
     layers, count, top_k, shape = family.mixture()
     if not (
         layers
@@ -50,7 +48,14 @@ def lay_out_experts(family: Family, format: Format) -> ExpertLayout:
             f"config.json asks for {top_k} of {count} experts of size {shape.width} by "
             f"{shape.inner} in {len(layers)} layers, which cannot run; see docs/limits.md"
         )
-    return ExpertLayout(tuple(layers), count, top_k, replace(shape, format=format))
+    if isinstance(formats, Format):
+        formats = [(formats, formats, formats)] * len(layers)
+    if len(formats) != len(layers):
+        raise _damaged(f"{DESCRIPTION_FILE} has formats for {len(formats)} layers of experts")
+    shapes = {layer: shape.stored_as(*three) for layer, three in zip(layers, formats, strict=True)}
+    largest = max(shapes.values(), key=lambda shape: shape.size_bytes)
+    others = {layer: shape for layer, shape in shapes.items() if shape != largest}
+    return ExpertLayout(tuple(layers), count, top_k, largest, others)
 
 
 class Pack:
@@ -58,19 +63,20 @@ class Pack:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.quant, expert_format, self.config = _read_description(store)
+        self.quant, config, expert_formats, self.kept_formats = _read_description(store)
+        self.config = dict(config)
         self.family = families.from_config(self.config)
         self.family_name: str = self.config["model_type"]
         self.layer_count = self.family.num_hidden_layers
         self.vocab_size = self.family.logit_count
         self.max_context = self.family.max_position_embeddings
-        self.experts = lay_out_experts(self.family, expert_format)
+        self.experts = lay_out_experts(self.family, expert_formats)
         for file in (ENDS_FILE, *map(dense_file, range(self.layer_count))):
             if file not in store.sizes:
                 raise _damaged(f"{file} is missing")
-        for file in map(expert_file, self.experts.layers):
-            if store.sizes.get(file) != self.experts.file_bytes:
-                raise _damaged(f"{file} is missing or truncated")
+        for layer in self.experts.layers:
+            if store.sizes.get(expert_file(layer)) != self.experts.file_bytes(layer):
+                raise _damaged(f"{expert_file(layer)} is missing or truncated")
 
     def dense_extent(self, layer: int) -> Extent:
         return self._whole(dense_file(layer))
@@ -85,20 +91,29 @@ class Pack:
         return Extent(file, 0, self.store.sizes[file])
 
     def _weights(self, file: str) -> Weights:
-        return Weights(_MappedFile(file, self.store.map(self._whole(file))), QUANTS[self.quant][0])
+        mapped = _MappedFile(file, self.store.map(self._whole(file)), self.kept_formats)
+        return Weights(mapped, QUANTS[self.quant][0])
 
 
 class _MappedFile:
     """The `WeightSource` of a pack."""
 
-    def __init__(self, name: str, view: memoryview) -> None:
+    def __init__(self, name: str, view: memoryview, kept: Collection[Format]) -> None:
         self._name, self._view = name, view
         self._entries = read_header(name, len(view), lambda at, size: bytes(view[at : at + size]))
+        self._kept = {label(format): format for format in kept}
+        # A matrix in formats of its own is named KEY:FORMAT,FORMAT, with one for each part.
+        self._labels = dict(name.split(":", 1) for name in self._entries if ":" in name)
 
     def matrix(self, key: str, format: Format, parts: tuple[Tensor, ...]) -> Matrix:
-        rows, cols = stacked_shape(parts)
-        panels = self.array(Tensor(key, (matrix_bytes(format, rows, cols),)), "U8")
-        return Matrix(format, rows, cols, panels)
+        formats = [format] * len(parts)
+        if labels := self._labels.get(key):
+            formats = [self._kept[name] for name in labels.split(",") if name in self._kept]
+            if len(formats) != len(parts):
+                raise _damaged(f"{key} in {self._name} has the wrong formats")
+            key = f"{key}:{labels}"
+        bands = bands_of(formats, parts)
+        return matrix_of(bands, self.array(Tensor(key, (sum(b.size_bytes for b in bands),)), "U8"))
 
     def array(self, tensor: Tensor, dtype: str) -> NDArray[Any]:
         entry = self._entries.get(tensor.name)
@@ -113,7 +128,7 @@ class _MappedFile:
         return np.frombuffer(data, DTYPES[dtype]).reshape(entry.shape)
 
 
-def _read_description(store: Store) -> tuple[str, Format, dict[str, Any]]:
+def _read_description(store: Store) -> Description:
     if not is_pack(store.sizes):
         raise BadInput(
             "this model is plain files and not a pack, so Lumabri's engine cannot run it; "
@@ -121,13 +136,7 @@ def _read_description(store: Store) -> tuple[str, Format, dict[str, Any]]:
         )
     size = min(store.sizes[DESCRIPTION_FILE], MAX_HEADER_BYTES)
     try:
-        description = json.loads(store.read(Extent(DESCRIPTION_FILE, 0, size)))
-        if description["version"] > PACK_VERSION:
-            raise BadInput("this pack was made by a newer Lumabri; upgrade to use it")
-        quant, experts = description["quant"], Format[description["experts"].upper()]
-        if (QUANTS[quant][0] == Format.F32) != (experts == Format.F32):
-            raise ValueError
-        return quant, experts, dict(description["config"])
+        return Description.parse(store.read(Extent(DESCRIPTION_FILE, 0, size)))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise _damaged(f"{DESCRIPTION_FILE} cannot be read") from None
 

@@ -1,11 +1,14 @@
 """The files of a pack, and where each expert is in them. docs/packs.md describes the format."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from itertools import accumulate
 
 import numpy as np
 
+from lumabri.bitset import Bitset
 from lumabri.engine.pack.tensor_file import make_header
 from lumabri.engine.seams import ExpertCall
 from lumabri.errors import BadInput
@@ -14,6 +17,7 @@ from lumabri.limits import MAX_EXPERTS_PER_ROW, MAX_ROWS_PER_CALL
 from lumabri.store.source import Extent
 
 PACK_VERSION = 1
+KEPT_PACK_VERSION = 2  # of a pack whose matrices keep formats that its `quant` does not give
 DESCRIPTION_FILE = "pack.json"
 ENDS_FILE = "ends.safetensors"
 
@@ -35,29 +39,54 @@ def expert_file(layer: int) -> str:
     return f"experts-{layer:03}.safetensors"
 
 
+@cache
+def _expert_header(count: int, size_bytes: int) -> bytes:
+    return make_header({"experts": ("U8", (count, size_bytes))})
+
+
 @dataclass(frozen=True)
 class ExpertLayout:
     layers: tuple[int, ...]  # those that have experts
     count: int  # in each
     top_k: int
-    shape: ExpertShape
+    shape: ExpertShape  # of the largest experts; the others differ in their formats alone
+    other_shapes: Mapping[int, ExpertShape] = field(default_factory=dict)  # by layer
 
-    @cached_property
-    def header(self) -> bytes:
-        """Every expert file starts with this, so nobody has to fetch it to find an expert."""
-        return make_header({"experts": ("U8", (self.count, self.shape.size_bytes))})
+    def shape_of(self, layer: int) -> ExpertShape:
+        return self.other_shapes.get(layer, self.shape)
 
     @property
-    def file_bytes(self) -> int:
-        return len(self.header) + self.count * self.shape.size_bytes
+    def formats(self) -> set[Format]:
+        return {f for shape in (self.shape, *self.other_shapes.values()) for f in shape.formats}
+
+    def header(self, layer: int) -> bytes:
+        """An expert file starts with this, so nobody has to fetch it to find an expert."""
+        return _expert_header(self.count, self.shape_of(layer).size_bytes)
+
+    def file_bytes(self, layer: int) -> int:
+        return len(self.header(layer)) + self.all_of(layer).size
 
     def extent(self, layer: int, expert: int) -> Extent:
-        size = self.shape.size_bytes
-        return Extent(expert_file(layer), len(self.header) + expert * size, size)
+        size = self.shape_of(layer).size_bytes
+        return Extent(expert_file(layer), len(self.header(layer)) + expert * size, size)
 
     def all_of(self, layer: int) -> Extent:
         """The extent of every expert of a layer."""
-        return Extent(expert_file(layer), len(self.header), self.count * self.shape.size_bytes)
+        size = self.count * self.shape_of(layer).size_bytes
+        return Extent(expert_file(layer), len(self.header(layer)), size)
+
+    @cached_property
+    def mean_bytes(self) -> int:
+        """Of one expert."""
+        return sum(self.shape_of(layer).size_bytes for layer in self.layers) // len(self.layers)
+
+    def most_bytes(self, experts: Bitset) -> list[int]:
+        """At index n, the most that any n of these experts take."""
+        sizes: list[int] = []
+        for layer in self.layers:
+            held = experts.window(layer * self.count, self.count)
+            sizes += [self.shape_of(layer).size_bytes] * len(held)
+        return [0, *accumulate(sorted(sizes, reverse=True))]
 
     def sponsor(self, layer: int) -> int:
         """The layer that this one is held with: the first from it on with experts, or the last."""

@@ -53,7 +53,7 @@ class Checkpoint:
         """Told from names and config, so that no shard has to be downloaded for it."""
         codes, *scales = self._spelling(tensor.name) or (tensor.name,)
         is_mxfp4 = scales and (codes != tensor.name or self._option("expert_dtype") == "fp4")
-        return Format.MXFP4 if is_mxfp4 else None
+        return Format.MXFP4 if is_mxfp4 and ".experts." in tensor.name else None
 
     def values_by_shard(self, tensors: Mapping[str, Tensor]) -> Counter[str]:
         """The shards that hold these tensors. A tensor's scales count as one value."""

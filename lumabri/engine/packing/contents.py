@@ -1,13 +1,11 @@
 """The bytes of each file of a pack, in chunks of bounded size."""
 
-import json
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lumabri.engine.pack.layout import PACK_VERSION
 from lumabri.engine.pack.tensor_file import DTYPES
 from lumabri.engine.packing.plan import Plan
 from lumabri.engine.packing.source import Source
@@ -15,7 +13,8 @@ from lumabri.engine.packing.storage import Mxfp4
 from lumabri.engine.weights import Tensor
 from lumabri.errors import BadInput
 from lumabri.kernels import Floats, Format
-from lumabri.kernels.tiles import BLOCK, Bytes, tile, tile_codes
+from lumabri.kernels.quantized import Quantized, quantize, stack
+from lumabri.kernels.tiles import BLOCK, Bytes, lay_out, tile
 
 _CHUNK_VALUES = 1 << 20
 
@@ -30,28 +29,20 @@ class Values(Protocol):
         """A small tensor, or the part of it that `tensor` picks."""
 
 
-def description(plan: Plan) -> bytes:
-    fields = {
-        "version": PACK_VERSION,
-        "quant": plan.quant,
-        "experts": plan.experts.shape.format.name.lower(),
-        "config": plan.config,
-    }
-    return json.dumps(fields, indent=1, sort_keys=True).encode()
-
-
 def contents(plan: Plan, file: str, values: Values) -> Iterator[bytes | memoryview]:
     if file in plan.expert_files:
-        shape = plan.experts.shape
-        yield plan.experts.header
+        layer = plan.expert_files[file]
+        shape = plan.experts.shape_of(layer)
+        yield plan.experts.header(layer)
         for expert in plan.experts_of(file):
-            gate, up, down = (np.vstack([*values.panels(shape.format, [m])]) for m in expert[:3])
+            matrices = zip(shape.formats, expert[:3], strict=True)
+            gate, up, down = (np.vstack([*values.panels(format, [m])]) for format, m in matrices)
             yield shape.assemble(gate, up, down, *map(values.array, expert.biases)).data
     else:
         dense = plan.dense_files[file]
         yield dense.header
-        for format, parts, _ in dense.matrices.values():
-            yield from (chunk.reshape(-1).data for chunk in values.panels(format, parts))
+        for band in (band for matrix in dense.matrices.values() for band in matrix.bands):
+            yield from (chunk.reshape(-1).data for chunk in values.panels(*band))
         for tensor, dtype in dense.arrays.items():
             yield values.array(tensor).astype(DTYPES[dtype]).tobytes()
 
@@ -64,22 +55,30 @@ class Quantizer:
 
     def panels(self, format: Format, parts: Sequence[Tensor]) -> Iterator[Bytes]:
         for chunk in _chunks(parts):
-            read = [self._source.rows(part) for part in chunk]
-            if format == Format.MXFP4:
-                yield self._as_published(chunk[0].name, read)
-                continue
-            values = np.vstack([r.values() if isinstance(r, Mxfp4) else r for r in read])
-            yield tile(format, _finite(chunk[0].name, values))
+            if format == Format.F32:
+                yield tile(format, np.vstack([_floats(p, self._source.rows(p)) for p in chunk]))
+            else:
+                yield lay_out(stack([self._codes(format, part) for part in chunk]))
 
     def array(self, tensor: Tensor) -> Floats:
         return _finite(tensor.name, self._source.array(tensor))
 
-    @staticmethod
-    def _as_published(name: str, read: list[Floats | Mxfp4]) -> Bytes:
-        (rows,) = read
-        if not isinstance(rows, Mxfp4) or rows.exponents.max() == 255:  # 255 is E8M0's NaN
-            raise BadInput(f"{name} is not sound MXFP4, as the other experts are; pack it as f32")
-        return tile_codes(Format.MXFP4, *rows)
+    def _codes(self, format: Format, part: Tensor) -> Quantized:
+        """The source's own, if it has them in this format."""
+        rows = self._source.rows(part)
+        if isinstance(rows, Quantized) and rows.format == format:
+            return rows
+        if format in (Format.Q8, Format.Q4):
+            return quantize(format, _floats(part, rows))
+        if format == Format.MXFP4 and isinstance(rows, Mxfp4) and rows.exponents.max() < 255:
+            return Quantized(format, *rows)  # 255 is E8M0's NaN
+        raise BadInput(
+            f"{part.name} is not sound {format.name}, as the other experts are; pack it as f32"
+        )
+
+
+def _floats(part: Tensor, rows: Floats | Mxfp4 | Quantized) -> Floats:
+    return _finite(part.name, rows if isinstance(rows, np.ndarray) else rows.values())
 
 
 def _chunks(parts: Sequence[Tensor]) -> Iterator[list[Tensor]]:

@@ -29,7 +29,7 @@ def needs_of(shards: Shards, quant: str) -> Needs:
         source = open_source(shards)
         plan = plan_for(source, quant)
         weights = {s for f in plan.sizes for s in source.values_by_shard(plan.tensors_of(f))}
-    layout, size = plan.experts, plan.experts.shape.size_bytes
+    layout, size = plan.experts, plan.experts.mean_bytes
     experts = len(layout.layers) * layout.count
     return Needs(
         download_bytes=sum(shards.sizes.get(f, 0) for f in weights if not shards.is_here(f)),

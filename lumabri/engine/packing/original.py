@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from lumabri.engine.pack.layout import DESCRIPTION_FILE
-from lumabri.engine.packing.contents import Quantizer, contents, description
+from lumabri.engine.packing.contents import Quantizer, contents
 from lumabri.engine.packing.packer import open_source, plan_for
 from lumabri.engine.packing.shards import FolderShards
 
@@ -18,7 +18,7 @@ class Original:
         reads = (source.values_by_shard(plan.tensors_of(file)) for file in plan.sizes)
         for shard in set[str]().union(*reads):
             source.check_file(shard)
-        self._small_files = source.companions() | {DESCRIPTION_FILE: description(plan)}
+        self._small_files = source.companions() | {DESCRIPTION_FILE: plan.description.encode()}
         self.sizes = plan.sizes | {file: len(data) for file, data in self._small_files.items()}
 
     def contents(self, file: str) -> Iterable[bytes | memoryview]:

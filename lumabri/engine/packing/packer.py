@@ -4,7 +4,6 @@ import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from lumabri.engine import families
 from lumabri.engine.packing.checkpoint import Checkpoint
 from lumabri.engine.packing.contents import Quantizer
 from lumabri.engine.packing.plan import Plan
@@ -12,7 +11,6 @@ from lumabri.engine.packing.schedule import SHARDS_AHEAD, schedule
 from lumabri.engine.packing.shards import Shards, matches, read_json
 from lumabri.engine.packing.source import Source
 from lumabri.engine.packing.writer import PackWriter, require_room
-from lumabri.kernels import Format
 from lumabri.telemetry import Progress
 
 
@@ -21,9 +19,7 @@ def open_source(shards: Shards) -> Source:
 
 
 def plan_for(source: Source, quant: str) -> Plan:
-    family = families.from_config(source.config)
-    gate = family.expert(family.mixture().layers[0], 0, source).gate
-    return Plan(source.config, quant, source, source.kept_format(gate) == Format.MXFP4)
+    return Plan(source.config, quant, source, kept=source.kept_format)
 
 
 def unopened_shard(shards: Shards) -> str | None:

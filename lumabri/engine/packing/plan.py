@@ -1,7 +1,7 @@
 """What a pack will hold, worked out from the config alone."""
 
 import math
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,16 +11,24 @@ from numpy.typing import NDArray
 from lumabri.engine import families
 from lumabri.engine.family import Expert
 from lumabri.engine.pack import lay_out_experts
+from lumabri.engine.pack.bands import Band, bands_of, matrix_of
+from lumabri.engine.pack.description import Description, ExpertFormats, label
 from lumabri.engine.pack.layout import ENDS_FILE, QUANTS, dense_file, expert_file
 from lumabri.engine.pack.tensor_file import DTYPES, make_header
-from lumabri.engine.weights import Tensor, Weights, stacked_shape
+from lumabri.engine.weights import Tensor, Weights
 from lumabri.kernels import Format, Matrix
-from lumabri.kernels.tiles import matrix_bytes
+
+KeptFormat = Callable[[Tensor], Format | None]
+"""The format that holds a matrix's codes as they were published, if it has any."""
+
+
+def nothing_kept(tensor: Tensor) -> None:
+    return None
 
 
 class StackedMatrix(NamedTuple):
-    format: Format
     parts: tuple[Tensor, ...]
+    bands: list[Band]
     size_bytes: int
 
 
@@ -28,13 +36,20 @@ class StackedMatrix(NamedTuple):
 class DenseFilePlan:
     """A `WeightSource` that hands out blanks, and so learns what belongs in one dense file."""
 
+    kept: KeptFormat = nothing_kept
     matrices: dict[str, StackedMatrix] = field(default_factory=dict)
     arrays: dict[Tensor, str] = field(default_factory=dict)
+    named_formats: set[Format] = field(default_factory=set)
 
     def matrix(self, key: str, format: Format, parts: tuple[Tensor, ...]) -> Matrix:
-        rows, cols = stacked_shape(parts)
-        self.matrices[key] = StackedMatrix(format, parts, size := matrix_bytes(format, rows, cols))
-        return Matrix(format, rows, cols, np.broadcast_to(np.uint8(0), size))
+        formats = [_format_for(part, format, self.kept) for part in parts]
+        if set(formats) != {format}:
+            key = f"{key}:{','.join(map(label, formats))}"
+            self.named_formats.update(formats)
+        bands = bands_of(formats, parts)
+        size_bytes = sum(band.size_bytes for band in bands)
+        self.matrices[key] = StackedMatrix(parts, bands, size_bytes)
+        return matrix_of(bands, np.broadcast_to(np.uint8(0), size_bytes))
 
     def array(self, tensor: Tensor, dtype: str) -> NDArray[Any]:
         self.arrays[tensor] = dtype
@@ -54,26 +69,44 @@ class DenseFilePlan:
 
 
 class Plan:
-    """`names` are the checkpoint's tensors. With `mxfp4`, its experts stay as they are."""
+    """`names` are the checkpoint's tensors. What is not `kept` gets the formats of `quant`.
+
+    With `mxfp4`, the experts are taken to have been published in that format.
+    """
 
     def __init__(
-        self, config: Mapping[str, Any], quant: str, names: Container[str] = (), mxfp4: bool = False
+        self,
+        config: Mapping[str, Any],
+        quant: str,
+        names: Container[str] = (),
+        mxfp4: bool = False,
+        kept: KeptFormat = nothing_kept,
     ) -> None:
         self.config, self.quant, self._names = config, quant, names
         self.family = family = families.from_config(config)
         dense_format, expert_format = QUANTS[quant]
-        keep = mxfp4 and expert_format != Format.F32
-        self.experts = lay_out_experts(family, Format.MXFP4 if keep else expert_format)
+        if mxfp4 and expert_format != Format.F32:
+            expert_format = Format.MXFP4
+
+        def expert_formats(layer: int) -> ExpertFormats:
+            first = family.expert(layer, 0, names)
+            gate, up, down = (_format_for(matrix, expert_format, kept) for matrix in first[:3])
+            return gate, up, down
+
+        by_layer = [*map(expert_formats, lay_out_experts(family, expert_format).layers)]
+        self.experts = lay_out_experts(family, by_layer)
         self.expert_files = {expert_file(layer): layer for layer in self.experts.layers}
 
-        self.dense_files = {ENDS_FILE: DenseFilePlan()}
+        self.dense_files = {ENDS_FILE: DenseFilePlan(kept)}
         family.ends(Weights(self.dense_files[ENDS_FILE], dense_format))
         for layer in range(family.num_hidden_layers):
-            self.dense_files[dense_file(layer)] = recorder = DenseFilePlan()
+            self.dense_files[dense_file(layer)] = recorder = DenseFilePlan(kept)
             family.layer(Weights(recorder, dense_format), layer)
 
         self.sizes = {name: file.size_bytes for name, file in self.dense_files.items()}
-        self.sizes |= dict.fromkeys(self.expert_files, self.experts.file_bytes)
+        self.sizes |= {file: self.experts.file_bytes(n) for file, n in self.expert_files.items()}
+        named = set[Format]().union(*(file.named_formats for file in self.dense_files.values()))
+        self.description = Description.of(quant, config, by_layer, named)
 
     @property
     def tables(self) -> set[str]:
@@ -93,3 +126,8 @@ class Plan:
             dense = self.dense_files[file]
             parts = [*(t for stack in dense.matrices.values() for t in stack.parts), *dense.arrays]
         return {part.name: part for part in parts}
+
+
+def _format_for(tensor: Tensor, usual: Format, kept: KeptFormat) -> Format:
+    """F32 holds any published values exactly, so nothing is kept in its place."""
+    return usual if usual == Format.F32 else kept(tensor) or usual

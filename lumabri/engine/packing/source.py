@@ -8,6 +8,7 @@ from lumabri.engine.packing.shards import Shards
 from lumabri.engine.packing.storage import Mxfp4
 from lumabri.engine.weights import Tensor
 from lumabri.kernels import Floats, Format
+from lumabri.kernels.quantized import Quantized
 
 
 class Source(Protocol):
@@ -24,7 +25,7 @@ class Source(Protocol):
     def kept_format(self, tensor: Tensor) -> Format | None:
         """The format that holds a matrix's codes as they are, if it has any. Reads no weights."""
 
-    def rows(self, tensor: Tensor) -> Floats | Mxfp4:
+    def rows(self, tensor: Tensor) -> Floats | Mxfp4 | Quantized:
         """The matrix that `tensor` picks, undecoded if it has a kept format."""
 
     def array(self, tensor: Tensor) -> Floats:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from lumabri.disk import disk_errors, locked, write_whole
 from lumabri.engine.pack.layout import DESCRIPTION_FILE, PACK_VERSION
-from lumabri.engine.packing.contents import Values, contents, description
+from lumabri.engine.packing.contents import Values, contents
 from lumabri.engine.packing.plan import Plan
 from lumabri.errors import BadInput, LumabriError
 from lumabri.kernels import NUMERICS_VERSION
@@ -57,7 +57,7 @@ class PackWriter:
         write_whole(self._folder / file, noting_checksums(), draft=self._folder.parent / "draft")
 
     def finish(self) -> None:
-        self.add(DESCRIPTION_FILE, [description(self._plan)])
+        self.add(DESCRIPTION_FILE, [self._plan.description.encode()])
         files = (path for path in self._folder.iterdir() if path.name[0] != ".")
         write_list(self._folder / LIST_FILE, {path.name: self._listing(path) for path in files})
         self._folder.replace(self.out)

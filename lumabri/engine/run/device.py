@@ -9,10 +9,11 @@ from dataclasses import replace
 import numpy as np
 
 from lumabri.engine.pack import Pack
-from lumabri.engine.pack.layout import QUANTS
+from lumabri.engine.pack.layout import QUANTS, ExpertLayout
 from lumabri.engine.run.experts import LocalExperts
 from lumabri.engine.seams import NO_EXPERT, ExpertCall, Sums
 from lumabri.errors import BadInput
+from lumabri.kernels import Format
 from lumabri.kernels.cuda import Card, DeviceError, Runner, Vram, check_format, examine, open_card
 from lumabri.settings import Settings
 from lumabri.telemetry import Notice
@@ -45,12 +46,21 @@ def check_device(settings: Settings, quant: str | None) -> None:
     spare_vram_bytes(settings)
 
 
+def stays_on_processor(layout: ExpertLayout) -> bool:
+    """A GPU has kernels for Lumabri's own formats and MXFP4, one at a time."""
+    first, *others = layout.formats
+    return bool(others) or first not in (Format.F32, Format.Q8, Format.Q4, Format.MXFP4)
+
+
 def open_experts(
     pack: Pack, settings: Settings, ram_bytes: int | None
 ) -> "LocalExperts | DeviceExperts":
     """The pack's experts, on the device that the settings name."""
     vram_bytes = spare_vram_bytes(settings)
     if settings.device == "cpu":
+        return LocalExperts(pack, ram_bytes)
+    if stays_on_processor(pack.experts):
+        log.warning("a GPU has no kernels for this model's formats, so the processor runs it")
         return LocalExperts(pack, ram_bytes)
     experts = DeviceExperts(pack, open_card(), vram_bytes, ram_bytes)
     log.warning(

@@ -20,11 +20,11 @@ class LocalExperts:
 
     def __init__(self, pack: Pack, ram_bytes: int | None = None) -> None:
         self._store, self._layout = pack.store, pack.experts
-        shape, count = pack.experts.shape, pack.experts.count
-        self._tables = {layer: ExpertTable(shape, count) for layer in pack.experts.layers}
+        shape_of, count = pack.experts.shape_of, pack.experts.count
+        self._tables = {layer: ExpertTable(shape_of(layer), count) for layer in pack.experts.layers}
         self._mapped: dict[int, set[int]] = {layer: set() for layer in pack.experts.layers}
-        self._room = None if ram_bytes is None else max(1, ram_bytes // shape.size_bytes)
-        self._resident: OrderedDict[tuple[int, int], None] = OrderedDict()
+        self._ram_bytes, self._resident_bytes = ram_bytes, 0
+        self._resident: OrderedDict[tuple[int, int], int] = OrderedDict()  # their sizes
         self._lock = threading.Lock()
 
     def start(self, call: ExpertCall) -> Callable[[], Sums]:
@@ -33,13 +33,16 @@ class LocalExperts:
 
     def table(self, layer: int) -> ExpertTable | None:
         """The experts fetched so far, for a kernel to run unasked. A RAM budget forbids that."""
-        return self._tables[layer] if self._room is None else None
+        return self._tables[layer] if self._ram_bytes is None else None
 
     def load(self, layer: int, experts: Iterable[int]) -> None:
         """Bring experts to this disk, and into RAM as far as the budget goes."""
         experts = list(experts)
         self._map(layer, experts)
-        free = None if self._room is None else self._room - len(self._resident)
+        free = None
+        if self._ram_bytes is not None:
+            free = self._fitting(layer, self._ram_bytes - self._resident_bytes)
+            free = free if self._resident else max(free, 1)
         self._make_resident(layer, experts[:free])
         for expert in experts[:free]:
             bytes(self._store.map(self._layout.extent(layer, expert))[::4096])  # touch each page
@@ -48,7 +51,7 @@ class LocalExperts:
         """Give back their RAM. They still run if asked to."""
         with self._lock:
             for expert in experts:
-                self._resident.pop((layer, expert), None)
+                self._resident_bytes -= self._resident.pop((layer, expert), 0)
                 self._store.release(self._layout.extent(layer, expert))
 
     def close(self) -> None:
@@ -60,20 +63,24 @@ class LocalExperts:
         if not needed <= self._mapped[call.layer]:
             self._layout.check(call)
             self._map(call.layer, needed)
-        if self._room is None:
+        if self._ram_bytes is None:
             return table.run(call.rows, call.experts, call.gates)
 
         # A call may need more experts than fit at once. Its sums can be made in any order.
         queue = sorted(needed, key=lambda expert: (call.layer, expert) not in self._resident)
         sums = np.zeros((len(call.rows), self._layout.shape.width), np.int64)
-        for start in range(0, len(queue), self._room):
-            wave = queue[start : start + self._room]
+        room = max(self._fitting(call.layer, self._ram_bytes), 1)
+        for start in range(0, len(queue), room):
+            wave = queue[start : start + room]
             self._make_resident(call.layer, wave)
             experts = call.experts
             if len(wave) < len(queue):
                 experts = np.where(np.isin(experts, wave), experts, np.int32(NO_EXPERT))
             sums += table.run(call.rows, experts, call.gates)
         return sums
+
+    def _fitting(self, layer: int, size_bytes: int) -> int:
+        return max(size_bytes, 0) // self._layout.shape_of(layer).size_bytes
 
     def _map(self, layer: int, experts: Iterable[int]) -> None:
         new = sorted(set(experts) - self._mapped[layer])
@@ -84,14 +91,17 @@ class LocalExperts:
         self._mapped[layer].update(new)
 
     def _make_resident(self, layer: int, experts: list[int]) -> None:
-        if self._room is None:
+        if self._ram_bytes is None:
             return
         with self._lock:
             for expert in experts:
                 if (layer, expert) not in self._resident:  # read while earlier ones compute
-                    self._store.anticipate(self._layout.extent(layer, expert))
-                self._resident[layer, expert] = None
+                    extent = self._layout.extent(layer, expert)
+                    self._store.anticipate(extent)
+                    self._resident[layer, expert] = extent.size
+                    self._resident_bytes += extent.size
                 self._resident.move_to_end((layer, expert))
-            while len(self._resident) > self._room:
-                oldest, _ = self._resident.popitem(last=False)
+            while self._resident_bytes > self._ram_bytes and len(self._resident) > 1:
+                oldest, size_bytes = self._resident.popitem(last=False)
+                self._resident_bytes -= size_bytes
                 self._store.release(self._layout.extent(*oldest))

@@ -25,8 +25,8 @@ typedef struct {
 typedef struct {
     const lk_expert_shape *shape;
     int width_blocks, inner_blocks;
-    size_t up_strip, down_strip, down_offset, bias_offset; /* in bytes */
-    size_t input_bytes, hidden_bytes;                      /* per row, and per route */
+    size_t gate_strip, up_strip, down_strip, down_offset, bias_offset; /* in bytes */
+    size_t input_bytes, hidden_bytes;                                  /* per row, and per route */
     uint8_t *inputs, *hidden;
     route *routes;
     group *groups;
@@ -63,18 +63,19 @@ static void expand(void *argument, int task, int thread) {
     (void)thread;
     const experts_job *job = argument;
     const group *group = job->groups + task / job->inner_blocks;
-    lk_format format = job->shape->format;
+    lk_format format = job->shape->down.format;
     int block = task % job->inner_blocks;
 
     const uint8_t *inputs[BATCH];
     for (int i = 0; i < group->count; i++)
         inputs[i] = job->inputs + job->routes[group->first + i].row * job->input_bytes;
-    const uint8_t *gate = group->weights + 2 * block * job->up_strip, *up = gate + job->up_strip;
+    const uint8_t *gate = group->weights + block * (job->gate_strip + job->up_strip);
+    const uint8_t *up = gate + job->gate_strip;
     const uint8_t *next = block + 1 < job->inner_blocks ? up + job->up_strip : group[1].weights;
 
     float results[BATCH][2 * BLOCK], hidden[BLOCK];
-    strip_product(format, gate, up, job->width_blocks, inputs, group->count, *results, 2 * BLOCK);
-    strip_product(format, up, next, job->width_blocks, inputs, group->count, *results + BLOCK,
+    strip_product(job->shape->gate, gate, up, job->width_blocks, inputs, group->count, *results, 2 * BLOCK);
+    strip_product(job->shape->up, up, next, job->width_blocks, inputs, group->count, *results + BLOCK,
                   2 * BLOCK);
     uint8_t *out = job->hidden + group->first * job->hidden_bytes + block * input_block_bytes(format);
     for (int i = 0; i < group->count; i++, out += job->hidden_bytes) {
@@ -110,7 +111,7 @@ static void contract(void *argument, int slice, int thread) {
         for (int strip = first; strip < end; strip++, weights += job->down_strip) {
             const uint8_t *next = strip + 1 < end ? weights + job->down_strip : group[1].weights + start;
             float results[BATCH][BLOCK];
-            strip_product(job->shape->format, weights, next, job->inner_blocks, inputs, group->count,
+            strip_product(job->shape->down, weights, next, job->inner_blocks, inputs, group->count,
                           *results, BLOCK);
             for (int i = 0; i < group->count; i++) {
                 route route = job->routes[group->first + i];
@@ -132,7 +133,7 @@ lk_status lk_check_call(const lk_expert_shape *shape, int count, const uint8_t *
         if (experts[i] < -1 || experts[i] >= count) return LK_BAD_EXPERT;
         if (!(fabsf(gates[i]) < INFINITY)) return LK_BAD_GATE;
     }
-    int plain = shape->format == LK_F32, valid = 1;
+    int plain = shape->gate.format == LK_F32, valid = 1;
     size_t items = (size_t)rows * (plain ? shape->width : ceil_div(shape->width, BLOCK));
     for (size_t i = 0; i < items; i++, encoded += plain ? sizeof(float) : sizeof(wire_block)) {
         float value_or_scale;
@@ -144,7 +145,7 @@ lk_status lk_check_call(const lk_expert_shape *shape, int count, const uint8_t *
 }
 
 static void decode_rows(const experts_job *job, const uint8_t *encoded, int rows) {
-    if (job->shape->format == LK_F32) {
+    if (job->shape->gate.format == LK_F32) {
         size_t row_bytes = job->shape->width * sizeof(float);
         memset(job->inputs, 0, rows * job->input_bytes);
         for (int row = 0; row < rows; row++)
@@ -154,7 +155,7 @@ static void decode_rows(const experts_job *job, const uint8_t *encoded, int rows
     for (size_t b = 0; b < (size_t)rows * job->width_blocks; b++) {
         input_block *block = (input_block *)job->inputs + b;
         memcpy(&block->wire, encoded + b * sizeof(wire_block), sizeof(wire_block));
-        correct(block);
+        add_up(block);
     }
 }
 
@@ -190,12 +191,13 @@ lk_status lk_experts(const lk_expert_shape *shape, const uint8_t *const *weights
     experts_job job = {.shape = shape, .sums = sums};
     job.width_blocks = ceil_div(shape->width, BLOCK);
     job.inner_blocks = ceil_div(shape->inner, BLOCK);
-    job.up_strip = strip_bytes(shape->format, job.width_blocks);
-    job.down_strip = strip_bytes(shape->format, job.inner_blocks);
-    job.down_offset = 2 * job.inner_blocks * job.up_strip;
+    job.gate_strip = strip_bytes(shape->gate.format, job.width_blocks);
+    job.up_strip = strip_bytes(shape->up.format, job.width_blocks);
+    job.down_strip = strip_bytes(shape->down.format, job.inner_blocks);
+    job.down_offset = job.inner_blocks * (job.gate_strip + job.up_strip);
     job.bias_offset = job.down_offset + job.width_blocks * job.down_strip;
-    job.input_bytes = job.width_blocks * input_block_bytes(shape->format);
-    job.hidden_bytes = job.inner_blocks * input_block_bytes(shape->format);
+    job.input_bytes = job.width_blocks * input_block_bytes(shape->gate.format);
+    job.hidden_bytes = job.inner_blocks * input_block_bytes(shape->down.format);
     job.slices = min_int(job.width_blocks, 2 * pool_threads());
 
     size_t routes = (size_t)rows * slots;

@@ -22,19 +22,28 @@ void lk_set_threads(int count);
 
 /* quantize.c */
 
-typedef enum { LK_F32, LK_Q8, LK_Q4, LK_MXFP4 } lk_format;
+typedef enum {
+    LK_F32, LK_Q8, LK_Q4, LK_MXFP4, LK_INT2, LK_INT3, LK_INT4, LK_INT5, LK_MIN4, LK_MIN5, LK_K2, LK_K3,
+    LK_K4, LK_K5, LK_K6, LK_TABLE4, LK_TABLE4K, LK_GRID8X256, LK_GRID8X1024, LK_GRID4X256, LK_GRID4X512
+} lk_format;
 
-const int8_t *lk_levels(lk_format format); /* what the 16 codes of a 4-bit format stand for */
+typedef struct {
+    lk_format format;
+    const int8_t *codebook; /* of a table or a grid; null for any other format */
+} lk_coding;
+
+const int8_t *lk_levels(lk_format format); /* what the 16 codes of q4 or mxfp4 stand for */
 lk_status lk_quantize_weights(lk_format format, const float *values, size_t blocks, int8_t *codes,
                               uint16_t *scales);
 void lk_encode_rows(const float *x, int rows, int width, uint8_t *encoded);
 
 /* matmul.c */
 
-typedef struct {
-    const uint8_t *panels; /* laid out as product.h describes */
+typedef struct lk_matrix {
+    const uint8_t *panels; /* laid out as formats.h describes */
     int rows, cols;
-    lk_format format;
+    lk_coding coding;
+    const struct lk_matrix *below; /* the last of the rows, if they have another format; or null */
 } lk_matrix;
 
 lk_status lk_matmul(const lk_matrix *matrix, const float *x, int rows, float *out);
@@ -50,7 +59,7 @@ typedef struct {
 
 typedef struct {
     int width, inner;
-    lk_format format;
+    lk_coding gate, up, down; /* all f32, or none */
     lk_activation activation;
     int biased;
 } lk_expert_shape;

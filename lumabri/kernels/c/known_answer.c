@@ -14,6 +14,7 @@ typedef struct {
     lk_answer *next;
     float x[SAMPLES], out[SAMPLES];
     _Alignas(64) uint8_t weights[MATRIX_BYTES];
+    _Alignas(8) int8_t codebook[8 << 10];
 } exam;
 
 static uint32_t draw(exam *e) {
@@ -41,11 +42,13 @@ static void answer(exam *e, const char *kernel) { *e->next++ = (lk_answer){kerne
 static uint8_t *random_matrix(exam *e, lk_format format, int rows, int cols, uint8_t *at) {
     int blocks = ceil_div(cols, BLOCK);
     for (int panel = 0; panel < 2 * ceil_div(rows, BLOCK); panel++) {
-        for (int i = 0; format != LK_F32 && i < blocks * LANES; i++) {
+        size_t scales = span_records_bytes(format, blocks);
+        for (size_t i = 0; i < scales; i += format == LK_MXFP4 ? 1 : 2) {
             if (format == LK_MXFP4) at[i] = (uint8_t)(120 + draw(e) % 4);
-            else ((uint16_t *)at)[i] = to_half(uniform(e) / 512);
+            else *(uint16_t *)(at + i) = to_half(uniform(e) / 512);
         }
-        at += scales_bytes(format, blocks);
+        for (size_t i = 0; i < blocks * block_record_bytes(traits_of(format)); i++) at[scales + i] = (uint8_t)draw(e);
+        at += head_bytes(format, blocks);
         for (uint8_t *end = at + blocks * tile_bytes(format); at < end; at += 4) {
             uint32_t word = format == LK_F32 ? bits_of(uniform(e) / 4) : draw(e);
             if (format == LK_Q8) word |= 0x01010101; /* never -128 */
@@ -68,11 +71,40 @@ static void check_quantize(exam *e, lk_format format) {
     note(e, codes, sizeof codes), note(e, scales, sizeof scales);
 }
 
+static lk_coding random_coding(exam *e, lk_format format) {
+    traits t = traits_of(format);
+    for (int i = 0; t.entry_cols && i < t.entry_cols << t.bits; i++)
+        e->codebook[i] = (int8_t)(draw(e) % (1u << (t.level_bits - is_grid(t))));
+    return (lk_coding){format, e->codebook};
+}
+
+/* Kept formats need more than a span of columns, and treat two inputs as they do any more. */
 static void check_matmul(exam *e, lk_format format) {
-    lk_matrix matrix = {e->weights, INNER, WIDTH, format};
-    random_matrix(e, format, INNER, WIDTH, e->weights);
-    for (int rows = 1; rows <= ROWS; rows++)
-        lk_matmul(&matrix, e->x, rows, e->out), note_out(e, rows * INNER);
+    int cols = is_kept(format) ? SPAN * BLOCK + 8 : WIDTH, most_rows = is_kept(format) ? 2 : ROWS;
+    lk_matrix matrix = {e->weights, is_kept(format) ? BLOCK : INNER, cols, random_coding(e, format), NULL};
+    random_matrix(e, format, matrix.rows, cols, e->weights);
+    for (int rows = 1; rows <= most_rows; rows++)
+        lk_matmul(&matrix, e->x, rows, e->out), note_out(e, rows * matrix.rows);
+}
+
+/* A matrix, and then an expert, whose parts differ in format. */
+static void check_mixed(exam *e) {
+    lk_coding q8 = {LK_Q8, NULL}, k4 = {LK_K4, NULL}, k6 = {LK_K6, NULL};
+    uint8_t *at = random_matrix(e, LK_K4, INNER, WIDTH, e->weights);
+    lk_matrix below = {at, 5, WIDTH, {LK_F32, NULL}, NULL}, matrix = {e->weights, INNER + 5, WIDTH, k4, &below};
+    random_matrix(e, LK_F32, below.rows, WIDTH, at);
+    lk_matmul(&matrix, e->x, 2, e->out), note_out(e, 2 * matrix.rows);
+
+    at = e->weights;
+    for (int strip = 0; strip < 2 * ceil_div(INNER, BLOCK); strip++)
+        at = random_matrix(e, strip % 2 ? LK_Q8 : LK_K4, BLOCK, WIDTH, at);
+    random_matrix(e, LK_K6, WIDTH, INNER, at);
+    lk_expert_shape shape = {WIDTH, INNER, k4, q8, k6, {LK_SWIGLU, 1.5f, 2.5f}, 0};
+    uint8_t encoded[3 * sizeof(wire_block)];
+    int64_t sums[WIDTH] = {0};
+    lk_encode_rows(e->x, 1, WIDTH, encoded);
+    lk_experts(&shape, (const uint8_t *[]){e->weights}, 1, encoded, 1, (int32_t[]){0}, e->x + 1024, 1, sums);
+    note(e, sums, sizeof sums);
 }
 
 /* Writes a random expert with biases, and returns its end. */
@@ -91,7 +123,8 @@ static void check_experts(exam *e, lk_format format) {
     lk_encode_rows(e->x, ROWS, WIDTH, encoded);
     random_expert(e, format, e->weights);
     for (lk_activation_kind kind = LK_SWIGLU; kind <= LK_SITU; kind++) {
-        lk_expert_shape shape = {WIDTH, INNER, format, {kind, 1.5f, 2.5f}, kind == LK_GPT_OSS};
+        lk_coding coding = {format, NULL};
+        lk_expert_shape shape = {WIDTH, INNER, coding, coding, coding, {kind, 1.5f, 2.5f}, kind == LK_GPT_OSS};
         int64_t sums[ROWS * WIDTH] = {0};
         lk_experts(&shape, weights, 1, format == LK_F32 ? (const uint8_t *)e->x : encoded, ROWS,
                    experts, e->x + 1024, 1, sums);
@@ -104,7 +137,8 @@ static void check_experts(exam *e, lk_format format) {
 static void check_gelu(exam *e) {
     const uint8_t *weights[] = {e->weights};
     random_expert(e, LK_F32, e->weights);
-    lk_expert_shape shape = {WIDTH, INNER, LK_F32, {LK_GELU, INFINITY, INFINITY}, 0};
+    lk_coding f32 = {LK_F32, NULL};
+    lk_expert_shape shape = {WIDTH, INNER, f32, f32, f32, {LK_GELU, INFINITY, INFINITY}, 0};
     int64_t sums[WIDTH] = {0};
     lk_experts(&shape, weights, 1, (const uint8_t *)e->x, 1, (int32_t[]){0}, e->x + 1024, 1, sums);
     note(e, sums, sizeof sums);
@@ -160,7 +194,8 @@ static void check_elementary(exam *e) {
 static void check_groups(exam *e, lk_format format) {
     uint8_t *second = random_matrix(e, format, INNER, WIDTH, e->weights);
     random_matrix(e, format, INNER, WIDTH, second);
-    lk_matrix matrices[] = {{e->weights, INNER, WIDTH, format}, {second, INNER, WIDTH, format}};
+    lk_coding coding = {format, NULL};
+    lk_matrix matrices[] = {{e->weights, INNER, WIDTH, coding, NULL}, {second, INNER, WIDTH, coding, NULL}};
     lk_matmul_groups(matrices, 2, e->x, 3, e->out), note_out(e, 2 * 3 * INNER);
 }
 
@@ -203,16 +238,17 @@ static void check_fused(exam *e) {
     enum { HEAD = 24, EXPERTS = 3, TOP_K = 2 };
     lk_matrix qkv = {.rows = 4 * HEAD, .cols = WIDTH}, output = {.rows = WIDTH, .cols = 2 * HEAD};
     lk_matrix router = {.rows = EXPERTS, .cols = WIDTH}, *matrices[] = {&qkv, &output, &router};
+    lk_coding q8 = {LK_Q8, NULL};
     uint8_t *at = e->weights;
     for (int i = 0; i < 3; i++) {
-        matrices[i]->panels = at, matrices[i]->format = LK_Q8;
+        matrices[i]->panels = at, matrices[i]->coding = q8;
         at = random_matrix(e, LK_Q8, matrices[i]->rows, matrices[i]->cols, at);
     }
     const uint8_t *weights[EXPERTS];
     for (int i = 0; i < EXPERTS; i++) weights[i] = at, at = random_expert(e, LK_Q8, at);
 
     lk_router routing = {EXPERTS, TOP_K, LK_SOFTMAX, NULL, 1, 1, 1, 1};
-    lk_expert_shape shape = {WIDTH, INNER, LK_Q8, {LK_SWIGLU, 1.5f, 2.5f}, 0};
+    lk_expert_shape shape = {WIDTH, INNER, q8, q8, q8, {LK_SWIGLU, 1.5f, 2.5f}, 0};
     lk_plain_layer layer = {
         e->x + 512, e->x + 1024, 1e-6f, 0.22f, &qkv, &output, &router, {2, 0.3f, 0, NULL, NULL, 0},
         HEAD / 2, 0, &routing, &shape, weights,
@@ -245,6 +281,9 @@ void lk_known_answers(lk_answer answers[64]) {
     ASK_IN(matmul, F32), ASK_IN(matmul, Q8), ASK_IN(matmul, Q4), ASK_IN(matmul, MXFP4);
     ASK_IN(experts, F32), ASK_IN(experts, Q8), ASK_IN(experts, Q4), ASK_IN(experts, MXFP4);
     ASK_IN(groups, F32), ASK_IN(groups, Q8);
+#define ASK_KEPT(format, ...) ASK_IN(matmul, format);
+    KEPT_FORMATS(ASK_KEPT)
+    ASK(mixed);
     ASK(route);
     ASK(attention);
     ASK(rowwise);

@@ -74,3 +74,70 @@ INLINE ints dot(ints sum, quad w, const int8_t x[4]) {
     memcpy(&four, x, 4);
     HALVES(ints, dot_8(sum.half[h], w.half[h], _mm256_set1_epi32(four)));
 }
+
+INLINE floats load_factors(const uint8_t *from, int shift, int mask) {
+    HALVES(floats, _mm256_cvtepi32_ps(_mm256_and_si256(
+                       _mm256_srli_epi32(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)(from + 8 * h))), shift),
+                       _mm256_set1_epi32(mask))));
+}
+
+INLINE __m256i shifted(const uint8_t *from, int shift) {
+    __m256i bytes = load_32_bytes(from);
+    return shift < 0 ? _mm256_slli_epi16(bytes, -shift) : _mm256_srli_epi16(bytes, shift);
+}
+
+INLINE quad load_field(const uint8_t *from, int shift, int mask) {
+    HALVES(quad, _mm256_and_si256(shifted(from + 32 * h, shift), _mm256_set1_epi8((char)mask)));
+}
+
+INLINE quad merge(quad a, quad b) { HALVES(quad, _mm256_or_si256(a.half[h], b.half[h])); }
+
+/* The gather instruction is slow on most of these processors. Broadcasts cost only their loads. */
+INLINE __m256 entry_everywhere(const int8_t *codebook, int cols, size_t index) {
+    if (cols == 4) return _mm256_broadcast_ss((const float *)codebook + index);
+    return _mm256_castpd_ps(_mm256_broadcast_sd((const double *)codebook + index));
+}
+
+INLINE __m256i eight_entries(const int8_t *codebook, int cols, const uint16_t at[8], int step) {
+#define TWO(first, second, lanes) \
+    _mm256_blend_ps(entry_everywhere(codebook, cols, at[first]), entry_everywhere(codebook, cols, at[second]), lanes)
+    if (cols == 4) {
+        __m256 low = _mm256_blend_ps(TWO(0, 1, 0xaa), TWO(2, 3, 0xaa), 0xcc);
+        return _mm256_castps_si256(_mm256_blend_ps(low, _mm256_blend_ps(TWO(4, 5, 0xaa), TWO(6, 7, 0xaa), 0xcc), 0xf0));
+    }
+    __m256 a = _mm256_blend_ps(TWO(0, 1, 0xcc), TWO(4, 5, 0xcc), 0xf0);
+    __m256 b = _mm256_blend_ps(TWO(2, 3, 0xcc), TWO(6, 7, 0xcc), 0xf0);
+    return _mm256_castps_si256(step ? _mm256_shuffle_ps(a, b, 0xdd) : _mm256_shuffle_ps(a, b, 0x88));
+}
+
+INLINE quad load_entries(const int8_t *codebook, int cols, const uint16_t indices[LANES], int step) {
+    HALVES(quad, eight_entries(codebook, cols, indices + 8 * h, step));
+}
+
+INLINE quad with_signs(quad sizes, const uint8_t *from, int bit, int offset) {
+    __m256i one = _mm256_set1_epi8(1); /* or a byte of zero would clear the weight */
+    HALVES(quad, _mm256_add_epi8(_mm256_sign_epi8(sizes.half[h], _mm256_or_si256(shifted(from + 32 * h, bit - 7), one)),
+                                 _mm256_set1_epi8((char)offset)));
+}
+
+#ifdef ISA_avx2
+#define SHORT_TALLIES
+
+typedef struct { ints total, recent; } tally; /* `recent` has two 16-bit sums in each lane */
+
+INLINE tally tally_start(void) { return (tally){dot_start(0), dot_start(0)}; }
+INLINE ints tally_total(tally sum) { return sum.total; }
+
+INLINE tally tally_dot(tally sum, quad w, const int8_t x[4], int carry) {
+    int32_t four;
+    memcpy(&four, x, 4);
+    for (int h = 0; h < 2; h++) {
+        __m256i recent = _mm256_add_epi16(sum.recent.half[h], _mm256_maddubs_epi16(w.half[h], _mm256_set1_epi32(four)));
+        __m256i kept = carry ? _mm256_add_epi32(sum.total.half[h], _mm256_madd_epi16(recent, _mm256_set1_epi16(1))) : recent;
+        __asm__("" : "+x"(kept)); /* as in dot_8 */
+        if (carry) sum.total.half[h] = kept, sum.recent.half[h] = _mm256_setzero_si256();
+        else sum.recent.half[h] = kept;
+    }
+    return sum;
+}
+#endif

@@ -40,3 +40,27 @@ INLINE ints dot(ints sum, quad w, const int8_t x[4]) {
     memcpy(&four, x, 4);
     return _mm512_dpbusd_epi32(sum, w, _mm512_set1_epi32(four));
 }
+
+INLINE floats load_factors(const uint8_t *from, int shift, int mask) {
+    __m512i factors = _mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)from));
+    return to_floats(_mm512_and_si512(_mm512_srli_epi32(factors, shift), _mm512_set1_epi32(mask)));
+}
+
+INLINE quad load_field(const uint8_t *from, int shift, int mask) {
+    __m512i bytes = _mm512_loadu_si512(from);
+    bytes = shift < 0 ? _mm512_slli_epi16(bytes, -shift) : _mm512_srli_epi16(bytes, shift);
+    return _mm512_and_si512(bytes, _mm512_set1_epi8((char)mask));
+}
+
+INLINE quad merge(quad a, quad b) { return _mm512_or_si512(a, b); }
+
+INLINE quad load_entries(const int8_t *codebook, int cols, const uint16_t indices[LANES], int step) {
+    __m512i at = _mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)indices));
+    return cols == 4 ? _mm512_i32gather_epi32(at, codebook, 4) : _mm512_i32gather_epi32(at, codebook + 4 * step, 8);
+}
+
+INLINE quad with_signs(quad sizes, const uint8_t *from, int bit, int offset) {
+    __mmask64 negative = _mm512_test_epi8_mask(_mm512_loadu_si512(from), _mm512_set1_epi8((char)(1 << bit)));
+    __m512i middle = _mm512_set1_epi8((char)offset);
+    return _mm512_mask_sub_epi8(_mm512_add_epi8(middle, sizes), negative, middle, sizes);
+}

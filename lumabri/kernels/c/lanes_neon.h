@@ -64,3 +64,32 @@ INLINE ints dot(ints sum, quad w, const int8_t x[4]) {
     memcpy(&four, x, 4);
     QUARTERS(ints, dot_4(sum.val[q], w.val[q], vreinterpretq_s8_s32(vdupq_n_s32(four))));
 }
+
+INLINE floats load_factors(const uint8_t *from, int shift, int mask) {
+    int8x16_t bytes = vandq_s8(vshlq_s8(vld1q_s8((const int8_t *)from), vdupq_n_s8(-shift)), vdupq_n_s8(mask));
+    int16x8_t wide[2] = {vmovl_s8(vget_low_s8(bytes)), vmovl_high_s8(bytes)};
+    QUARTERS(floats, vcvtq_f32_s32(q % 2 ? vmovl_high_s16(wide[q / 2]) : vmovl_s16(vget_low_s16(wide[q / 2]))));
+}
+
+INLINE quad load_field(const uint8_t *from, int shift, int mask) {
+    QUARTERS(quad, vreinterpretq_s8_u8(vandq_u8(vshlq_u8(vld1q_u8(from + 16 * q), vdupq_n_s8(-shift)), vdupq_n_u8(mask))));
+}
+
+INLINE quad merge(quad a, quad b) { QUARTERS(quad, vorrq_s8(a.val[q], b.val[q])); }
+
+INLINE int8x16_t four_entries(const int32_t *words, int cols, const uint16_t at[4], int step) {
+    if (cols == 4) return vreinterpretq_s8_s32((int32x4_t){words[at[0]], words[at[1]], words[at[2]], words[at[3]]});
+    int32x4_t a = vcombine_s32(vld1_s32(words + 2 * at[0]), vld1_s32(words + 2 * at[1]));
+    int32x4_t b = vcombine_s32(vld1_s32(words + 2 * at[2]), vld1_s32(words + 2 * at[3]));
+    return vreinterpretq_s8_s32(step ? vuzp2q_s32(a, b) : vuzp1q_s32(a, b));
+}
+
+INLINE quad load_entries(const int8_t *codebook, int cols, const uint16_t indices[LANES], int step) {
+    QUARTERS(quad, four_entries((const int32_t *)codebook, cols, indices + 4 * q, step));
+}
+
+INLINE quad with_signs(quad sizes, const uint8_t *from, int bit, int offset) {
+    int8x16_t middle = vdupq_n_s8(offset);
+    QUARTERS(quad, vbslq_s8(vtstq_u8(vld1q_u8(from + 16 * q), vdupq_n_u8(1 << bit)),
+                            vsubq_s8(middle, sizes.val[q]), vaddq_s8(middle, sizes.val[q])));
+}

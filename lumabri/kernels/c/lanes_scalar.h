@@ -42,3 +42,27 @@ INLINE ints dot(ints sum, quad w, const int8_t x[4]) {
     LANEWISE(ints, sum.at[i] + (int16_t)(w.column[0][i] * x[0] + w.column[1][i] * x[1]) +
                        (int16_t)(w.column[2][i] * x[2] + w.column[3][i] * x[3]));
 }
+
+#define QUADWISE(value)                                                       \
+    quad result;                                                              \
+    for (int c = 0; c < 4; c++)                                               \
+        for (int i = 0; i < LANES; i++) result.column[c][i] = (int16_t)(value); \
+    return result
+
+INLINE floats load_factors(const uint8_t *from, int shift, int mask) {
+    LANEWISE(floats, (float)((int8_t)from[i] >> shift & mask));
+}
+
+INLINE quad load_field(const uint8_t *from, int shift, int mask) {
+    QUADWISE(from[4 * i + c] << 8 >> (8 + shift) & mask);
+}
+
+INLINE quad merge(quad a, quad b) { QUADWISE(a.column[c][i] | b.column[c][i]); }
+
+INLINE quad load_entries(const int8_t *codebook, int cols, const uint16_t indices[LANES], int step) {
+    QUADWISE(codebook[indices[i] * cols + 4 * step + c]);
+}
+
+INLINE quad with_signs(quad sizes, const uint8_t *from, int bit, int offset) {
+    QUADWISE(from[4 * i + c] >> bit & 1 ? offset - sizes.column[c][i] : offset + sizes.column[c][i]);
+}

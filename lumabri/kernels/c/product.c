@@ -36,7 +36,7 @@ INLINE void register_block(lk_format format, int count, const uint8_t *panels, i
                            const uint8_t *const inputs[], float *out, size_t out_stride,
                            lookahead *shared) {
     size_t panel_bytes = strip_bytes(format, blocks) / 2;
-    const uint8_t *tile = panels + scales_bytes(format, blocks);
+    const uint8_t *tile = panels + head_bytes(format, blocks);
     lookahead ahead = *shared;
     floats sums[INPUTS][PANELS];
     EACH_INPUT EACH_PANEL sums[i][p] = splat(0);
@@ -79,7 +79,7 @@ INLINE void register_block(lk_format format, int count, const uint8_t *panels, i
 INLINE void lone_input(lk_format format, const uint8_t *strip, const uint8_t *next, int blocks,
                        const input_block *x, float *out) {
     enum { PANELS = 2, AHEAD_BYTES = 1024 }; /* this PANELS hides the other */
-    size_t panel_bytes = strip_bytes(format, blocks) / 2, scales = scales_bytes(format, blocks);
+    size_t panel_bytes = strip_bytes(format, blocks) / 2, scales = head_bytes(format, blocks);
     size_t block_scales = scales / blocks;
     floats sums[PANELS] = {splat(0), splat(0)};
 
@@ -119,14 +119,19 @@ INLINE void strip_of(lk_format format, const uint8_t *strip, const uint8_t *next
     if (n <= INPUTS && size == n)                                                              \
         register_block(format, min_int(n, INPUTS), strip + p * bytes / 2, blocks, inputs + first, \
                        out + first * out_stride + p * LANES, out_stride, &ahead);
+#ifdef ISA_scalar /* one copy serves all sizes */
+            GROUP_OF(min_int(size, INPUTS))
+#else
             GROUP_OF(1) GROUP_OF(2) GROUP_OF(3) GROUP_OF(4) GROUP_OF(5) GROUP_OF(6)
+#endif
         }
     }
 }
 
-void strip_product(lk_format format, const uint8_t *strip, const uint8_t *next, int blocks,
+void strip_product(lk_coding coding, const uint8_t *strip, const uint8_t *next, int blocks,
                    const uint8_t *const inputs[], int count, float *out, size_t out_stride) {
 #define FORMAT(name) \
-    if (format == name) strip_of(name, strip, next, blocks, inputs, count, out, out_stride);
+    if (coding.format == name) strip_of(name, strip, next, blocks, inputs, count, out, out_stride);
     FORMAT(LK_F32) FORMAT(LK_Q8) FORMAT(LK_Q4) FORMAT(LK_MXFP4)
+    if (is_kept(coding.format)) kept_strip_product(coding, strip, next, blocks, inputs, count, out, out_stride);
 }

@@ -44,7 +44,7 @@ void prepare_input(lk_format format, const float *x, int width, uint8_t *input) 
     for (int b = 0; b < blocks; b++) {
         input_block *block = (input_block *)input + b;
         quantize_block(x + b * BLOCK, width - b * BLOCK, &block->wire);
-        correct(block);
+        add_up(block);
     }
 }
 

@@ -1,4 +1,4 @@
-/* The matrix product on a GPU, over the panels that c/product.h describes.
+/* The matrix product on a GPU, over the panels that c/formats.h describes.
  *
  * An output is a chain of fused multiply-adds, one for each block of 32 columns, in order. The
  * chain is cheap. The integer dot products that feed it are nearly all of the work, and are exact

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from lumabri.kernels.experts import ActivationKind, ExpertShape
+from lumabri.kernels.formats import FORMATS, Format
 from lumabri.kernels.library import ffi, native
-from lumabri.kernels.tiles import Format
 
 THREADS = 256  # in a thread block
 BATCH = 4  # the most routes that share one pass over an expert's weights
@@ -43,15 +43,16 @@ def compile_experts(nvrtc: Any, shape: ExpertShape, architecture: int) -> bytes:
 def _definitions(shape: ExpertShape) -> dict[str, object]:
     activation = shape.activation
     limits = np.array([activation.gate_limit, activation.up_limit], np.float32).view(np.uint32)
-    levels = np.frombuffer(ffi.buffer(native.lib.lk_levels(shape.format), 16), np.int8)
+    levels = np.frombuffer(ffi.buffer(native.lib.lk_levels(shape.format.number), 16), np.int8)
     magnitudes = np.abs(levels).view("<u8")
     return {
-        **{f"LK_{member.name}": member.value for member in (*Format, *ActivationKind)},
+        **{f"LK_{format.name}": format.number for format in FORMATS.values()},
+        **{f"LK_{kind.name}": kind.value for kind in ActivationKind},
         "THREADS": THREADS,
         "BATCH": BATCH,
         "WIDTH": shape.width,
         "INNER": shape.inner,
-        "FORMAT": shape.format.value,
+        "FORMAT": shape.format.number,
         "BIASED": int(shape.biased),
         "ACTIVATION": activation.kind.value,
         "GATE_LIMIT_BITS": f"{limits[0]}u",

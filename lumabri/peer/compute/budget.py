@@ -74,7 +74,7 @@ def budget(
 ) -> Budget:
     """`dense` has the bytes that each layer needs beyond its experts, if it is run whole."""
     allowed = _allowed(holding, layout)
-    size_bytes, count = layout.shape.size_bytes, layout.count
+    expert_bytes, count = layout.most_bytes(allowed), layout.count
     costs = [size for i, size in dense.items() if len(allowed.window(i * count, count)) == count]
     if room.span_bytes == 0 or (isinstance(holding.hold, int) and holding.hold < count):
         costs = []
@@ -88,14 +88,21 @@ def budget(
         """The most that so many experts bring with them, whichever the tracker chooses."""
         return worst_bytes[min(experts // count, len(costs))]
 
+    def set_aside_bytes(experts: int) -> int:
+        return min(dense_bytes(experts), int(_DENSE_SHARE * weight_bytes))
+
     def needed_bytes(experts: int) -> int:
-        return experts * size_bytes + min(dense_bytes(experts), int(_DENSE_SHARE * weight_bytes))
+        return expert_bytes[experts] + set_aside_bytes(experts)
+
+    def fitting(size_bytes: int) -> int:
+        """How many experts fit, whichever they are."""
+        return max(bisect_right(expert_bytes, size_bytes) - 1, 0)
 
     disk_bytes = sys.maxsize if room.disk_bytes is None else room.disk_bytes
     if isinstance(holding.hold, int):
         capacity = holding.hold
     elif holding.cache:
-        capacity = disk_bytes // size_bytes
+        capacity = fitting(disk_bytes)
     elif holding.hold == "auto":
         most_bytes = min(weight_bytes + room.vram_bytes, disk_bytes)
         capacity = bisect_right(range(1, len(allowed) + 1), most_bytes, key=needed_bytes)
@@ -105,16 +112,16 @@ def budget(
         capacity = len(allowed)
     if not capacity:
         raise BadInput(
-            f"there is no room for one expert of {size_bytes / 1e6:.3g} MB beside "
+            f"there is no room for one expert of {expert_bytes[1] / 1e6:.3g} MB beside "
             f"{call_bytes / 1e6:.3g} MB for calls; free some RAM and disk, or set LUMABRI_RAM_GB "
             "and LUMABRI_CACHE_GB to what may be used"
         )
     capacity = min(capacity, len(allowed))
-    resident = capacity + (weight_bytes - needed_bytes(capacity)) // size_bytes
+    resident = fitting(weight_bytes - set_aside_bytes(capacity))
     resident = max(min(resident, capacity, holding.cache or capacity), 1)
 
     # What the experts leave goes to dense weights, and what those leave to calls and conversations.
-    left_bytes = max(weight_bytes - resident * size_bytes, 0)
+    left_bytes = max(weight_bytes - expert_bytes[resident], 0)
     held_bytes = min(dense_bytes(capacity), left_bytes)
     left_bytes -= held_bytes
     more_call_bytes = min(left_bytes // 4, _MOST_CALL_BYTES - call_bytes)

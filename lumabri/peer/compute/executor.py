@@ -12,7 +12,7 @@ from lumabri import kernels
 from lumabri.bitset import Bitset
 from lumabri.engine.fingerprint import fingerprint_of
 from lumabri.engine.pack import Pack
-from lumabri.engine.run.device import open_experts
+from lumabri.engine.run.device import open_experts, stays_on_processor
 from lumabri.peer.compute.batcher import Batcher, rows_that_fit
 from lumabri.peer.compute.budget import (
     HoldOptions,
@@ -60,14 +60,16 @@ class Executor:
         self.pack = pack = Pack(store)
         layout = pack.experts
         self._disk = DonorDisk(store, settings, earlier_keys) if isinstance(store, Mirror) else None
-        self._room = room = spare_room(settings, self._disk)
+        room = spare_room(settings, self._disk)
+        self._room = room = room._replace(vram_bytes=0) if stays_on_processor(layout) else room
         self._budget = limits = budget(holding, layout, room, dense_costs(pack))
         allowed, capacity, resident, *_ = limits
+        self._expert_bytes = expert_bytes = layout.most_bytes(allowed)
         if self._disk:
-            self._disk.reserve(capacity * layout.shape.size_bytes + limits.dense_bytes, _HOLD_FEWER)
+            self._disk.reserve(expert_bytes[capacity] + limits.dense_bytes, _HOLD_FEWER)
         self._in_vram = room.vram_bytes // layout.shape.size_bytes
         self._streams_experts = streamed = capacity > resident + self._in_vram
-        ram_bytes = resident * layout.shape.size_bytes if streamed else None
+        ram_bytes = expert_bytes[resident] if streamed else None
         self.experts = open_experts(pack, settings, ram_bytes)
         ram = CallRam(limits.call_bytes)
         pass_rows = partial(rows_that_fit, layout.shape, ram.expert_pass_bytes)
@@ -165,7 +167,7 @@ class Executor:
             len(layout.layers) * layout.count,
             len(self._service.held),
             resident,
-            resident * layout.shape.size_bytes / 1e9,
+            self._expert_bytes[resident] / 1e9,
             self._budget.dense_bytes / 1e9,
             self._budget.conversation_bytes / 1e9,
             self._budget.call_bytes / 1e9,

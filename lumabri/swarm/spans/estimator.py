@@ -33,8 +33,10 @@ class Estimator:
         self._pack, self._table = pack, table
         self._layers, layout = range(pack.layer_count), pack.experts
         self._dense_bytes = [pack.dense_extent(layer).size for layer in self._layers]
-        active_bytes = layout.top_k * layout.shape.size_bytes
-        self._expert_bytes = [active_bytes * (layer in layout.layers) for layer in self._layers]
+        self._expert_bytes = [
+            layout.top_k * layout.shape_of(layer).size_bytes * (layer in layout.layers)
+            for layer in self._layers
+        ]
         self._own_byte_s = {HERE: RecentMedian(), ALONE: RecentMedian()}
 
     def record(self, leg: Leg, busy_s: float) -> None:
@@ -73,7 +75,7 @@ class Estimator:
         layout, measured = self._pack.experts, self._own_byte_s[ALONE]
         if measured.is_settled:
             return Place({i: measured.value * self._read_bytes(ALONE, i) for i in layers})
-        all_bytes = layout.file_bytes * sum(layer in layout.layers for layer in layers)
+        all_bytes = sum(layout.file_bytes(layer) for layer in layers if layer in layout.layers)
         cached = max(self.ram_bytes - sum(self._dense_bytes), 0) / max(all_bytes, 1)
         ram_s, disk_s = self._byte_here_s(), _DISK_BYTE_S * max(1 - cached, 0)
         return Place(
@@ -100,7 +102,7 @@ class Estimator:
 
     def _place(self, contact: Contact, layers: Iterable[int]) -> Place:
         speed, measured = contact.speed, contact.speed.weight_byte
-        byte_s = speed.slot.value / self._pack.experts.shape.size_bytes
+        byte_s = speed.slot.value / self._pack.experts.mean_bytes
         if measured.is_settled and time.monotonic() < measured.sampled_at + _MEMORY_S:
             byte_s = measured.value
         layer_s = {layer: byte_s * self._read_bytes(contact.id, layer) for layer in layers}
