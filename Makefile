@@ -6,7 +6,7 @@ PY     ?= $(abspath $(BIN)/python)
 OUT    ?= $(CURDIR)
 PYTEST := $(BIN)/pytest
 
-.PHONY: build demo fixture install clean lint bench references generated protos kernels shim
+.PHONY: build demo fixture install clean lint bench references wheels generated protos kernels shim
 .PHONY: test test-granite test-system test-gpu test-agents test-lm-eval soak fuzz
 .PHONY: test-engines test-cas test-key-rotation test-hedge test-relay-exec
 
@@ -26,6 +26,17 @@ install:
 	$(PREFIX)/lib/lumabri/bin/pip install --quiet .
 	mkdir -p $(PREFIX)/bin
 	ln -sf $(addprefix $(abspath $(PREFIX))/lib/lumabri/bin/,$(notdir $(wildcard cmd/*))) $(PREFIX)/bin
+
+# Zig's C compiler brings each system's headers, so any Linux machine builds all three.
+# The shim needs glibc 2.34.
+wheels: $(VENV)/installed-wheels
+	$(call wheel,x86_64-linux-gnu.2.34,manylinux_2_34_x86_64)
+	$(call wheel,aarch64-linux-gnu.2.34,manylinux_2_34_aarch64)
+	$(call wheel,aarch64-macos.14.0,macosx-14.0-arm64)
+
+ZIG   = $(shell $(PY) -c 'import ziglang; print(*ziglang.__path__)')/zig
+wheel = CC='$(ZIG) cc -target $(1)' _PYTHON_HOST_PLATFORM=$(2) FLAGS_neondot=-mcpu=baseline+dotprod \
+	$(PY) -m build --quiet --no-isolation
 
 clean:
 	rm -rf build dist lumabri/v1/*_pb2* lumabri/kernels/_ffi.py lumabri/*/*.so
@@ -51,7 +62,7 @@ test: build
 test-granite: build
 	$(PYTEST) -m granite
 
-test-system: build $(VENV)/installed-cuda
+test-system: build $(VENV)/installed-cuda $(VENV)/installed-wheels
 	$(PYTEST) -m 'system and not granite'
 
 test-gpu: build $(VENV)/installed-cuda
@@ -116,8 +127,8 @@ $(VENV)/installed: pyproject.toml
 	@$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	@touch $@
 
-$(VENV)/installed-cuda: $(VENV)/installed
-	@$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[cuda]'
+$(VENV)/installed-%: $(VENV)/installed
+	@$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$*]'
 	@touch $@
 
 # What a wheel holds beyond the sources. setup.py calls this with its own OUT and PY.
@@ -131,7 +142,7 @@ $(OUT)/%_pb2.py: protos/%.proto
 		--grpc_python_out=$(OUT) --mypy_out=quiet:$(OUT) --mypy_grpc_out=quiet:$(OUT)
 
 kernels:
-	@$(MAKE) -s -j$$(nproc) -C lumabri/kernels OUT=$(OUT)/lumabri/kernels PY=$(PY)
+	@$(MAKE) -s -j$$(getconf _NPROCESSORS_ONLN) -C lumabri/kernels OUT=$(OUT)/lumabri/kernels PY=$(PY)
 
 shim:
 	@$(MAKE) -s -C preload OUT=$(OUT)/lumabri/mount

@@ -3,7 +3,8 @@ OUT      ?= .
 PY       ?= python3
 OBJECTS  ?= ../../build/kernels/$(notdir $(firstword $(CC)))
 OPTIMIZE ?= -O3
-MACHINE  := $(firstword $(subst -, ,$(shell $(CC) -dumpmachine)))
+TARGET   := $(shell $(CC) -dumpmachine)
+MACHINE  := $(subst arm64,aarch64,$(firstword $(subst -, ,$(TARGET))))
 
 ISAS_x86_64  := avx2 avxvnni avx512vnni
 ISAS_aarch64 := neon neondot
@@ -13,7 +14,7 @@ FLAGS_avx2       := -mavx2 -mfma -mf16c -mtune=skylake
 FLAGS_avxvnni    := $(FLAGS_avx2) -mavxvnni
 FLAGS_avx512vnni := $(FLAGS_avx2) -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni \
                     -mprefer-vector-width=512
-FLAGS_neondot    := -march=armv8.2-a+dotprod
+FLAGS_neondot    ?= -march=armv8.2-a+dotprod
 
 # Contraction would fuse a multiply and an add on some machines only. The other options change no
 # result; they let loops with comparisons and square roots vectorise.
@@ -23,6 +24,9 @@ FLAGS    := -std=gnu11 $(OPTIMIZE) -fPIC -pthread -Wall -Wextra $(if $(WERROR),-
             $(CONTRACT) $(EXTRA_FLAGS)
 # This file unrolls its own loops, so -O3 would only double the time to build it.
 FLAGS_kept_product := $(subst -O3,-O2,$(OPTIMIZE))
+# The libraries have the same names, which must not meet. On macOS they never do.
+LINK     := $(if $(findstring linux,$(TARGET)),-Xlinker --version-script=exports.map \
+            -Xlinker -Bsymbolic -z nodelete)
 SOURCES  := $(wildcard c/*.c)
 
 all: libraries $(OUT)/_ffi.py
@@ -34,8 +38,7 @@ $(OBJECTS)/$(1)/%.o: c/%.c Makefile
 	$(CC) $(FLAGS) $(FLAGS_$(1)) $$(FLAGS_$$*) -DISA_$(1) -MMD -MP -c $$< -o $$@
 
 $(OUT)/libkernels-$(1).so: $(SOURCES:c/%.c=$(OBJECTS)/$(1)/%.o) exports.map
-	$(CC) $(FLAGS) -shared -Wl,--version-script=exports.map -Wl,-Bsymbolic -Wl,-z,nodelete \
-		$$(filter %.o,$$^) -lm -o $$@.new && mv $$@.new $$@
+	$(CC) $(FLAGS) -shared $(LINK) $$(filter %.o,$$^) -lm -o $$@.new && mv $$@.new $$@
 endef
 $(foreach isa,$(ISAS),$(eval $(call build_for,$(isa))))
 -include $(wildcard $(OBJECTS)/*/*.d)

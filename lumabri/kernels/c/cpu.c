@@ -23,10 +23,10 @@ void standard_floats(void) {
 }
 
 #elif defined(__aarch64__)
-#include <sys/auxv.h>
+#include "system.h"
 
 const char *lk_runnable_isas(void) {
-    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? "neondot neon scalar" : "neon scalar";
+    return has_arm_dot_product() ? "neondot neon scalar" : "neon scalar";
 }
 
 void standard_floats(void) {

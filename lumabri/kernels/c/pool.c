@@ -4,21 +4,17 @@
  * then takes what is left of the others'. The caller never waits for a worker that has not joined,
  * so one that is asleep or has lost its core delays nobody.
  */
-#define _GNU_SOURCE
 #include "pool.h"
 
-#include <limits.h>
-#include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <sys/syscall.h>
 #include <time.h>
-#include <unistd.h>
 
 #include "kernels.h"
 #include "scalar.h"
+#include "system.h"
 
 /* Long enough to bridge the Python between two kernels. Short enough to leave the core to a peer
  * process on this machine while we wait for its reply. */
@@ -75,7 +71,7 @@ static unsigned await_job(unsigned last) {
         relax(turn);
         if (turn % 64 == 0 && now_ns() > sleep_at) {
             pool.sleepers++;
-            syscall(SYS_futex, &pool.epoch, FUTEX_WAIT_PRIVATE, epoch, NULL, NULL, 0);
+            sleep_while(&pool.epoch, epoch);
             pool.sleepers--;
             sleep_at = now_ns() + SPIN_NS;
         }
@@ -121,7 +117,7 @@ void parallel(task_function *run, void *job, int count, int threads) {
         pool.shares[i].end = (int)((int64_t)count * (i + 1) / threads);
     }
     pool.epoch++;
-    if (pool.sleepers) syscall(SYS_futex, &pool.epoch, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+    if (pool.sleepers) wake_all(&pool.epoch);
     drain(0);
     pool.epoch++;
     for (unsigned turn = 0; pool.joined; turn++) relax(turn);
