@@ -6,6 +6,7 @@ import logging
 import os
 import secrets
 import stat
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -17,6 +18,23 @@ from lumabri.telemetry import Notice
 
 _OTHERS = stat.S_IRWXG | stat.S_IRWXO
 _left_open = Notice(logging.getLogger(__name__))
+_PROBE_BYTES = 1 << 25  # APFS fills in a smaller hole.
+
+_REMEDIES = {
+    errno.EACCES: "check it and its permissions",
+    errno.EPERM: "it is another user's, or its file system cannot do this; choose another place",
+    errno.EROFS: "choose a place that can be written to; LUMABRI_HOME moves all that Lumabri keeps",
+    errno.EEXIST: "a file is in the way; move it, or choose another place",
+    errno.ENOTDIR: "a part of that path is a file; move it, or choose another place",
+    errno.ENOENT: "check the path, and that its disk is mounted",
+    errno.ELOOP: "mend the symbolic links in that path",
+    errno.ENAMETOOLONG: "choose a shorter name",
+    errno.EMFILE: "raise `ulimit -n`",
+    errno.EIO: "check the disk",
+    errno.EFBIG: "its file system takes no file this large; use another disk",
+    errno.ENOLCK: "its file system has no locks; use a local disk",
+    errno.EOPNOTSUPP: "its file system cannot do this; use another disk",
+}
 
 
 def disk_full(path: Path) -> LumabriError:
@@ -27,9 +45,8 @@ def with_remedy(error: OSError, path: Path) -> LumabriError:
     """The system's complaint about `path`, or about a file in it."""
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return disk_full(path)
-    return LumabriError(
-        f"cannot use {error.filename or path}: {error.strerror}; check it and its permissions"
-    )
+    remedy = _REMEDIES.get(error.errno or 0, "check it")
+    return LumabriError(f"cannot use {error.filename or path}: {error.strerror}; {remedy}")
 
 
 @contextmanager
@@ -74,6 +91,7 @@ def write_whole(
     """Write a file that others see whole or not at all, even after a crash.
 
     A crash leaves a draft. A lone writer of large files names it, so that the next call reuses it.
+    Without `overwrite`, it takes the folder's lock, so the caller must not hold that.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = draft or path.with_name(f".draft-{secrets.token_hex(8)}")
@@ -83,9 +101,26 @@ def write_whole(
             file.writelines([data] if isinstance(data, bytes | bytearray) else data)
             file.flush()
             os.fsync(file.fileno())
-        (os.replace if overwrite else os.link)(draft, path)
+        (os.replace if overwrite else _move_to_new)(draft, path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _move_to_new(draft: Path, path: Path) -> None:
+    """Raise `FileExistsError` rather than replace. A hard link would do, but exFAT has none."""
+    with locked(path.parent):
+        if os.path.lexists(path):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path))
+        draft.rename(path)
+
+
+def has_sparse_files(folder: Path) -> bool:
+    """Whether a file in this folder, which is made, takes no space where nothing is written."""
+    with disk_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.truncate(_PROBE_BYTES)
+            return os.fstat(probe.fileno()).st_blocks * 512 < _PROBE_BYTES
 
 
 def make_private(path: Path) -> None:

@@ -1,7 +1,20 @@
-"""This machine's cores, memory, network interfaces and limits: all that differs between systems."""
+"""All that differs between systems: cores and memory, the network, files, and processes.
 
+Each job has a form for Linux, and one for macOS, which the tests run on Linux too. Two things have
+only the first, and are never reached elsewhere: `mount/`, and the counters in `rpc/sockets.py`.
+"""
+
+import ctypes
+import fcntl
+import mmap
 import os
 import resource
+import select
+import socket
+import struct
+import subprocess
+import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -10,9 +23,18 @@ import psutil
 
 from lumabri.settings import Settings
 
+IS_LINUX = sys.platform == "linux"
+
 _ROOT = Path("/")
 _OWNER_SHARE = 0.25  # of all RAM, left to whoever owns the machine
 _PROCESS_BYTES = 300_000_000  # the interpreter and its libraries
+_MEMORY_POLL_S = 0.01
+_M_ARENA_MAX = -8  # from glibc's malloc.h
+_F_PUNCHHOLE = 99  # from macOS's fcntl.h
+_OPEN_MAX = 10_240  # from macOS's syslimits.h
+
+_range_locks: dict[int, tuple[int, range]] = {}  # Each descriptor's inode, and what it has locked.
+_range_locks_guard = threading.Lock()
 
 
 class InterfaceAddress(NamedTuple):
@@ -20,11 +42,16 @@ class InterfaceAddress(NamedTuple):
     has_default_route: bool
 
 
+# Cores and memory
+
+
 def usable_cores() -> int:
     """The physical cores that this process may run on, capped by its control group's quota.
 
     A second thread on one core gains nothing, and threads past a quota get everybody throttled.
     """
+    if not IS_LINUX:
+        return psutil.cpu_count(logical=False) or 1
     cpus = os.sched_getaffinity(0)
     cores = len(cpus)
     with suppress(OSError):
@@ -57,11 +84,38 @@ def spare_ram_bytes(settings: Settings) -> int:
     return max(0, spare_bytes)
 
 
+def keep_two_heaps() -> None:
+    """glibc gives threads up to eight heaps a core, each of which stays as large as it has been."""
+    libc = ctypes.CDLL(None)
+    if "MALLOC_ARENA_MAX" not in os.environ and hasattr(libc, "mallopt"):
+        libc.mallopt(_M_ARENA_MAX, 2)
+
+
+def clear_pages(memory: mmap.mmap, offset: int, size: int) -> None:
+    """Give the RAM of these pages back. The mapping is anonymous, and they then read as zeros."""
+    if IS_LINUX:
+        memory.madvise(mmap.MADV_DONTNEED, offset, size)
+    else:  # A page keeps what it holds until the system wants it.
+        memory[offset : offset + size] = bytes(size)
+        memory.madvise(mmap.MADV_FREE, offset, size)
+
+
+def fence_advice() -> tuple[int, int] | None:
+    """The advice that makes a range of a mapping an area of its own, and that which undoes it."""
+    return (mmap.MADV_DONTDUMP, mmap.MADV_DODUMP) if IS_LINUX else None
+
+
+# The network
+
+
 def interface_addresses() -> list[InterfaceAddress]:
     """The addresses of the interfaces that are up, from the kernel's tables. Nothing is sent."""
-    routes = [line.split() for line in (_ROOT / "proc/net/route").read_text().splitlines()]
-    gateways = {interface for interface, destination, *_ in routes if destination == "00000000"}
     up = {interface for interface, state in psutil.net_if_stats().items() if state.isup}
+    if IS_LINUX:
+        routes = [line.split() for line in (_ROOT / "proc/net/route").read_text().splitlines()]
+        gateways = {name for name, destination, *_ in routes if destination == "00000000"}
+    else:  # Ethernet and Wi-Fi have such names, and tunnels and virtual machines' bridges do not.
+        gateways = {name for name in up if name.startswith("en")}
     return [
         InterfaceAddress(entry.address, interface in gateways)
         for interface, entries in psutil.net_if_addrs().items()
@@ -72,8 +126,107 @@ def interface_addresses() -> list[InterfaceAddress]:
 
 def allow_many_connections() -> None:
     """Each is a descriptor, and a shell's usual allowance of 1,024 is far below our own limits."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # macOS says that it has no limit, and refuses to set none.
+    wanted = most if IS_LINUX else max(allowed, min(most, _OPEN_MAX))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
+
+
+def drop_stalled_clients(listener: socket.socket, after_s: int) -> None:
+    """Have the kernel end a connection whose client takes nothing for so long. Only Linux can."""
+    if IS_LINUX:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * after_s)
+
+
+def has_loopback_aliases() -> bool:
+    """Whether all of 127.0.0.0/8 is this machine's. On macOS, only 127.0.0.1 is."""
+    return IS_LINUX
+
+
+def countable_descriptors() -> range:
+    """The descriptors that may be sockets with Linux's TCP counters."""
+    if not IS_LINUX:
+        return range(0)
+    status = (_ROOT / "proc/self/status").read_bytes()
+    return range(int(status.partition(b"\nFDSize:")[2].split()[0]))
+
+
+# Files
+
+
+def sync_data(descriptor: int) -> None:
+    (os.fdatasync if IS_LINUX else os.fsync)(descriptor)
+
+
+def punch_hole(descriptor: int, offset: int, size: int) -> None:
+    """Give back the disk under a range that begins on a page. The file is open as O_RDWR."""
+    if IS_LINUX:
+        with mmap.mmap(descriptor, 0) as data:
+            data.madvise(mmap.MADV_REMOVE, offset, size)
+    elif whole_size := size - size % mmap.PAGESIZE:  # macOS refuses a part of a block.
+        fcntl.fcntl(descriptor, _F_PUNCHHOLE, struct.pack("IIqq", 0, 0, offset, whole_size))
+
+
+def lock_range(descriptor: int, span: range) -> bool:
+    """Take these bytes of a file for this descriptor, unless another has some. It never waits.
+
+    Call `unlock_range` before closing it. Only on Linux does this keep other processes out too:
+    POSIX's locks belong to a whole process, and on macOS they collide with `flock`.
+    """
+    if IS_LINUX:
+        request = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, span.start, len(span), 0)
+        with suppress(BlockingIOError):
+            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request)
+            return True
+        return False
+    inode = os.fstat(descriptor).st_ino
+    with _range_locks_guard:
+        taken = (other for file, other in _range_locks.values() if file == inode)
+        if any(other.start < span.stop and span.start < other.stop for other in taken):
+            return False
+        _range_locks[descriptor] = inode, span
+        return True
+
+
+def unlock_range(descriptor: int) -> None:
+    """Linux's lock needs nothing, since it ends with its descriptor."""
+    with _range_locks_guard:
+        _range_locks.pop(descriptor, None)
+
+
+# Processes
+
+
+def command_line_address() -> int | None:
+    """Where the words that `ps` shows of this process lie in its memory, back to back."""
+    libc = ctypes.CDLL(None)
+    if IS_LINUX:
+        return ctypes.c_void_p.in_dll(libc, "program_invocation_name").value
+    if not hasattr(libc, "_NSGetArgv"):
+        return None
+    libc._NSGetArgv.restype = ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p))
+    return int(libc._NSGetArgv()[0][0])
+
+
+def enforces_memory_limits() -> bool:
+    """Whether a process can bound itself with RLIMIT_AS. On macOS, each begins with gigabytes."""
+    return IS_LINUX
+
+
+def watch_memory(process: subprocess.Popen[str], most_bytes: int) -> None:
+    """Until the process writes something, kill it if it grows past a limit that it cannot set."""
+    if enforces_memory_limits():
+        return
+    assert process.stdout
+    output = select.poll()
+    output.register(process.stdout, select.POLLIN)
+    with suppress(psutil.Error):
+        while not output.poll(1000 * _MEMORY_POLL_S):
+            if psutil.Process(process.pid).memory_info().rss > most_bytes:
+                process.kill()
+
+
+# Linux's control groups
 
 
 def _control_groups(controller: str) -> list[Path]:

@@ -23,6 +23,12 @@ def _path(text: str) -> Path:
     return typed_path(text).absolute()
 
 
+def _home(text: str) -> Path:
+    if typed_path(text).parts[:1] == ("~",):  # Otherwise a folder called ~ would be made here.
+        raise BadInput("this user has no home folder; set LUMABRI_HOME to a folder for Lumabri")
+    return _path(text)
+
+
 def iso_date(text: str) -> str:
     try:
         return datetime.date.fromisoformat(text).isoformat()
@@ -142,7 +148,7 @@ class Settings:
     @classmethod
     def load(cls, environment: Mapping[str, str] = os.environ, **flags: Any) -> "Settings":
         """Read every source. A flag that is `None` was not given; an empty one is the default."""
-        home = _path(flags.pop("home", None) or environment.get("LUMABRI_HOME") or "~/.lumabri")
+        home = _home(flags.pop("home", None) or environment.get("LUMABRI_HOME") or "~/.lumabri")
         parsers = {setting.name: setting.metadata["parse"] for setting in fields(cls)[1:]}
         if unknown := flags.keys() - parsers.keys():
             raise BadInput(f"there is no setting {min(unknown)}; use one of: {', '.join(parsers)}")

@@ -14,7 +14,7 @@ from lumabri.api.guard import is_loopback
 from lumabri.api.keys import Keys
 from lumabri.errors import BadInput
 from lumabri.limits import MAX_CLIENT_SILENCE_S, MAX_HTTP_CONNECTIONS
-from lumabri.machine import allow_many_connections
+from lumabri.machine import allow_many_connections, drop_stalled_clients
 
 
 def listen(host: str, port: int, keys: Keys) -> socket.socket:
@@ -29,8 +29,7 @@ def listen(host: str, port: int, keys: Keys) -> socket.socket:
         raise BadInput(
             f"cannot listen on {host}, port {port}: {cause}; choose another --port or --listen"
         ) from None
-    # Connections inherit it, and the kernel drops one whose client takes none of its response.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * MAX_CLIENT_SILENCE_S)
+    drop_stalled_clients(listener, MAX_CLIENT_SILENCE_S)
     return listener
 
 

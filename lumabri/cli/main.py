@@ -1,9 +1,7 @@
 """The entry points. Each verb is the `command` of the module that has its name."""
 
-import ctypes
 import importlib
 import io
-import os
 import sys
 from pathlib import Path
 
@@ -12,6 +10,7 @@ import click
 from lumabri.cli.shared.command_line import hide_tokens
 from lumabri.disk import with_remedy
 from lumabri.errors import LumabriError, without_tokens
+from lumabri.machine import keep_two_heaps
 from lumabri.terminal import inert
 
 VERBS = (
@@ -19,7 +18,6 @@ VERBS = (
     "key", "sign", "peer-key", "invite", "vouch", "status", "doctor", "cache",
 )  # fmt: skip
 _OWN_FLAGS = ("-h", "--help", "--version")
-_M_ARENA_MAX = -8  # from glibc's malloc.h
 
 
 def _verb(name: str) -> click.Command:
@@ -38,17 +36,10 @@ class _Verbs(click.Group):
         return _verb(cmd_name) if cmd_name in VERBS else None
 
 
-def _keep_two_heaps() -> None:
-    """glibc gives threads up to eight heaps a core, each of which stays as large as it has been."""
-    libc = ctypes.CDLL(None)
-    if "MALLOC_ARENA_MAX" not in os.environ and hasattr(libc, "mallopt"):
-        libc.mallopt(_M_ARENA_MAX, 2)
-
-
 def _run(verb: str | None) -> None:
     """Run one verb, or else the one that the arguments name."""
     hide_tokens()
-    _keep_two_heaps()
+    keep_two_heaps()
     try:
         command = _verb(verb) if verb else _lumabri
         sys.exit(command(help_option_names=["-h", "--help"], standalone_mode=False))

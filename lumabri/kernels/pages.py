@@ -8,6 +8,7 @@ import numpy as np
 
 from lumabri.kernels.library import ffi
 from lumabri.kernels.tiles import Bytes
+from lumabri.machine import clear_pages
 
 PAGE_SLOTS = 64
 """The positions, or pooled entries, in one page. It is `LK_PAGE` in c/kernels.h."""
@@ -71,7 +72,7 @@ class _Pool:
 
     def give_back(self, slab: mmap.mmap, offset: int) -> None:
         """This takes no lock, since the garbage collector may call it in the middle of `take`."""
-        slab.madvise(mmap.MADV_DONTNEED, offset, self.page_bytes)
+        clear_pages(slab, offset, self.page_bytes)
         self._vacant.append((slab, offset))
 
 

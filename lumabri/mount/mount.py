@@ -41,6 +41,7 @@ def mount_model(
     settings: Settings, tally: Tally, progress: Progress, *, fetch_all: bool = False
 ) -> Iterator[Mount]:
     """Find the model that `settings` name, and mount it."""
+    _require_shim()
     with (
         Directory(settings) as directory,
         closing(open_model(directory, settings.model, settings, tally, progress)) as mirror,
@@ -106,14 +107,18 @@ def _undoing_writes(mirror: Mirror, settings: Settings) -> Iterator[None]:
                 cache.verify(next(entry for entry in cache.entries() if entry.root == mirror.root))
 
 
-@contextmanager
-def _shim_path() -> Iterator[str]:
-    """LD_PRELOAD is split at spaces and colons, with no way to quote them."""
+def _require_shim() -> None:
     if not SHIM.exists():
         raise LumabriError(
             "this installation has no shim, which other programs need to read a swarm's model; "
             "install lumabri on 64-bit Linux with glibc 2.34 or later"
         )
+
+
+@contextmanager
+def _shim_path() -> Iterator[str]:
+    """LD_PRELOAD is split at spaces and colons, with no way to quote them."""
+    _require_shim()
     with SHIM.open("rb") as shim:
         is_plain = not re.search("[ :]", str(SHIM))
         yield str(SHIM) if is_plain else f"/proc/{os.getpid()}/fd/{shim.fileno()}"

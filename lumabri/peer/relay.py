@@ -10,6 +10,7 @@ import grpc
 
 from lumabri.errors import LumabriError
 from lumabri.limits import MAX_FRAME_BYTES, MAX_STREAMS
+from lumabri.machine import has_loopback_aliases
 from lumabri.routine import Routine
 from lumabri.rpc.address import Address
 from lumabri.rpc.dialer import Dialer, Link
@@ -78,7 +79,7 @@ class RelayListener:
     def _answer(self, tracker: Link, knock: Knock, port: Address) -> None:
         # Each caller gets a loopback address of its own, which the limits per source then see.
         alias = RELAYED_PREFIX + "{}.{}".format(*divmod(knock.caller % 65536, 256))
-        source = None if ":" in port.host else (alias, 0)
+        source = (alias, 0) if has_loopback_aliases() and ":" not in port.host else None
         with suppress(OSError, grpc.RpcError), ExitStack() as stack:
             stack.callback(self._room.release)
             connection = socket.create_connection(port, source_address=source)

@@ -1,7 +1,7 @@
 """What the kernel has counted on this process's TCP connections. All of it is specific to Linux.
 
 gRPC shows only whole messages, and keeps its sockets to itself. So they are found among the
-process's descriptors, by the address at their far end.
+process's descriptors, by the address at their far end. On another system, none is found.
 """
 
 import functools
@@ -12,9 +12,9 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import NamedTuple
 
+from lumabri.machine import countable_descriptors
 from lumabri.rpc.address import Address
 
 # The fields of `Counters`, where `struct tcp_info` has them in linux/tcp.h.
@@ -113,9 +113,8 @@ def _list_sockets() -> dict[bytes, list[int]]:
 
     `os.listdir` would give up the GIL for each entry, and take seconds beside a busy thread.
     """
-    slots = int(Path("/proc/self/status").read_bytes().partition(b"\nFDSize:")[2].split()[0])
     found: dict[bytes, list[int]] = {}
-    for descriptor in range(slots):
+    for descriptor in countable_descriptors():
         with suppress(OSError), _borrowed(descriptor) as connection:
             found.setdefault(_far_end(connection), []).append(descriptor)
     return found

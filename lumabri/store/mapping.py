@@ -1,11 +1,11 @@
 """Zero-copy views of files."""
 
 import mmap
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from lumabri.limits import KIB, MIB
+from lumabri.machine import fence_advice
 from lumabri.store.source import Extent
 
 # One page fault may map this much around it, which releasing the range alone would leave behind.
@@ -13,7 +13,7 @@ _FAULT_BYTES = 2 * MIB
 # The kernel cuts each `MADV_WILLNEED` down to the disk's read-ahead size. This is the default.
 _ADVICE_BYTES = 128 * KIB
 # A fence may cost two of the 65,530 areas that Linux allows a process by default.
-_MOST_FENCES = 16_384 if sys.platform == "linux" else 0
+_MOST_FENCES = 16_384
 
 
 class Mappings:
@@ -29,6 +29,7 @@ class Mappings:
     def __init__(self, opened: Callable[[str], AbstractContextManager[int]]) -> None:
         self._opened = opened
         self._maps: dict[str, mmap.mmap] = {}
+        self._fence, self._unfence = fence_advice() or (None, None)
         self._fenced: set[Extent] = set()
 
     def view(self, extent: Extent) -> memoryview:
@@ -43,9 +44,9 @@ class Mappings:
     def anticipate(self, extent: Extent) -> None:
         file, offset, size = extent
         if size and (mapping := self._maps.get(file)) is not None:
-            if len(self._fenced) < _MOST_FENCES:
+            if self._fence and len(self._fenced) < _MOST_FENCES:
                 self._fenced.add(extent)
-                _advise(mapping, mmap.MADV_DONTDUMP, offset, size)
+                _advise(mapping, self._fence, offset, size)
             for start in range(offset - offset % mmap.PAGESIZE, offset + size, _ADVICE_BYTES):
                 _advise(
                     mapping, mmap.MADV_WILLNEED, start, min(_ADVICE_BYTES, offset + size - start)
@@ -55,9 +56,9 @@ class Mappings:
         file, offset, size = extent
         if size and (mapping := self._maps.get(file)) is not None:
             _advise(mapping, mmap.MADV_DONTNEED, offset, size, _FAULT_BYTES)
-            if extent in self._fenced:
+            if self._unfence and extent in self._fenced:
                 self._fenced.discard(extent)
-                _advise(mapping, mmap.MADV_DODUMP, offset, size)
+                _advise(mapping, self._unfence, offset, size)
 
     def close(self) -> None:
         self._maps.clear()

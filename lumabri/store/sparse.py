@@ -7,7 +7,7 @@
     checksums-v1  the quick checksum of each block that has matched its hash, and else zeros
 
 A verified block is marked WRITTEN at once, and any process that shares the page cache may read
-it. About once a second, one `fdatasync` turns all such blocks DURABLE. A power cut can lose a
+it. About once a second, one sync turns all such blocks DURABLE. A power cut can lose a
 WRITTEN block, so whoever opens a mirror that nobody else has open takes those marks back.
 
 A checksum only saves time: where it does not match, the block's hash decides. So the checksums
@@ -18,7 +18,7 @@ import fcntl
 import logging
 import mmap
 import os
-import struct
+import shutil
 import threading
 import time
 from collections import defaultdict
@@ -26,8 +26,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from lumabri.disk import disk_errors, locked, write_whole
+from lumabri.disk import disk_errors, has_sparse_files, locked, write_whole
 from lumabri.errors import LumabriError, Unavailable
+from lumabri.machine import lock_range, punch_hole, sync_data, unlock_range
 from lumabri.store.blocks import runs
 from lumabri.store.checksums import CHECKSUM_BYTES, checksum
 from lumabri.trust.manifest import BLOCK_BYTES, File, Manifest, digest
@@ -58,6 +59,7 @@ class SparseFiles:
         table = self._table_path = folder / "present"
         size = manifest.block_count + 1  # one to spare, since an empty file cannot be mapped
         if not table.exists() or table.stat().st_size != size:
+            _check_room(folder, manifest)
             write_whole(table, MISSING * size)
         with table.open("r+b") as file:
             self._table = mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ)
@@ -151,7 +153,7 @@ class SparseFiles:
             for file, blocks in unsynced.items():
                 try:
                     with self.opened(file, os.O_WRONLY) as descriptor:
-                        os.fdatasync(descriptor)
+                        sync_data(descriptor)
                     with self._table_locked() as table:
                         marks = self.marks(file)  # another process may have found damage
                         self._mark(table, file, (n for n in sorted(blocks) if marks[n]), DURABLE)
@@ -164,7 +166,7 @@ class SparseFiles:
         """Mark blocks missing, durably, so that they are fetched again."""
         with self._table_locked() as table:
             self._mark(table, file, blocks, MISSING)
-            os.fdatasync(table)
+            sync_data(table)
 
     @contextmanager
     def claim(self, file: str, blocks: range) -> Iterator[None]:
@@ -173,16 +175,16 @@ class SparseFiles:
         Writing a block twice is only wasteful, so we stop waiting for a rival that seems stuck.
         """
         start = self.manifest.first_block[file] + blocks.start
-        flock = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, start, len(blocks), 0)
         deadline = time.monotonic() + _CLAIM_PATIENCE_S
         with self._table_opened() as table:
             while time.monotonic() < deadline and MISSING in self.marks(file, blocks):
-                try:
-                    fcntl.fcntl(table, fcntl.F_OFD_SETLK, flock)
+                if lock_range(table, range(start, start + len(blocks))):
                     break
-                except BlockingIOError:
-                    time.sleep(_CLAIM_POLL_S)
-            yield
+                time.sleep(_CLAIM_POLL_S)
+            try:
+                yield
+            finally:
+                unlock_range(table)
 
     def discard(self, file: str, blocks: range) -> None:
         """Give the disk space back. Nothing may map these blocks, which turn to zeros."""
@@ -196,8 +198,8 @@ class SparseFiles:
                 )
             self.sync()
             self.forget(file, blocks)
-            with self.opened(file, os.O_RDWR) as descriptor, mmap.mmap(descriptor, 0) as data:
-                data.madvise(mmap.MADV_REMOVE, *self.manifest.files[file].span(blocks))
+            with self.opened(file, os.O_RDWR) as descriptor:
+                punch_hole(descriptor, *self.manifest.files[file].span(blocks))
 
     def close(self) -> None:
         try:
@@ -243,6 +245,17 @@ class SparseFiles:
     def _mark(self, table: int, file: str, blocks: Iterable[int], mark: bytes) -> None:
         for run in runs(blocks, BLOCK_BYTES):
             _write_at(table, mark * len(run), self.manifest.first_block[file] + run.start)
+
+
+def _check_room(folder: Path, manifest: Manifest) -> None:
+    """Where files cannot be sparse, a mirror takes the model's whole size at once."""
+    size_bytes, free_bytes = sum(manifest.sizes.values()), shutil.disk_usage(folder).free
+    if size_bytes > free_bytes and not has_sparse_files(folder):
+        raise LumabriError(
+            f"the file system of {folder.parents[1]} has no sparse files, as exFAT has none, so it "
+            f"needs all {size_bytes / 1e9:.3g} GB of the model, and has {free_bytes / 1e9:.3g} GB "
+            "free; set LUMABRI_CACHE to a folder on another disk"
+        )
 
 
 def is_in_use(folder: Path) -> bool:

@@ -61,11 +61,16 @@ def _render(
     return prompt[:cut_chars]
 
 
-def _serve(source: str, memory_bytes: int, cpu_s: float, prompt_chars: int) -> None:
+def _limit_memory(memory_bytes: int) -> None:
     inherited_bytes, _ = resource.getrlimit(resource.RLIMIT_AS)
     if inherited_bytes != resource.RLIM_INFINITY:  # A limit can be lowered, but not raised.
         memory_bytes = min(memory_bytes, inherited_bytes)
     resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
+
+
+def _serve(source: str, memory_bytes: int | None, cpu_s: float, prompt_chars: int) -> None:
+    if memory_bytes:  # Otherwise the parent watches.
+        _limit_memory(memory_bytes)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_PROF, cpu_s)  # nothing handles its signal, so it kills
     template: Template | Exception

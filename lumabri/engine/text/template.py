@@ -15,6 +15,7 @@ from lumabri.engine.errors import ModelClosed
 from lumabri.engine.text.controls import HERE, QUOTE
 from lumabri.errors import BadInput
 from lumabri.limits import MAX_CONVERSATION_BYTES, MAX_TEMPLATE_CPU_S, MAX_TEMPLATE_MEMORY_BYTES
+from lumabri.machine import enforces_memory_limits, watch_memory
 
 _SANDBOXES = 3  # With several, a conversation that is slow to write holds up no other.
 
@@ -73,7 +74,7 @@ class _Sandbox:
     def __init__(self, source: str) -> None:
         self._setup = {
             "source": source,
-            "memory_bytes": MAX_TEMPLATE_MEMORY_BYTES,
+            "memory_bytes": MAX_TEMPLATE_MEMORY_BYTES if enforces_memory_limits() else None,
             "cpu_s": MAX_TEMPLATE_CPU_S,
             "prompt_chars": 2 * MAX_CONVERSATION_BYTES,
         }
@@ -83,6 +84,7 @@ class _Sandbox:
         process, line = self.start(), ""
         try:
             _send(process, question)
+            watch_memory(process, MAX_TEMPLATE_MEMORY_BYTES)
             assert process.stdout
             line = process.stdout.readline()
         finally:

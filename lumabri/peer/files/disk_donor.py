@@ -10,6 +10,8 @@ from pathlib import Path
 import grpc
 
 from lumabri.bitset import Bitset
+from lumabri.disk import has_sparse_files
+from lumabri.errors import BadInput
 from lumabri.peer.donor_disk import DONOR_USER, DonorDisk
 from lumabri.peer.files.maintainer import Maintainer
 from lumabri.routine import Routine
@@ -46,6 +48,11 @@ class DiskDonor:
         settings: Settings,
     ) -> None:
         folder = typed_path(folder or settings.home / "donated").absolute()
+        if not has_sparse_files(folder):
+            raise BadInput(
+                f"the file system of {folder} has no sparse files, as exFAT has none, so it cannot "
+                "hold a part of a model; donate from a disk with ext4, XFS, Btrfs or APFS"
+            )
         self._settings = replace(settings, cache=folder, cache_gb=None, prefetch=0)
         self._directory = directory
         self._trust = Trust(directory, settings)
