@@ -36,7 +36,7 @@ wheels: $(VENV)/installed-wheels
 
 ZIG   = $(shell $(PY) -c 'import ziglang; print(*ziglang.__path__)')/zig
 wheel = CC='$(ZIG) cc -target $(1)' _PYTHON_HOST_PLATFORM=$(2) FLAGS_neondot=-mcpu=baseline+dotprod \
-	$(PY) -m build --quiet --no-isolation
+	$(PY) -m build --no-isolation
 
 clean:
 	rm -rf build dist lumabri/v1/*_pb2* lumabri/kernels/_ffi.py lumabri/*/*.so

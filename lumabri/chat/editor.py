@@ -12,7 +12,7 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.patch_stdout import patch_stdout
 from prompt_toolkit.styles import Style
 
-from lumabri.chat.history import RecentHistory
+from lumabri.chat.history import open_history
 from lumabri.chat.keyboard import HOW_TO_LEAVE
 from lumabri.terminal import inert
 
@@ -86,7 +86,7 @@ class Editor:
             multiline=True,
             prompt_continuation=[("class:hint", "... ")],
             placeholder=lambda: [("class:hint", _placeholder())],
-            history=RecentHistory(history),
+            history=open_history(history),
             completer=_Commands(suggestions),
             complete_in_thread=True,  # the list of models comes over the network
             complete_while_typing=Condition(lambda: get_app().current_buffer.text.startswith("/")),

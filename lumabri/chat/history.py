@@ -1,17 +1,30 @@
 """What was typed at the prompt in earlier chats."""
 
+import logging
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from prompt_toolkit.history import FileHistory
+from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 
-from lumabri.disk import disk_errors
+from lumabri.disk import disk_errors, make_private
+from lumabri.errors import LumabriError
 from lumabri.limits import MAX_HISTORY_BYTES
+
+log = logging.getLogger(__name__)
 
 # prompt_toolkit writes each line of an entry after a plus sign, and a comment between entries.
 _ENTRY = re.compile(r"(?:^\+.*\n)++", re.MULTILINE)
+
+
+def open_history(path: Path) -> History:
+    """A chat needs no history, so a home that cannot be written to does not stop one."""
+    try:
+        return RecentHistory(path)
+    except LumabriError as error:
+        log.warning("what you type is not kept for later chats: %s", error)
+        return InMemoryHistory()
 
 
 class RecentHistory(FileHistory):
@@ -22,7 +35,7 @@ class RecentHistory(FileHistory):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch(0o600)
             if path.is_file():  # People link it to /dev/null, to keep no history.
-                path.chmod(0o600)
+                make_private(path)
         super().__init__(path)
         self._path = path
 

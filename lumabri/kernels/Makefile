@@ -3,7 +3,7 @@ OUT      ?= .
 PY       ?= python3
 OBJECTS  ?= ../../build/kernels/$(notdir $(firstword $(CC)))
 OPTIMIZE ?= -O3
-TARGET   := $(shell $(CC) -dumpmachine)
+TARGET   := $(shell $(CC) -dumpmachine 2>/dev/null)
 MACHINE  := $(subst arm64,aarch64,$(firstword $(subst -, ,$(TARGET))))
 
 ISAS_x86_64  := avx2 avxvnni avx512vnni

@@ -41,8 +41,10 @@ def test_clang(tmp_path, isa):
     assert answers(tmp_path, "clang", isa) == KNOWN_ANSWERS
 
 
-def test_gcc_without_optimisation(tmp_path):
-    assert answers(tmp_path, "gcc", "scalar", "OPTIMIZE=-O0") == KNOWN_ANSWERS
+def test_gcc_without_optimisation_and_with_the_threads_of_other_systems(tmp_path):
+    options = "OPTIMIZE=-O0", "EXTRA_FLAGS=-U__linux__"
+    assert answers(tmp_path, "gcc", "scalar", *options) == KNOWN_ANSWERS
+    assert b"pthread_cond_wait" in (tmp_path / "libkernels-scalar.so").read_bytes()
 
 
 def test_gcc_with_sanitizers(tmp_path):

@@ -33,7 +33,7 @@ INLINE floats load_halves(const uint16_t *from) {
 
 INLINE floats load_exponents(const uint8_t *from) {
     QUARTERS(floats, vreinterpretq_f32_u32(vshlq_n_u32(
-                         (uint32x4_t){from[4 * q], from[4 * q + 1], from[4 * q + 2], from[4 * q + 3]}, 23)));
+                         ((uint32x4_t){from[4 * q], from[4 * q + 1], from[4 * q + 2], from[4 * q + 3]}), 23)));
 }
 
 INLINE quad load_quad(const uint8_t *from) {
