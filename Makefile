@@ -35,7 +35,7 @@ wheels: $(VENV)/installed-wheels
 	$(call wheel,aarch64-macos.14.0,macosx-14.0-arm64)
 
 ZIG   = $(shell $(PY) -c 'import ziglang; print(*ziglang.__path__)')/zig
-wheel = CC='$(ZIG) cc -target $(1)' _PYTHON_HOST_PLATFORM=$(2) FLAGS_neondot=-mcpu=baseline+dotprod \
+wheel = CC='$(ZIG) cc -g0 -target $(1)' _PYTHON_HOST_PLATFORM=$(2) FLAGS_neondot=-mcpu=baseline+dotprod \
 	$(PY) -m build --no-isolation
 
 clean:

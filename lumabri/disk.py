@@ -119,7 +119,12 @@ def has_sparse_files(folder: Path) -> bool:
     with disk_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as probe:
-            probe.truncate(_PROBE_BYTES)
+            try:
+                probe.truncate(_PROBE_BYTES)
+            except OSError as error:
+                if error.errno == errno.ENOSPC:  # A hole would have needed no space.
+                    return False
+                raise
             return os.fstat(probe.fileno()).st_blocks * 512 < _PROBE_BYTES
 
 
