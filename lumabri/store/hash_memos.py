@@ -1,10 +1,11 @@
 """The hash lists of files on this disk, kept so that a restart need not hash them again."""
 
+import errno
 import os
 from contextlib import suppress
 from pathlib import Path
 
-from lumabri.disk import disk_errors, write_whole
+from lumabri.disk import with_remedy, write_whole
 from lumabri.trust.manifest import HASH_BYTES, digest
 
 
@@ -32,8 +33,12 @@ class HashMemos:
         return None
 
     def keep(self, file: Path, stamp: bytes, hashes: bytes) -> None:
-        with disk_errors(self._folder):
+        """A home that cannot be written to keeps none, and only takes longer to start."""
+        try:
             write_whole(self._path(file), [digest(stamp + hashes), hashes])
+        except OSError as error:
+            if error.errno not in (errno.EROFS, errno.EACCES):
+                raise with_remedy(error, self._folder) from None
 
     def forget(self, file: Path) -> None:
         self._path(file).unlink(missing_ok=True)
