@@ -98,16 +98,13 @@ def test_a_code_expires_by_either_clock_even_during_an_attempt(nodes, origin, mo
         pair(nodes.settings(), origin.address, origin.code.digits)
 
 
-def test_hanging_up_costs_a_guess(origin):
+def test_hanging_up_costs_a_guess(nodes, origin):
     for _ in range(MAX_CODE_GUESSES):
         requests = queue.SimpleQueue()
         requests.put(PairRequest(spake2=Handshake.of_joiner(origin.wrong, origin.key).message))
-        replies, reported = PairingStub(origin.channel).Pair(iter(requests.get, None)), []
-        assert next(replies).spake2
-        reported += origin.reports
-        replies.cancel()
+        with Dialer(nodes.settings()).channel(origin.address, origin.key) as channel:
+            assert next(PairingStub(channel).Pair(iter(requests.get, None))).spake2
         requests.put(None)
-        wait_until(lambda before=reported: origin.reports != before)
     wait_until(lambda: origin.code.is_withdrawn)
 
 
