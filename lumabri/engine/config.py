@@ -4,9 +4,10 @@ A config may come from a stranger, so every number has bounds. A plain `int` or 
 """
 
 import dataclasses
+import re
 import types
 import typing
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from lumabri.errors import BadInput
@@ -24,25 +25,45 @@ Signed = Annotated[float, -1e6, 1e6]
 _LONGEST_LIST = 2048  # an entry a layer, and some for draft heads
 _BOUNDS = {int: (1, LARGEST_SIZE), float: (1e-30, 1e12)}
 
-# Keys that change nothing in inference, or that the tokenizer or the packer reads. So are all
-# those that name a token. From `add_cross_attention` on, they are defaults that transformers 4
-# writes into every nested config.
-_INERT = frozenset({
-    "_name_or_path", "architectures", "attention_dropout", "auto_map", "dtype", "ep_size",
-    "initializer_range", "model_type", "moe_router_dtype", "output_router_logits", "pretraining_tp",
-    "quantization_config", "router_aux_loss_coef", "router_jitter_noise", "torch_dtype",
-    "transformers_version", "use_cache",
-    "add_cross_attention", "chunk_size_feed_forward", "diversity_penalty", "do_sample",
-    "early_stopping", "encoder_no_repeat_ngram_size", "id2label", "is_decoder",
-    "is_encoder_decoder", "label2id", "length_penalty", "max_length", "min_length",
-    "no_repeat_ngram_size", "num_beam_groups", "num_beams", "num_return_sequences",
-    "output_attentions", "output_hidden_states", "output_scores", "remove_invalid_values",
-    "repetition_penalty", "return_dict", "return_dict_in_generate", "temperature", "tf_legacy_loss",
-    "tie_encoder_decoder", "top_k", "top_p", "torchscript", "typical_p", "use_bfloat16",
+# A top-level key that no family has is judged by its words. These speak of training, of other
+# runtimes and modalities, or of a draft head, so they outweigh the next set.
+_WORDS_OF_LABELS = frozenset({
+    "audio", "aux", "beam", "checkpointing", "dropout", "dspark", "dtype", "eagle", "flash",
+    "image", "implementation", "init", "initializer", "jitter", "js", "loss", "mtp", "name",
+    "ngram", "pdrop", "speculative", "tokenizer", "unsloth", "version", "video", "vision",
+})  # fmt: skip
+_WORDS_OF_ARITHMETIC = frozenset({
+    "act", "activation", "alibi", "alpha", "attention", "attn", "beta", "bias", "block", "cap",
+    "causal", "clamp", "clip", "config", "conv", "dense", "dim", "embed", "embedding",
+    "embeddings", "eps", "epsilon", "expert", "experts", "factor", "ffn", "gate", "gated", "gating",
+    "group", "groups", "hc", "head", "heads", "hidden", "index", "indexer", "intermediate",
+    "kernel", "kv", "layer", "layernorm", "layers", "limit", "logit", "logits", "lora", "mla",
+    "mlp", "moe", "multiplier", "mup", "nope", "norm", "position", "proj", "qk", "qkv", "quant",
+    "quantization", "rank", "ratio", "residual", "rope", "rotary", "routed", "router", "routing",
+    "scalar", "scale", "scaling", "scoring", "shared", "sink", "sinks", "sliding", "softcap",
+    "softcapping", "sparse", "swa", "swiglu", "theta", "tie", "topk", "window",
+})  # fmt: skip
+# Labels, whatever their words. The packer reads the first.
+_LABELS = frozenset({
+    "quantization_config", "add_cross_attention", "is_llama_config", "output_hidden_states",
+    "output_router_logits", "pruned_heads", "tie_encoder_decoder",
 })  # fmt: skip
 
 
-def parse(kind: type[T], config: Mapping[str, Any], harmless: Container[str] = ()) -> T:
+def is_label(key: str) -> bool:
+    """Whether a key that no field takes can be ignored, as transformers' model would ignore it.
+
+    One that sounds like arithmetic is not: it may belong to a later release of the architecture.
+    """
+    words = set(re.split(r"[\W_]+", key.lower()))
+    if key in _LABELS or key.startswith("_") or key.endswith("_token_id"):
+        return True
+    return bool(words & _WORDS_OF_LABELS or not words & _WORDS_OF_ARITHMETIC)
+
+
+def parse(
+    kind: type[T], config: Mapping[str, Any], is_harmless: Callable[[str], bool] = lambda _: False
+) -> T:
     """Fill the dataclass `kind`. A key that it lacks is refused, unless empty or harmless.
 
     A field typed `Literal[...]` names the only values that are implemented.
@@ -50,8 +71,7 @@ def parse(kind: type[T], config: Mapping[str, Any], harmless: Container[str] = (
     hints = typing.get_type_hints(kind, include_extras=True)
     fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     for key, value in config.items():
-        inert = key in _INERT or key in harmless or key.endswith("_token_id")
-        if key not in fields and not inert and value not in (None, [], {}):
+        if key not in fields and value not in (None, [], {}) and not is_harmless(key):
             raise unsupported(key, value)
     values = {}
     for name, field in fields.items():

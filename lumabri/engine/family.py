@@ -89,7 +89,8 @@ class Family(ABC):
             for old, new in base.get("ALIASES", {}).items():
                 config.rename(keys, old, new)
         cls.respell_config(keys)
-        return config.parse(cls, keys, {key for base in bases for key in base.get("HARMLESS", ())})
+        harmless = {key for base in bases for key in base.get("HARMLESS", ())}
+        return config.parse(cls, keys, lambda key: key in harmless or config.is_label(key))
 
     @classmethod
     def kernels(cls) -> set[str]:

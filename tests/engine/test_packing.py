@@ -173,7 +173,7 @@ def change_config(**changes):
 
 NORM = "model.norm.weight"
 DAMAGE = {
-    "the model family 'llama' is not supported; use one of": change_config(model_type="llama"),
+    "the model family 'bert' is not supported; use one of": change_config(model_type="bert"),
     "hidden_act to 'gelu'": change_config(hidden_act="gelu"),
     "sliding_attention to True": change_config(sliding_attention=True),
     "quantization_config to .*awq": change_config(quantization_config={"quant_method": "awq"}),

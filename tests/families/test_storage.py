@@ -185,7 +185,7 @@ def test_a_missing_extra_or_misshapen_tensor_is_named(zoo, changes, complaint, t
     ("options", "named"),
     [
         ({"quant_method": "awq"}, "awq"),
-        (FP8 | {"weight_block_size": [64, 64]}, "weight_block_size"),
+        (FP8 | {"weight_block_size": [64, 0]}, "weight_block_size"),
         ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "nvfp4"),
     ],
 )

@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from lumabri.engine.blocks.attention import Attention, AttentionConfig
 from lumabri.engine.blocks.decoder import DecoderLayer, layer_norms, usual_ends
@@ -15,6 +15,8 @@ from lumabri.kernels import ExpertShape, Routing
 
 @dataclass(frozen=True, kw_only=True)
 class Model(AttentionConfig):
+    RESPELLINGS: ClassVar = {r"\.mlp\.": ".block_sparse_moe."}
+
     intermediate_size: int
     num_local_experts: int
     num_experts_per_tok: int

@@ -60,7 +60,7 @@ def ensure_pack(
         )
     folder = typed_path(source)
     if (folder / DESCRIPTION_FILE).is_file() and out is None:
-        _check_quant(folder, quant)
+        check_quant(folder, quant)
         _keep_up(folder, home, progress, check)
         return folder
     quant = (quant or "q8").lower()
@@ -194,7 +194,7 @@ def _label(source: str) -> str:
     return f"{name}-{shards.version[:12]}"
 
 
-def _check_quant(folder: Path, quant: str | None) -> None:
+def check_quant(folder: Path, quant: str | None) -> None:
     try:
         packed = json.loads((folder / DESCRIPTION_FILE).read_bytes())["quant"]
     except (OSError, ValueError, KeyError, TypeError):

@@ -1,132 +1,199 @@
 """Reading tensors from a Hugging Face checkpoint, a few rows at a time."""
 
+import logging
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from lumabri.disk import disk_errors
 from lumabri.engine import families
-from lumabri.engine.config import unsupported
-from lumabri.engine.pack.tensor_file import DTYPES, TensorEntry, read_header
 from lumabri.engine.packing import storage
-from lumabri.engine.packing.files import keep_tensors
-from lumabri.engine.packing.shards import INDEX_FILE, Shards, path_of, read_companions, read_json
-from lumabri.engine.packing.storage import FP8_BLOCK, Mxfp4, StoredTensor
+from lumabri.engine.packing.quantization import fp8_block
+from lumabri.engine.packing.shards import Shards, read_companions, read_json
+from lumabri.engine.packing.storage import Mxfp4, StoredTensor
+from lumabri.engine.packing.tensor_files import TensorFiles, checkpoint_files
 from lumabri.engine.weights import Tensor
 from lumabri.errors import BadInput
 from lumabri.kernels import Floats, Format
+from lumabri.kernels.quantized import Quantized
 from lumabri.kernels.tiles import BLOCK
 
-_ONLY_SHARD = "model.safetensors"
-_PLAIN = ("BF16", "F16", "F32", "F64", "I32", "I64")
+_FLOATS = ("BF16", "F16", "F32", "F64")
+_PLAIN = (*_FLOATS, "I32", "I64")
+_COMPARED_VALUES = 1 << 22  # at a time
+
+# A reward trainer's head, and the ranges of activations and caches that we never round to FP8.
+_UNUSED = re.compile(r"v_head\..*|.*\.(input|activation|[qkv]|kv)_scale")
+_SEPARATE_EXPERT = re.compile(r"(.*\.experts)\.([0-9]+)\.(w[123]|(?:gate|up|down)_proj)\.weight")
+# Where transformers keeps each of an expert's matrices in memory, and in which half.
+_FUSED = {
+    "gate_proj": ("gate_up_proj", 0), "up_proj": ("gate_up_proj", 1), "down_proj": ("down_proj", 0),
+    "w1": ("gate_up_proj", 0), "w3": ("gate_up_proj", 1), "w2": ("down_proj", 0),
+}  # fmt: skip
+
+log = logging.getLogger(__name__)
 
 
 class Checkpoint:
-    """Tensors go by their published names, however the files spell and quantise them."""
+    """Tensors go by their published names, however the files spell and quantise them.
 
-    def __init__(self, shards: Shards) -> None:
+    With `hurry`, tied weights are compared only at their start, which is enough for sizes.
+    """
+
+    def __init__(self, shards: Shards, hurry: bool = False) -> None:
         self.shards = shards
-        self.config = read_json(shards, "config.json")
+        self.config = self._read_config()
         self._family = families.from_config(self.config)
-        self._headers: dict[str, dict[str, TensorEntry]] = {}
-        if INDEX_FILE in shards.sizes:
-            places = read_json(shards, INDEX_FILE).get("weight_map")
-            if not isinstance(places, dict) or not all(isinstance(f, str) for f in places.values()):
-                raise BadInput(f"{INDEX_FILE} in {shards.name} lists no tensors; download it again")
-        else:
-            places = dict.fromkeys(self._header(_ONLY_SHARD), _ONLY_SHARD)
-        self._places = {self._family.respell(name): (name, file) for name, file in places.items()}
-        self._check_quantization()
+        self._fp8_block = fp8_block(self.config)
+        self._files = self._find_files()
+        self._names = {self._published(name): name for name in self._files.places}
+        if self._family.tie_word_embeddings:
+            self._settle_tie(hurry)
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and bool(self._spelling(name))
+        return isinstance(name, str) and bool(self._parts(name))
 
     def companions(self) -> dict[str, bytes]:
         return read_companions(self.shards)
 
     def kept_format(self, tensor: Tensor) -> Format | None:
-        """Told from names and config, so that no shard has to be downloaded for it."""
-        codes, *scales = self._spelling(tensor.name) or (tensor.name,)
-        is_mxfp4 = scales and (codes != tensor.name or self._option("expert_dtype") == "fp4")
+        codes, *scales = self._spelling(self._locate(tensor).name) or [""]
+        is_mxfp4 = scales and self._files.entry(codes).dtype in ("U8", "I8")
         return Format.MXFP4 if is_mxfp4 and ".experts." in tensor.name else None
 
     def values_by_shard(self, tensors: Mapping[str, Tensor]) -> Counter[str]:
         """The shards that hold these tensors. A tensor's scales count as one value."""
         found = Counter[str]()
         for name, tensor in tensors.items():
-            for index, part in enumerate(self._spelling(name)):
-                found[self._places[part][1]] += 1 if index else math.prod(tensor.shape)
+            for index, part in enumerate(self._parts(name)):
+                found[self._files.places[part]] += 1 if index else math.prod(tensor.shape)
         return found
 
     def cut(self, file: str, names: Iterable[str]) -> None:
-        """Leave in a shard only those of these tensors that it has, or delete it if none."""
-        places = (self._places[part] for name in names for part in self._spelling(name))
-        kept = {name: self._entry(name, file) for name, place in places if place == file}
-        path = self.shards.get(file)
-        self._headers.pop(file, None)
-        if kept:
-            keep_tensors(path, kept)
-        else:
-            path.unlink()
+        self._files.cut(file, (part for name in names for part in self._parts(name)))
 
     def check_names(self, wanted: Iterable[str]) -> None:
-        """Refuse missing tensors and shards, and tensors that would be ignored."""
-        unused = dict(self._places)
+        used = set[str]()
         for name in wanted:
-            if name not in self:
+            if not (parts := self._parts(name)):
                 raise BadInput(
                     f"{self.shards.name} has no tensor {name}, which its config.json calls for; "
                     "download the checkpoint again"
                 )
-            for part in self._spelling(name):
-                unused.pop(part, None)
-        for published, (name, file) in unused.items():
-            if not self._family.skips(published):
+            used.update(parts)
+        for published, name in self._names.items():
+            if not (name in used or self._family.skips(published) or _UNUSED.fullmatch(name)):
                 raise BadInput(
-                    f"{file} has a tensor {name} that this family does not use; "
-                    "use a checkpoint listed in docs/models.md"
+                    f"{self._files.places[name]} has a tensor {name} that this family does not "
+                    "use; use a checkpoint listed in docs/models.md"
                 )
 
     def check_file(self, file: str) -> None:
-        """Refuse a missing shard, or a truncated one if it is here."""
-        if file not in self.shards.sizes or self.shards.is_here(file):
-            self._header(file)
+        self._files.check_file(file)
 
     def array(self, tensor: Tensor) -> Floats:
-        (stored, *_) = self._open(tensor)
-        self._expect(tensor.name, stored, _PLAIN, tensor.shape)
+        tensor = self._locate(tensor)
+        stored = self._open(self._spelling(tensor.name)[0], _PLAIN, tensor.shape)
         return storage.widen(stored.dtype, tensor.pick(stored.data))
 
-    def rows(self, tensor: Tensor) -> Floats | Mxfp4:
+    def rows(self, tensor: Tensor) -> Floats | Mxfp4 | Quantized:
         """The matrix that `tensor` picks. MXFP4 comes undecoded, where its blocks stay whole."""
-        stored, *scales = self._open(tensor)
-        if scales and stored.dtype in ("U8", "I8"):
-            return self._mxfp4(tensor, stored, scales[0])
-
-        self._expect(tensor.name, stored, ("F8_E4M3",) if scales else _PLAIN, tensor.shape)
-        values = storage.widen(stored.dtype, tensor.pick(stored.data))
+        tensor = self._locate(tensor)
+        codes, *scales = self._spelling(tensor.name)
         if not scales:
-            return values
-        *stack, rows, cols = tensor.shape
-        grid = (*stack, -(-rows // FP8_BLOCK), -(-cols // FP8_BLOCK))
-        self._expect(tensor.name, scales[0], ("F32", "BF16", "F8_E8M0"), grid, part=1)
-        whole = replace(tensor, picked=None, picked_cols=None)
-        factors = storage.widen(scales[0].dtype, whole.pick(scales[0].data))
-        return storage.scale_fp8(values, factors, tensor.rows, tensor.columns)
+            return self.array(tensor)
+        if self._files.entry(codes).dtype in ("U8", "I8"):
+            return self._mxfp4(tensor, codes, scales[0])
+        return self._fp8(tensor, codes, scales[0])
 
-    def _mxfp4(self, tensor: Tensor, pairs: StoredTensor, scales: StoredTensor) -> Floats | Mxfp4:
+    def _read_config(self) -> dict[str, Any]:
+        return read_json(self.shards, "config.json")
+
+    def _find_files(self) -> TensorFiles:
+        return checkpoint_files(self.shards, self.config)
+
+    def _published(self, name: str) -> str:
+        """A model that was saved without its head lacks the prefix that sets the two apart."""
+        is_headless = "embed_tokens.weight" in self._files.places and name != "lm_head.weight"
+        return self._family.respell(f"model.{name}" if is_headless else name)
+
+    def _settle_tie(self, hurry: bool) -> None:
+        """As in transformers: either tensor stands for both, and two that differ are both used."""
+        embedding, head = f"{self._family.ROOT}.embed_tokens.weight", f"{self._family.HEAD}.weight"
+        if head in self._names and embedding not in self:
+            self._names[embedding] = self._names.pop(head)
+        elif head in self and embedding in self and not self._are_equal(embedding, head, hurry):
+            log.warning("%s has a head of its own, though its config ties it", self.shards.name)
+            self.config = self.config | {"tie_word_embeddings": False}
+            self._family = families.from_config(self.config)
+
+    def _are_equal(self, one: str, other: str, hurry: bool) -> bool:
+        names = [*self._spelling(one), *self._spelling(other)]
+        first, *_, last = entries = [self._files.entry(name) for name in names]
+        if first.shape != last.shape or any(entry.dtype not in _FLOATS for entry in entries):
+            return False
+
+        def values(name: str, start: int) -> Floats:
+            data = self._files.peek(name, start, _COMPARED_VALUES)
+            return storage.widen(self._files.entry(name).dtype, data)
+
+        starts = range(0, 1 if hurry else math.prod(first.shape), _COMPARED_VALUES)
+        return all(np.array_equal(values(names[0], at), values(names[1], at)) for at in starts)
+
+    def _spelling(self, name: str) -> list[str]:
+        """The stored names of a tensor's values, and of any scales."""
+        found = (s for s in storage.spellings(name) if all(part in self._names for part in s))
+        return [self._names[part] for part in next(found, ())]
+
+    def _parts(self, name: str) -> list[str]:
+        """The stored names of all that a published tensor is read from."""
+        if (parts := self._spelling(name)) or not (expert := _SEPARATE_EXPERT.fullmatch(name)):
+            return parts
+        return self._spelling(f"{expert[1]}.{_FUSED[expert[3]][0]}")
+
+    def _locate(self, tensor: Tensor) -> Tensor:
+        """The same values, in the tensor that holds them. Trainers save a layer's experts fused."""
+        if self._spelling(tensor.name) or not (expert := _SEPARATE_EXPERT.fullmatch(tensor.name)):
+            return tensor
+        (name, half), (rows, cols) = _FUSED[expert[3]], tensor.shape
+        shape = self._family.mixture().experts, rows * (2 if name == "gate_up_proj" else 1), cols
+        own = Tensor(f"{expert[1]}.{name}", shape)[int(expert[2])][half * rows :]
+        return own[tensor.rows.start : tensor.rows.stop]
+
+    def _fp8(self, tensor: Tensor, codes_name: str, scales_name: str) -> Floats:
+        """There is a scale for each block, for each row, or for the whole matrix."""
         *stack, rows, cols = tensor.shape
-        turned = self._spelling(tensor.name)[0].endswith("_blocks")
+        codes = self._open(codes_name, ("F8_E4M3",), tensor.shape)
+        blocks = {(*stack, *grid): (rows, cols) for grid in ((), (1,), (1, 1))}
+        blocks |= {(*stack, *grid): (1, cols) for grid in ((rows,), (rows, 1))}
+        height, width = self._fp8_block
+        blocks[usual := (*stack, -(-rows // height), -(-cols // width))] = self._fp8_block
+        shape = found if (found := self._files.entry(scales_name).shape) in blocks else usual
+        scales = self._open(scales_name, (*_FLOATS, "F8_E8M0"), shape)
+
+        block = blocks[shape]
+        grid = scales.data.reshape(*stack, -(-rows // block[0]), -1)
+        whole = replace(tensor, picked=None, picked_cols=None)
+        return storage.scale_fp8(
+            storage.widen(codes.dtype, tensor.pick(codes.data)),
+            storage.widen(scales.dtype, whole.pick(grid)),
+            block[::-1] if tensor.transposed else block,
+            tensor.rows,
+            tensor.columns,
+        )
+
+    def _mxfp4(self, tensor: Tensor, pairs_name: str, scales_name: str) -> Floats | Mxfp4:
+        *stack, rows, cols = tensor.shape
+        turned = pairs_name.endswith("_blocks")
         if turned:
             rows, cols = cols, rows
         row_shape = (cols // BLOCK, BLOCK // 2) if turned else (cols // 2,)
-        self._expect(tensor.name, pairs, ("U8", "I8"), (*stack, rows, *row_shape))
-        self._expect(tensor.name, scales, ("U8", "F8_E8M0"), (*stack, rows, cols / BLOCK), part=1)
+        pairs = self._open(pairs_name, ("U8", "I8"), (*stack, rows, *row_shape))
+        scales = self._open(scales_name, ("U8", "F8_E8M0"), (*stack, rows, cols / BLOCK))
         along_blocks = tensor.transposed == turned
         as_stored = tensor if along_blocks else tensor.T
         whole_rows = replace(as_stored, transposed=False, picked_cols=None)
@@ -136,67 +203,16 @@ class Checkpoint:
         values = unpacked.values()[:, as_stored.columns]
         return values if along_blocks else values.T
 
-    def _spelling(self, name: str) -> tuple[str, ...]:
-        found = (s for s in storage.spellings(name) if all(part in self._places for part in s))
-        return next(found, ())
-
-    def _open(self, tensor: Tensor) -> list[StoredTensor]:
-        """Mapped afresh each time, so that what has been read does not stay in our memory."""
-        parts = []
-        for name, file in (self._places[part] for part in self._spelling(tensor.name)):
-            entry = self._entry(name, file)
-            path, kind = self.shards.get(file), DTYPES[entry.dtype]
-            with disk_errors(path):
-                data: NDArray[Any] = np.memmap(path, kind, "r", entry.offset, entry.shape or (1,))
-            parts.append(StoredTensor(entry.dtype, np.asarray(data).reshape(entry.shape)))
-        return parts
-
-    def _entry(self, name: str, file: str) -> TensorEntry:
-        entry = self._header(file).get(name)
-        if entry is None or not entry.size:
-            raise BadInput(f"{file} lacks its tensor {name}; download the checkpoint again")
-        if entry.dtype not in DTYPES:
-            raise self._unreadable(name, file, entry.dtype)
-        return entry
-
-    def _expect(
-        self, name: str, found: StoredTensor, dtypes: tuple[str, ...], shape: object, part: int = 0
-    ) -> None:
-        name, file = self._places[self._spelling(name)[part]]
-        if found.dtype not in dtypes:
-            raise self._unreadable(name, file, found.dtype)
-        if found.data.shape != shape:
+    def _open(self, name: str, dtypes: tuple[str, ...], shape: object) -> StoredTensor:
+        entry, file = self._files.entry(name), self._files.places[name]
+        if entry.dtype not in dtypes:
             raise BadInput(
-                f"{name} in {file} has the shape {found.data.shape}, but config.json calls for "
+                f"{name} in {file} is stored as {entry.dtype} in a way that Lumabri does not "
+                "implement; use a checkpoint in a format listed in docs/models.md"
+            )
+        if entry.shape != shape:
+            raise BadInput(
+                f"{name} in {file} has the shape {entry.shape}, but config.json calls for "
                 f"{shape}; use the config.json that came with these weights"
             )
-
-    @staticmethod
-    def _unreadable(name: str, file: str, dtype: str) -> BadInput:
-        return BadInput(
-            f"{name} in {file} is stored as {dtype} in a way that Lumabri does not implement; "
-            "use a checkpoint in bf16, f16, f32, block FP8 or MXFP4"
-        )
-
-    def _check_quantization(self) -> None:
-        options = self._option("quantization_config") or {"quant_method": "fp8"}
-        match options:
-            case {"quant_method": "fp8"}:
-                if (block := options.get("weight_block_size", [FP8_BLOCK] * 2)) != [FP8_BLOCK] * 2:
-                    raise unsupported("weight_block_size", block)
-            case {"quant_method": "mxfp4"} | {"format": "mxfp4-pack-quantized"}:
-                pass
-            case _:
-                raise unsupported("quantization_config", options)
-
-    def _option(self, key: str) -> Any:
-        return self.config.get(key) or (self.config.get("text_config") or {}).get(key)
-
-    def _header(self, file: str) -> dict[str, TensorEntry]:
-        if file not in self._headers:
-            path = path_of(self.shards, file)
-            with disk_errors(path), path.open("rb") as opened:
-                self._headers[file] = read_header(
-                    str(path), path.stat().st_size, lambda _, size: opened.read(size)
-                )
-        return self._headers[file]
+        return StoredTensor(entry.dtype, self._files.data(name))

@@ -8,32 +8,22 @@ from lumabri.engine.packing.checkpoint import Checkpoint
 from lumabri.engine.packing.contents import Quantizer
 from lumabri.engine.packing.plan import Plan
 from lumabri.engine.packing.schedule import SHARDS_AHEAD, schedule
-from lumabri.engine.packing.shards import Shards, matches, read_json
+from lumabri.engine.packing.shards import Shards
 from lumabri.engine.packing.source import Source
 from lumabri.engine.packing.writer import PackWriter, require_room
 from lumabri.telemetry import Progress
 
 
-def open_source(shards: Shards) -> Source:
-    return Checkpoint(shards)
+def open_source(shards: Shards, hurry: bool = False) -> Source:
+    """With `hurry` it downloads as little as it can, and is good only for sizes."""
+    return Checkpoint(shards, hurry)
 
 
 def plan_for(source: Source, quant: str) -> Plan:
     return Plan(source.config, quant, source, kept=source.kept_format)
 
 
-def unopened_shard(shards: Shards) -> str | None:
-    """The one file of a checkpoint that has no index, if listing its tensors means a download."""
-    weights = [file for file in shards.sizes if matches(file, ["model*.safetensors*"])]
-    return weights[0] if len(weights) == 1 and not shards.is_here(weights[0]) else None
-
-
 def pack(shards: Shards, quant: str, out: Path, progress: Progress) -> None:
-    if only := unopened_shard(shards):
-        writer = PackWriter(
-            Plan(read_json(shards, "config.json"), quant), out, shards.version, progress
-        )
-        require_room(out, writer.missing_bytes + _prepare(shards, writer, [only])[only])
     source = open_source(shards)
     plan = plan_for(source, quant)
     source.check_names(name for file in plan.sizes for name in plan.tensors_of(file))

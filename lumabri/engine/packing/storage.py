@@ -9,8 +9,6 @@ from numpy.typing import NDArray
 from lumabri.kernels import Floats
 from lumabri.kernels.tiles import BLOCK, Bytes
 
-FP8_BLOCK = 128
-
 _BITS_OF = {
     "BF16": ml_dtypes.bfloat16,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
@@ -39,6 +37,7 @@ def spellings(name: str) -> list[tuple[str, ...]]:
     """The ways to store the tensor `name`: as codes and scales, or else plainly."""
     return [
         (name, f"{name}_scale_inv"),  # FP8
+        (name, f"{name}_scale"),  # FP8, as compressed-tensors and FBGEMM write it
         (name, f"{name.removesuffix('weight')}scale"),  # DeepSeek V4: FP8 or MXFP4
         (f"{name}_packed", f"{name}_scale"),  # Kimi K3: MXFP4
         (f"{name}_blocks", f"{name}_scales"),  # gpt-oss: MXFP4, and transposed
@@ -50,9 +49,11 @@ def widen(dtype: str, data: NDArray[Any]) -> Floats:
     return (data.view(_BITS_OF[dtype]) if dtype in _BITS_OF else data).astype(np.float32)
 
 
-def scale_fp8(codes: Floats, scales: Floats, rows: range, cols: range) -> Floats:
-    """Part of a matrix with one scale per 128 by 128 block. The last blocks may be partial."""
-    by_row: Floats = np.repeat(scales[np.array(rows) // FP8_BLOCK], FP8_BLOCK, axis=1)
+def scale_fp8(
+    codes: Floats, scales: Floats, block: tuple[int, ...], rows: range, cols: range
+) -> Floats:
+    """Part of a matrix with one scale for each block. The last blocks may be partial."""
+    by_row: Floats = np.repeat(scales[np.array(rows) // block[0]], block[1], axis=1)
     return codes * by_row[:, cols.start : cols.stop : cols.step]
 
 

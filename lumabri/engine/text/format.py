@@ -53,7 +53,7 @@ class ChatFormat:
         generation = read_json(files, "generation_config.json")
         self.sampling = _usable_sampling(generation)
         self._family = family
-        self._named_tokens = _named_tokens(settings)
+        self._named_tokens = _named_tokens(files, settings)
         source = _template_source(files, settings)
         self.dialect = choose_dialect(family, source)
         self._source = source or ""
@@ -67,7 +67,7 @@ class ChatFormat:
         ids = self.vocabulary.control_ids
         spellings = (self._named_tokens.get("eos_token", ""), *self.dialect.stops)
         stops = {ids[spelling] for spelling in spellings if spelling in ids}
-        match generation.get("eos_token_id", config.get("eos_token_id")):
+        match _end_token_ids(generation, config):
             case int(token):
                 stops.add(token)
             case list(tokens):
@@ -213,7 +213,15 @@ def _usable_sampling(generation: Mapping[str, Any]) -> dict[str, Any]:
     return usable
 
 
-def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+def _end_token_ids(generation: Mapping[str, Any], config: Mapping[str, Any]) -> object:
+    places = (generation, config, config.get("text_config"))
+    given = (place.get("eos_token_id") for place in places if isinstance(place, Mapping))
+    return next((ids for ids in given if ids is not None), None)
+
+
+def _named_tokens(files: ByteSource, settings: Mapping[str, Any]) -> dict[str, str]:
+    if "added_tokens_decoder" not in settings:  # transformers reads this file only of older saves
+        settings = {**settings, **read_json(files, "special_tokens_map.json")}
     tokens = {}
     for name in _TOKEN_NAMES:
         match settings.get(name):
