@@ -34,14 +34,15 @@ _WORDS_OF_LABELS = frozenset({
 })  # fmt: skip
 _WORDS_OF_ARITHMETIC = frozenset({
     "act", "activation", "alibi", "alpha", "attention", "attn", "beta", "bias", "block", "cap",
-    "causal", "clamp", "clip", "config", "conv", "dense", "dim", "embed", "embedding",
-    "embeddings", "eps", "epsilon", "expert", "experts", "factor", "ffn", "gate", "gated", "gating",
-    "group", "groups", "hc", "head", "heads", "hidden", "index", "indexer", "intermediate",
-    "kernel", "kv", "layer", "layernorm", "layers", "limit", "logit", "logits", "lora", "mla",
-    "mlp", "moe", "multiplier", "mup", "nope", "norm", "position", "proj", "qk", "qkv", "quant",
-    "quantization", "rank", "ratio", "residual", "rope", "rotary", "routed", "router", "routing",
-    "scalar", "scale", "scaling", "scoring", "shared", "sink", "sinks", "sliding", "softcap",
-    "softcapping", "sparse", "swa", "swiglu", "theta", "tie", "topk", "window",
+    "bound", "causal", "clamp", "clip", "compress", "config", "conv", "dense", "dim", "embed",
+    "embedding", "embeddings", "eps", "epsilon", "expert", "experts", "factor", "ffn", "gate",
+    "gated", "gating", "group", "groups", "hc", "head", "heads", "hidden", "index", "indexer",
+    "intermediate", "kernel", "kv", "layer", "layernorm", "layers", "limit", "linear", "logit",
+    "logits", "lora", "mla", "mlp", "moe", "multiplier", "mup", "nope", "norm", "position", "proj",
+    "qk", "qkv", "quant", "quantization", "rank", "ratio", "residual", "rope", "rotary", "routed",
+    "router", "routing", "scalar", "scale", "scaling", "scoring", "shared", "sink", "sinks",
+    "sliding", "softcap", "softcapping", "sparse", "swa", "swiglu", "theta", "tie", "topk",
+    "window",
 })  # fmt: skip
 # Labels, whatever their words. The packer reads the first.
 _LABELS = frozenset({

@@ -66,6 +66,8 @@ class Family(ABC):
     # The kernels that its blocks call beyond those that every model does, by the names of their
     # known answers. A class has those of its bases too.
     KERNELS: ClassVar[set[str]] = set()
+    # Raised when a released family's arithmetic is corrected, so that older peers are refused.
+    REVISION: ClassVar[int] = 0
 
     vocab_size: int
     hidden_size: int

@@ -49,6 +49,7 @@ def fingerprint_of(pack: Pack) -> Fingerprint:
     build = kernels.describe()
     answers = "".join(f"{name} {build.answers[name]:x}\n" for name in sorted(kernels_used(pack)))
     first, *others = pack.experts.formats
+    answers += f"revision {pack.family.REVISION}\n" if pack.family.REVISION else ""
     return {
         "family": pack.family_name,
         "numerics": str(kernels.NUMERICS_VERSION),

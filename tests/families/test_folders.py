@@ -12,7 +12,7 @@ from lumabri.engine.packing import ensure_pack
 from lumabri.engine.packing.plan import Plan
 from lumabri.errors import BadInput
 from lumabri.kernels import Format
-from tests.support.families import Raw, packed, read_tensors, write_checkpoint
+from tests.support.families import Raw, logits_of, packed, read_tensors, write_checkpoint
 from tests.support.formats import byte_tokenizer, open_format
 from tests.support.hub import Hub, point_client_at
 from tests.support.models import open_pack
@@ -234,6 +234,21 @@ def test_the_tensors_say_that_experts_are_mxfp4(zoo, tmp_path):
     assert "expert_dtype" not in CONFIGS["deepseek_v4"]
     folder = write_checkpoint(tmp_path / "v4", CONFIGS["deepseek_v4"], tensors)
     assert open_pack(packed(folder, "q8")).experts.shape.format == Format.MXFP4
+
+
+@pytest.mark.parametrize(("family", "is_felt"), [("glm_moe_dsa", True), ("kimi_linear", False)])
+def test_which_latents_are_normalised_with_the_configs_epsilon(zoo, tmp_path, family, is_felt):
+    """A latent's size cancels in its norm, but for the epsilon. These are far below a large one."""
+    config, tensors = CONFIGS[family] | {"rms_norm_eps": 100}, read_tensors(zoo.checkpoint(family))
+    for name in [name for name in tensors if name.endswith("input_layernorm.weight")]:
+        tensors[name] = Raw.of("F32", np.full(tensors[name].shape, 10, np.float32))
+    before = logits_of(write_checkpoint(tmp_path / "before", config, tensors))
+    for name in [name for name in tensors if "kv_a_proj" in name]:
+        doubled = tensors[name].view(ml_dtypes.bfloat16).astype(np.float32)
+        doubled[: config["kv_lora_rank"]] *= 2
+        tensors[name] = Raw.of("F32", doubled)
+    after = logits_of(write_checkpoint(tmp_path / "after", config, tensors))
+    assert (np.abs(after - before).max() > 1e-3 * before.std()) == is_felt
 
 
 @pytest.mark.parametrize(

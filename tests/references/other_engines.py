@@ -34,6 +34,10 @@ def by_transformers(folder, architecture, ids):
     ]
     assert not missing, missing
     assert not report["unexpected_keys"], report
+    if model.config.model_type == "glm_moe_dsa":  # docs/models.md says why.
+        for name, module in model.named_modules():
+            if name.endswith("_a_layernorm"):
+                module.variance_epsilon = model.config.rms_norm_eps
     with torch.no_grad():
         logits = model(torch.tensor(ids)[None]).logits[0].numpy()
     model.bfloat16().save_pretrained(folder / "resaved")

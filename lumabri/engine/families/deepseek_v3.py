@@ -25,6 +25,11 @@ class Model(BalancedConfig, LatentConfig, RopeConfig):
         attention = self.attention(w / "self_attn")
         return DecoderLayer(layer_norms(w, self), attention, self.feed_forward(w, index))
 
+    @property
+    def latent_eps(self) -> float:
+        """DeepSeek's code gives the latents' norms this, whatever the config says."""
+        return 1e-6
+
     def attention(self, w: Weights) -> LatentAttention:
         """Here YaRN sharpens all of a query and a key, not only the part that turns."""
         parameters = self.rope_parameters
@@ -32,4 +37,4 @@ class Model(BalancedConfig, LatentConfig, RopeConfig):
             raise unsupported("partial_rotary_factor", parameters.partial_rotary_factor)
         rope = Rope(self.qk_rope_head_dim, parameters, adjacent=True)
         sharpening = parameters.sharpening(parameters.mscale_all_dim)
-        return LatentAttention(w, self, rope, gain=sharpening * sharpening)
+        return LatentAttention(w, self, rope, gain=sharpening * sharpening, eps=self.latent_eps)

@@ -19,14 +19,22 @@ from lumabri.errors import BadInput
 
 @dataclass(frozen=True, kw_only=True)
 class Model(IndexerConfig, deepseek_v3.Model):
+    REVISION = 1
+
     indexer_types: tuple[Literal["full", "shared"], ...] | None = None
     index_topk_freq: int = 1
     index_skip_topk_offset: Count = 2
     layer_types: tuple[Literal["indexed_attention", "deepseek_sparse_attention"], ...] | None = None
     indexer_rope_interleave: Literal[True] = True
+    use_indexer: bool = True  # Our own key, for weights that lack it. Attention is then dense.
+
+    @property
+    def latent_eps(self) -> float:
+        """As in Z.ai's code for GLM-5.3-Flash, and vLLM. transformers keeps DeepSeek's."""
+        return self.rms_norm_eps
 
     def shares_choice(self, layer: int) -> bool:
-        if layer >= self.num_hidden_layers:
+        if layer >= self.num_hidden_layers or not self.use_indexer:
             return False
         if self.indexer_types:
             return self.indexer_types[layer] == "shared"
@@ -37,6 +45,8 @@ class Model(IndexerConfig, deepseek_v3.Model):
         return super().carry(layer) | (chosen if self.shares_choice(layer) else {})
 
     def layer(self, w: Weights, index: int) -> Layer:
+        if not self.use_indexer:
+            return super().layer(w, index)
         if self.shares_choice(0):
             raise inconsistent("the first layer needs an indexer of its own")
         return _Layer(w / "model.layers" / index, self, index)

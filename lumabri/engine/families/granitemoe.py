@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from lumabri.engine.blocks.attention import Attention, AttentionConfig
 from lumabri.engine.blocks.decoder import DecoderLayer, layer_norms, usual_ends
@@ -14,6 +14,12 @@ from lumabri.kernels import ExpertShape, Routing
 
 @dataclass(frozen=True, kw_only=True)
 class Model(AttentionConfig):
+    RESPELLINGS: ClassVar = {
+        r"\.experts\.gate_up_proj$": ".input_linear.weight",
+        r"\.experts\.down_proj$": ".output_linear.weight",
+        r"\.router\.weight$": ".router.layer.weight",
+    }
+
     intermediate_size: int
     num_local_experts: int
     num_experts_per_tok: int
