@@ -65,6 +65,21 @@ def test_a_config_that_is_accepted_runs(family, tmp_path):
         ("inkling_mm_model", dict(final_logit_softcapping=30), "final_logit_softcapping"),
         ("deepseek_v4", dict(compress_ratios=[0, 8, 0, 0]), "compress_ratios"),
         ("kimi_k3", dict(dsa_config=dict(index_topk=2048)), "dsa_config"),
+        ("llama", dict(mlp_bias=True), "mlp_bias"),
+        ("llama", dict(rope_interleaved=True), "rope_interleaved"),
+        ("qwen3", dict(layer_types=["sliding_attention"] * 3), "layer_types"),
+        ("qwen3_next", dict(mlp_only_layers=[1]), "mlp_only_layers"),
+        ("qwen3_5_moe_text", dict(output_gate_type="sigmoid"), "output_gate_type"),
+        ("minimax_m2", dict(attn_type_list=[1, 0, 1]), "attn_type_list"),
+        ("minimax_m2", dict(rotary_dim=42), "rotary_dim"),
+        ("mimo_v2_flash", dict(add_full_attention_sink_bias=True), "add_full_attention_sink_bias"),
+        ("mimo_v2_flash", dict(swa_head_dim=24), "swa_head_dim"),
+        ("mimo_v2_flash", dict(hybrid_layer_pattern=[0, 2, 1, 1]), "hybrid_layer_pattern"),
+        ("gemma4", dict(enable_moe_block=False), "enable_moe_block"),
+        ("gemma4", dict(num_kv_shared_layers=1), "num_kv_shared_layers"),
+        ("gemma4", dict(use_bidirectional_attention="all"), "use_bidirectional_attention"),
+        ("gemma4", dict(layer_types=["sliding_attention"] * 3), "last of layer_types"),
+        ("gemma4", dict(per_layer_config={"2": {"sliding_window": 8}}), "sliding_window"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(family, changes, named):
@@ -104,6 +119,19 @@ PUBLISHED_KEYS = {
     "kimi_k3": dict(
         ignore_index=-100, image_placeholder="<|kimi_image_placeholder|>", pruned_heads={},
         media_placeholder_token_id=1, top_k=50, torchscript=False, topk_method="noaux_tc"),
+    "llama": {"is_llama_config": True, "mlp_bias": False, "transformers.js_config": {"a": 1}},
+    "kimi_k25": _DEEPSEEK | dict(
+        aux_loss_alpha=0.001, seq_aux=True, use_unified_vision_chunk=True, video_placeholder="v"),
+    "qwen3_next": dict(decoder_sparse_step=1, mlp_only_layers=[], use_sliding_window=False),
+    "minimax_m2": dict(
+        attn_type_list=[1] * 3, mtp_transformer_layers=1, num_mtp_modules=3, use_mtp=True,
+        qk_norm_type="per_layer", shared_intermediate_size=0, use_routing_bias=True),
+    "mimo_v2_flash": dict(
+        attention_chunk_size=128, layernorm_epsilon=1e-5, swa_head_dim=48, swa_v_head_dim=24,
+        swa_num_attention_heads=4, add_swa_attention_sink_bias=True),
+    "gemma4": dict(
+        eoa_token_index=1, vision_soft_tokens_per_image=280, vocab_size_per_layer_input=288,
+        use_bidirectional_attention="vision", use_double_wide_mlp=False),
 }
 # fmt: on
 

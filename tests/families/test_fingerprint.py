@@ -16,7 +16,7 @@ from lumabri.engine.pack.layout import QUANTS
 from lumabri.kernels import library
 from lumabri.kernels.answers import KNOWN_ANSWERS
 from lumabri.kernels.formats import FORMATS
-from tests.support.families import IDS, every_design
+from tests.support.families import DESIGNS, IDS
 from tests.support.models import local_generator, open_pack
 
 SOURCE = Path(kernels.__file__).parent
@@ -70,7 +70,7 @@ def test_every_function_is_in_the_known_answer_test():
     assert {name.partition(".")[0] for name in KNOWN_ANSWERS} == checks().keys()
 
 
-@every_design
+@pytest.mark.parametrize("family", sorted({*DESIGNS, "gemma4"}))  # which has a kernel of its own
 @pytest.mark.parametrize("quant", [*QUANTS, "mxfp4"])
 def test_the_digest_is_of_what_the_model_calls(family, quant, zoo, tmp_path, monkeypatch):
     if quant == "mxfp4":

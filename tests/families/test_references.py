@@ -74,6 +74,11 @@ def test_qwen_experts_may_be_separate(zoo, tmp_path):
         ("gpt-oss-120b", 117, 2.1),
         ("GLM-4.5", 353, 16.8),
         ("DeepSeek-V3", 671, 17.1),
+        ("GLM-4.7-Flash", 30, 2.2),
+        ("Qwen3-Next-80B-A3B", 80, 2.4),
+        ("MiniMax-M2.5", 229, 4.0),
+        ("MiMo-V2-Flash", 309, 6.0),
+        ("Gemma-4-26B-A4B", 25, 2.4),
     ],
 )
 def test_real_shapes_have_the_parameters_that_other_engines_count(model, billions, dense_billions):

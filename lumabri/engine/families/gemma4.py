@@ -64,6 +64,11 @@ class Model(AlternatingConfig):
                     raise config.unsupported(f"per_layer_config.{layer}.{key}", value)
         super().respell_config(keys)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.slides(self.num_hidden_layers - 1):
+            raise config.inconsistent("the last of layer_types must be full_attention")
+
     def mixture(self) -> Mixture:
         shape = ExpertShape(self.hidden_size, self.moe_intermediate_size, _GELU)
         return Mixture(range(self.num_hidden_layers), self.num_experts, self.top_k_experts, shape)
