@@ -104,7 +104,8 @@ class JsonVocabulary(Vocabulary):
 
         decoder = repr(tokenizer.decoder)
         self._byte_level = "ByteLevel" in decoder
-        self.strips_first_space = not self._byte_level
+        # Gemma's tokenizer is the kind that puts no space there, and so takes none away.
+        self.strips_first_space = bool(re.search(r'Strip|prepend_scheme="(first|always)"', decoder))
         if not self._byte_level and "▁" not in decoder:
             raise BadInput(
                 f"tokenizer.json has the decoder {decoder[:80]}, which is not implemented; "

@@ -68,6 +68,12 @@ def test_sentencepiece_with_byte_fallback_decodes_as_its_library_does():
     assert decode(vocabulary, ids) == tokenizers.Tokenizer.from_str(source).compile().decode(ids)
     assert Decoder(vocabulary, continues=True).step(260) == " hi"
 
+    as_gemma = json.loads(source)
+    del as_gemma["decoder"]["decoders"][-1]
+    source = json.dumps(as_gemma)
+    assert tokenizers.Tokenizer.from_str(source).compile().decode(ids) == f" {text}"
+    assert decode(JsonVocabulary(source.encode()), ids) == f" {text}"
+
 
 def test_kimi_encodes_attributes_piece_by_piece(tmp_path):
     controls = ["<|end_of_msg|>", "<|open|>", "<|close|>", "<|sep|>"]
