@@ -85,7 +85,7 @@ def measure(model: Model, name: str, tokens: int, seed: int) -> tuple[float, ...
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--tokens", type=int, default=128, help="the most in a reply")
+    parser.add_argument("--tokens", type=int, default=64, help="the most in a reply")
     parser.add_argument("--threads", type=int, default=kernels.describe().threads)
     options = parser.parse_args()
     settings = Settings(LASTING_HOME, threads=options.threads, speculate=False)

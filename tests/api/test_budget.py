@@ -24,7 +24,7 @@ from tests.support.footprint import peak_bytes
 from tests.support.swarm import Swarm, wait_until
 
 BUDGET_BYTES, TOKEN_BYTES = 120_000_000, 32 << 10
-HEAP_BYTES = 12_000_000  # The heaps and threads of a busy process are outside the budget.
+THREADS_BYTES = 4_000_000  # Their stacks, and the code that only a busy server runs, take 2 to 3.
 ENDLESS = {"logit_bias": {"256": -100}}
 
 
@@ -35,7 +35,8 @@ def wide(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def api(wide, tmp_path_factory):
-    env = {"LUMABRI_API_GB": str(BUDGET_BYTES / 1e9)}
+    # Each heap that a pass has used keeps its 20 MB of working memory, and `rest_bytes` has one.
+    env = {"LUMABRI_API_GB": str(BUDGET_BYTES / 1e9), "MALLOC_ARENA_MAX": "1"}
     with serve_api(tmp_path_factory.mktemp("api"), "--local", wide, "--ctx", 2048, env=env) as api:
         complete(api, [99] * 512, 1)
         # The weights and the working memory of a pass are outside the budget.
@@ -82,7 +83,7 @@ def test_requests_past_the_budget_wait_and_are_all_answered(api):
     with ThreadPoolExecutor(len(prompts)) as pool:
         answers = [pool.submit(complete, api, prompt, 40) for prompt in prompts]
         wait_until(lambda: api.state()["memory"]["waiting"] > len(prompts) / 2)
-    assert peak_bytes(api.process.pid) - api.rest_bytes < BUDGET_BYTES + HEAP_BYTES
+    assert peak_bytes(api.process.pid) - api.rest_bytes < BUDGET_BYTES + THREADS_BYTES
     alone = complete(api, prompts[5], 40)
     assert answers[5].result()["lumabri"]["logits_sha256"] == alone["lumabri"]["logits_sha256"]
 
