@@ -6,10 +6,10 @@ from lumabri.api.anthropic.routes import ANTHROPIC, MODELS, anthropic_routes
 from lumabri.api.core import Core
 from lumabri.api.ollama.routes import OLLAMA, ollama_routes
 from lumabri.api.openai.routes import OPENAI, openai_routes
-from lumabri.api.responses.routes import responses_routes
+from lumabri.api.responses.routes import RESPONSES, responses_routes
 from lumabri.api.translation import Conventions
 
-_CONVENTIONS = (OPENAI, ANTHROPIC, MODELS, OLLAMA)
+_CONVENTIONS = (OPENAI, RESPONSES, ANTHROPIC, MODELS, OLLAMA)
 
 
 def all_routes(core: Core) -> list[APIRouter]:

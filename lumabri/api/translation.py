@@ -5,8 +5,8 @@ the same tokens through each of them.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass, field
 
 from fastapi.responses import JSONResponse
 
@@ -70,6 +70,11 @@ class Conventions:
     path_prefix: str  # A path belongs to the API with the longest prefix that matches.
     error_body: Callable[[ApiError], Json]
     key_header: str | None = None  # It may hold the key, in place of `Authorization: Bearer`.
+    own_names: Mapping[str, str] = field(default_factory=dict)  # These are for a chat's fields.
 
     def refusal(self, error: ApiError) -> JSONResponse:
+        """It names the field as the client sent it, and not as it was translated."""
+        if error.param and (name := self.own_names.get(error.param)):
+            message = str(error).replace(error.param, name, 1)
+            error = ApiError(error.status, message, error.code, name)
         return JSONResponse(self.error_body(error), error.status)

@@ -19,6 +19,8 @@ CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
         ({"repeat_penalty": 1.1}, {"repetition_penalty": 1.1}),
         ({"repeat_penalty": 1.1, "repetition_penalty": 1.1}, {"repetition_penalty": 1.1}),
         ({"top_k": -1}, {"top_k": 0}),
+        ({"stop": ["", "a"], "tool_choice": "any"}, {"stop": ["a"], "tool_choice": "required"}),
+        ({"stop": "", "reasoning_format": "auto"}, {}),
         ({"n_predict": 7}, {"max_tokens": 7}),
         ({"enable_thinking": False}, {"thinking": False}),
         ({"thinking": {"type": "enabled"}}, {"thinking": True}),
@@ -43,6 +45,8 @@ def test_minus_one_tokens_is_no_limit():
     [
         ({"repetition_penalty": 1.2, "repeat_penalty": 1.1}, "repeat_penalty", "twice"),
         ({"reasoning": {"effort": "low", "max_tokens": 9}}, "reasoning", "not supported"),
+        ({"thinking": {"type": "enabled", "budget_tokens": 9}}, "thinking.budget_tokens", "max_t"),
+        ({"reasoning_format": "none"}, "reasoning_format", "not supported"),
         ({"ignore_eos": True}, "ignore_eos", "ignore_eos"),
         ({"tools": [{"type": "file_search"}]}, "tools", "file_search"),
     ],

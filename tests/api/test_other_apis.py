@@ -185,6 +185,7 @@ def test_ollama_lists_shows_and_loads_the_model(api):
     client, card = ollama_client(api), api.client.models.retrieve("tiny")
     [listed], shown = client.list().models, client.show("tiny")
     assert (listed.model, listed.details.quantization_level) == ("tiny", card.quant)
+    assert [each.model for each in client.ps().models] == ["tiny"]
     assert shown.modelinfo[f"{card.family}.context_length"] == card.context_length
     assert shown.capabilities == ["completion"]
     assert client.chat("tiny").done_reason == client.generate("tiny").done_reason == "load"
@@ -237,6 +238,9 @@ HIDDEN = {"type": "thinking", "thinking": "", "signature": "Eq8C"}
         ("/v1/responses", {"conversation": "conv_1"}, "conversation"),
         ("/v1/responses", {"max_output_tokens": 0}, "max_output_tokens"),
         ("/v1/responses", {"max_output_tokens": 8000}, "memory budget"),
+        ("/v1/responses", {"reasoning": {"effort": "high"}}, "reasoning.effort:"),
+        ("/v1/responses", {"text": {"format": {"type": "yaml"}}}, "text.format:"),
+        ("/v1/messages", {"stop_sequences": [1]}, "stop_sequences is not valid"),
         ("/v1/messages", {"messages": user_says(IMAGE)}, "'image'"),
         ("/v1/messages", {"messages": user_says(FAILED_TOOL)}, "content[0].content[0]"),
         ("/v1/messages", {"messages": [{"role": "assistant", "content": [HIDDEN]}]}, "hidden"),
@@ -247,6 +251,9 @@ HIDDEN = {"type": "thinking", "thinking": "", "signature": "Eq8C"}
         ("/v1/messages", {"system": "a" * 9000}, "prompt is too long"),
         ("/v1/messages", {"max_tokens": 8000}, "memory budget"),
         ("/api/chat", {"messages": [HELLO[0] | {"images": ["AA=="]}]}, "messages[0].images"),
+        ("/api/chat", {"think": True}, "think:"),
+        ("/api/chat", {"format": {"not": {}}}, "format: in the schema, not at #"),
+        ("/api/chat", {"options": {"top_p": 2}}, "options.top_p"),
         ("/api/chat", {"options": {"mirostat": 2}}, "options.mirostat"),
         ("/api/chat", {"options": {"repeat_last_n": 64, "repeat_penalty": 1.1}}, "repeat_last_n"),
         ("/api/chat", {"options": {"num_predict": 8000}}, "memory budget"),

@@ -9,7 +9,13 @@ from lumabri.api.core import Core
 from lumabri.api.errors import ApiError
 from lumabri.api.translation import Conventions, Translation
 
-ANTHROPIC = Conventions("/v1/messages", error_body, "x-api-key")
+_OWN_NAMES = {
+    "stop": "stop_sequences",
+    "response_format": "output_config.format",
+    "continue_final_message": "messages",
+}
+
+ANTHROPIC = Conventions("/v1/messages", error_body, "x-api-key", _OWN_NAMES)
 MODELS = Conventions("/v1/models", ApiError.body, "x-api-key")  # Anthropic's clients list them too.
 
 

@@ -45,6 +45,9 @@ class _Options(Shape):
     frequency_penalty: float | None = None
     repeat_penalty: Annotated[float, Field(gt=0)] | None = None
     repeat_last_n: int = -1
+    logits_all: Literal[False] = False
+    vocab_only: Literal[False] = False
+    embedding_only: Literal[False] = False
     penalize_newline: Literal[True] = True
     mirostat: Literal[0] = 0
     typical_p: Annotated[float, Field(ge=1)] = 1

@@ -1,5 +1,7 @@
 """The routes under /api."""
 
+from collections.abc import Iterable
+
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
@@ -16,7 +18,15 @@ from lumabri.api.ollama.requests import (
 from lumabri.api.ollama.writer import OllamaWriter, error_body, timestamp
 from lumabri.api.translation import Conventions, Translation
 
-OLLAMA = Conventions("/api/", error_body)
+_SAMPLING = ("stop", "temperature", "top_k", "top_p", "min_p")
+_OWN_NAMES = {
+    **{name: f"options.{name}" for name in (*_SAMPLING, "presence_penalty", "frequency_penalty")},
+    **dict.fromkeys(("thinking", "reasoning_effort"), "think"),
+    "response_format": "format",
+    "continue_final_message": "messages",
+}
+
+OLLAMA = Conventions("/api/", error_body, own_names=_OWN_NAMES)
 
 # Clients choose features by this number, so it is a release of Ollama and not of Lumabri.
 _OLLAMA_VERSION = "0.13.4"
@@ -55,8 +65,11 @@ def ollama_routes(core: Core) -> APIRouter:
 
     @router.get("/tags")
     async def list_models() -> Json:
-        cards = await core.cards()
-        return {"models": [{"name": c["id"], "model": c["id"], **_describe(c)} for c in cards]}
+        return _listing(await core.cards())
+
+    @router.get("/ps")
+    async def list_open_models() -> Json:
+        return _listing(map(core.models.card, core.models.open_names))
 
     @router.post("/show")
     async def show_model(request: Request) -> Json:
@@ -79,6 +92,10 @@ def ollama_routes(core: Core) -> APIRouter:
         raise ApiError(400, "embeddings are not supported; use another server for them")
 
     return router
+
+
+def _listing(cards: Iterable[Json]) -> Json:
+    return {"models": [{"name": c["id"], "model": c["id"], **_describe(c)} for c in cards]}
 
 
 def _describe(card: Json) -> Json:

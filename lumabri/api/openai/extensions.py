@@ -63,8 +63,19 @@ def _reword(name: str, value: Any) -> tuple[str, Any]:
     match name, value:
         case "top_k", -1:
             return name, 0
+        case "stop", "":
+            return name, None
+        case "stop", list():  # Forms and templates leave empty strings, which stop nothing.
+            return name, [string for string in value if string != ""]
+        case "tool_choice", "any":
+            return name, "required"
+        case "reasoning_format", "auto" | "deepseek":  # Both ask for `reasoning_content`.
+            return name, None
         case "thinking", {"type": "enabled" | "disabled" as switch, **rest} if not rest:
             return name, switch == "enabled"
+        case "thinking", {"budget_tokens": _}:
+            message = "thinking.budget_tokens is not supported; bound the reply with max_tokens"
+            raise ApiError(400, message, "unsupported_parameter", "thinking.budget_tokens")
         case "reasoning", {"effort": effort, **rest} if not rest:
             return "reasoning_effort", effort
         case "reasoning", {"enabled": switch, **rest} if not rest:

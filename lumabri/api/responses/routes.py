@@ -7,12 +7,21 @@ from fastapi import APIRouter, Depends, Request, Response
 
 from lumabri.api.bodies import Json
 from lumabri.api.core import Core
+from lumabri.api.errors import ApiError
 from lumabri.api.openai.requests import ChatRequest
 from lumabri.api.responses.requests import ResponseRequest
 from lumabri.api.responses.store import Access, ResponseStore, not_stored
 from lumabri.api.responses.writer import ResponseWriter
 from lumabri.api.shapes import unsupported
-from lumabri.api.translation import Translation
+from lumabri.api.translation import Conventions, Translation
+
+_OWN_NAMES = {
+    "messages": "input",
+    "reasoning_effort": "reasoning.effort",
+    "response_format": "text.format",
+}
+
+RESPONSES = Conventions("/v1/responses", ApiError.body, own_names=_OWN_NAMES)
 
 
 def responses_routes(core: Core) -> APIRouter:
