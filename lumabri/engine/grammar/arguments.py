@@ -14,7 +14,7 @@ from lumabri.engine.grammar.lark import (
     json_value,
     literal,
 )
-from lumabri.engine.grammar.schemas import Schema, Schemas, Unenforceable, definition
+from lumabri.engine.grammar.schemas import Schema, SchemaLimits, Unenforceable, definition
 
 _DATE = (
     r"([1-9][0-9]{3}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)"
@@ -74,8 +74,8 @@ class Argument:
 class Arguments:
     """The arguments of one tool, in the order of its schema."""
 
-    def __init__(self, lark: Lark, schemas: Schemas, root: Schema, strict: bool) -> None:
-        self._lark, self._schemas, self._root = lark, schemas, root
+    def __init__(self, lark: Lark, limits: SchemaLimits, root: Schema, strict: bool) -> None:
+        self._lark, self._limits, self._root = lark, limits, root
         self._object = root
         for _ in root.get("$defs", ()):  # Many tools' schemas only name their type.
             if self._object.keys() - {"$defs", "type"} == {"$ref"}:
@@ -138,7 +138,7 @@ class Arguments:
         return parts
 
     def argument(self, key: str | None, part: Any) -> Argument | None:
-        schema = self._schemas.tidy(part, self._root)
+        schema = self._limits.tidy(part, self._root)
         string = _Strings(self._lark, schema).lexeme(schema) if _allows(schema, "string") else None
         if not string and not _allows(schema, _NOT_STRINGS):
             return None

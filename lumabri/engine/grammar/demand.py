@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lumabri.engine.grammar.schemas import Schemas, refusing
+from lumabri.engine.grammar.schemas import SchemaLimits, refusing
 from lumabri.engine.text.messages import Conversation, Tool, Unsupported, check_text, map_strings
 from lumabri.errors import BadInput
 
@@ -62,7 +62,7 @@ def show_schema(
     if (schema := _answer_schema(response_format)) in (None, {"type": "object"}):
         return conversation
     with refusing("response_format", "the schema"):
-        Schemas().tidy(schema)  # Otherwise one that is too large would be called a long prompt.
+        SchemaLimits().tidy(schema)  # Otherwise one too large would be called a long prompt.
     note = "Give your final answer as JSON that follows this JSON Schema."
     match response_format:
         case {"json_schema": {"description": str(purpose)}}:

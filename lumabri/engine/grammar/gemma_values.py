@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from lumabri.engine.grammar.arguments import Argument, Arguments
 from lumabri.engine.grammar.lark import Lark, either
-from lumabri.engine.grammar.schemas import Schema, Schemas, Unenforceable, definition
+from lumabri.engine.grammar.schemas import Schema, SchemaLimits, Unenforceable, definition
 from lumabri.engine.text.dialects.gemma import QUOTATION_MARK
 
 _DEEPEST = 4  # Values inside more lists and objects than this are JSON.
@@ -23,7 +23,7 @@ _BARE_KEY = re.compile(r"[\w.$-]+")
 class GemmaValues:
     def __init__(self, lark: Lark) -> None:
         self._lark, self._mark = lark, lark.markup(QUOTATION_MARK)
-        self._limits = Schemas()  # Once these are spent, the remaining values are JSON.
+        self._limits = SchemaLimits()  # Once these are spent, the remaining values are JSON.
         self._written: dict[tuple[str, int], str] = {}
 
     def members(self, arguments: Arguments, depth: int = 0) -> str:

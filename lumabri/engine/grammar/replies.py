@@ -16,7 +16,7 @@ from lumabri.engine.grammar.lark import (
     json_value,
     literal,
 )
-from lumabri.engine.grammar.schemas import Schema, Schemas, Unenforceable, refusing
+from lumabri.engine.grammar.schemas import Schema, SchemaLimits, Unenforceable, refusing
 from lumabri.engine.text.dialect import Part
 from lumabri.engine.text.dialects import (
     deepseek,
@@ -53,7 +53,7 @@ class _Tool:
     parameters: Any  # These are as the client gave them, which is how the reader sees them.
     schema: Schema
     strict: bool
-    limits: Schemas  # Its arguments' schemas count against these.
+    limits: SchemaLimits  # Its arguments' schemas count against these.
 
 
 class _Form:
@@ -64,7 +64,7 @@ class _Form:
     def __init__(self, text_format: ChatFormat, prompt: str, demand: Demand) -> None:
         self.lark = Lark(text_format.vocabulary)
         self._format, self._prompt, self._demand = text_format, prompt.rstrip(), demand
-        self._schemas = Schemas()
+        self._limits = SchemaLimits()
         self._json = None if demand.answer_schema is None else self._json_answer()
         self._is_free = self._json is None and not demand.must_call
         calls = [self._tool_call(function) for function in demand.functions]
@@ -93,7 +93,7 @@ class _Form:
 
     def _json_answer(self) -> str:
         with refusing("response_format", "the schema"):
-            schema = self._schemas.tidy(self._demand.answer_schema)
+            schema = self._limits.tidy(self._demand.answer_schema)
             check_enforceable(schema)
         return self.lark.rule(json_value(schema))
 
@@ -103,18 +103,18 @@ class _Form:
         parameters = function.get("parameters")
         try:
             given = {"additionalProperties": False} if parameters in _NO_PARAMETERS else parameters
-            schema = self._schemas.tidy(given, strict=strict)
+            schema = self._limits.tidy(given, strict=strict)
             if "object" not in schema.get("type", "object"):
                 raise Unenforceable("type at # is not object; put the value in a property")
             schema |= {"type": "object"}
             check_enforceable(schema)
-            return self.lark.rule(
-                self._call(_Tool(name, parameters, schema, strict, self._schemas))
-            )
+            return self.lark.rule(self._call(_Tool(name, parameters, schema, strict, self._limits)))
         except Unenforceable as error:
             if strict:
                 raise Unsupported("tools", f"in the parameters of {name}, {error}") from None
-        return self.lark.rule(self._call(_Tool(name, None, {"type": "object"}, strict, Schemas())))
+        return self.lark.rule(
+            self._call(_Tool(name, None, {"type": "object"}, strict, SchemaLimits()))
+        )
 
     def _json_call(self, tool: _Tool, key: str = "arguments") -> str:
         properties = {"name": {"const": tool.name}, key: tool.schema}
@@ -140,7 +140,7 @@ class _Form:
     def _unquoted(self, argument: Argument, read: Callable[[str], Any], closing: str) -> str:
         """A value that may be a string. What `read` takes for another type is held to that."""
         if not (text := argument.string):
-            raise Unenforceable(f"type of {argument.key} allows strings in vain; drop string")
+            raise Unenforceable(f"no string fits {argument.key}; take string out of its type")
         if read("null") is None:
             nulls = '| "null"' if argument.allows("null") else '& ~("null" | "None")'
             text = self.lark.lexeme(text, nulls)

@@ -21,7 +21,7 @@ from lumabri.limits import (
 )
 
 Schema = dict[str, Any]
-"""A schema from `Schemas.tidy`. Each `$ref` in it is `#/$defs/` and a key of its own `$defs`."""
+"""It is from `SchemaLimits.tidy`. Each `$ref` in it is `#/$defs/` and a key of its own `$defs`."""
 
 FORMATS = (
     *("date-time", "date", "time", "duration", "email"),
@@ -78,8 +78,8 @@ def definition(schema: Schema, root: Schema) -> Schema:
     return target
 
 
-class Schemas:
-    """Tidies the schemas of one request, which share its limits."""
+class SchemaLimits:
+    """What one request has spent of the limits. Each schema that it tidies counts."""
 
     def __init__(self) -> None:
         self._spent = Counter[str]()
@@ -113,16 +113,16 @@ class _Place(NamedTuple):
 class _Copy:
     """One walk over a schema, and over all that it refers to."""
 
-    def __init__(self, schemas: Schemas, root: Any, strict: bool) -> None:
+    def __init__(self, limits: SchemaLimits, root: Any, strict: bool) -> None:
         self.definitions: dict[str, Any] = {}
-        self._schemas, self._root, self._strict = schemas, root, strict
+        self._limits, self._root, self._strict = limits, root, strict
         self._keys: dict[object, str] = {}  # Each use of a `$ref` has a key in `definitions`,
         self._heights: dict[str, int] = {}  # and so many levels, once it has been walked.
         self._deepest = 0
 
     def part(self, schema: Any, place: _Place) -> Schema | bool:
         self._reach(place.path, place.depth)
-        self._schemas.spend(place.path, "parts", 1)
+        self._limits.spend(place.path, "parts", 1)
         if isinstance(schema, bool):
             return schema
         if not isinstance(schema, dict):
@@ -165,9 +165,9 @@ class _Copy:
                     f"{keyword} at {above.path} is out of bounds; "
                     f"map up to {MAX_SCHEMA_PROPERTIES} names to schemas"
                 )
-            self._schemas.spend(place.path, "characters", sum(map(len, value)))
+            self._limits.spend(place.path, "characters", sum(map(len, value)))
             for pattern in value if keyword == "patternProperties" else ():
-                self._schemas.spend(place.path, "patternProperties", 1)
+                self._limits.spend(place.path, "patternProperties", 1)
                 self._value("pattern", pattern, place.path)
             return {key: self.part(item, place.below(key)) for key, item in value.items()}
         if isinstance(value, list) and keyword in (*_LISTS, "items"):
@@ -191,10 +191,10 @@ class _Copy:
                 branch = self._look_up(branch["$ref"], f"$ref at {path}")
             match branch:
                 case {"type": "object", "properties": dict(properties)}:
-                    self._schemas.spend(f"oneOf at {path}", "characters", len(properties))
+                    self._limits.spend(f"oneOf at {path}", "characters", len(properties))
                     known = properties.keys() if tags is None else tags.keys() & properties
                     fixed = {key: _fixed_strings(properties[key]) for key in sorted(known)}
-                    self._schemas.spend(path, "characters", sum(map(len, fixed.values())))
+                    self._limits.spend(path, "characters", sum(map(len, fixed.values())))
                     tags = {key: (tags or {}).get(key, []) + v for key, v in fixed.items() if v}
                 case _:
                     return None
@@ -207,11 +207,11 @@ class _Copy:
             text = json.dumps(value, ensure_ascii=False, allow_nan=False)
         except ValueError:
             raise Unenforceable(f"{where} holds a number that JSON lacks; leave it out") from None
-        self._schemas.spend(where, "characters", len(text))
+        self._limits.spend(where, "characters", len(text))
         if keyword == "pattern":
-            self._schemas.spend(where, "characters of patterns", len(value))
+            self._limits.spend(where, "characters of patterns", len(value))
         if keyword in ("enum", "const"):
-            self._schemas.spend(where, "parts", _count_values(value))
+            self._limits.spend(where, "parts", _count_values(value))
         # Schemas from typed languages give a type's whole range, which llguidance cannot take.
         if keyword in _COUNTS:
             return min(value, MAX_SCHEMA_COUNT)
