@@ -57,7 +57,7 @@ class Host:
         self.run("nft", "-f", "-", stdin=_FIREWALL)
 
     def count_multicast(self):
-        """Start to count the UDP packets that leave for a group, and return what reads the count."""
+        """Start to count the UDP packets sent to groups, and return what reads the count."""
         self.run("nft", "-f", "-", stdin=_MULTICAST_COUNTER)
         listing = ("nft", "list", "counter", "inet", "watch", "multicast")
         return lambda: int(self.run(*listing).partition("packets")[2].split()[0])
