@@ -40,6 +40,7 @@ class Counts:
     """What using the swarm has cost. Subtract two readings to get the cost of one reply."""
 
     round_trips: int = 0
+    forwards: int = 0  # Hops from one holder straight to the next, each in place of a round trip.
     rows_sent: int = 0
     bytes_fetched: int = 0
     expert_bytes_fetched: int = 0

@@ -109,16 +109,21 @@ class Layers(Protocol):
     """Runs all of a model's layers, for one thread at a time.
 
     A conversation's output depends neither on how its rows are cut into passes, nor on the other
-    conversations in them. Several passes may be in flight, even over one state. A state can be
-    rewound only while it is in none. After an error, a pass's states can only be reviewed and
-    closed, or recovered if the error is `Abandoned`.
+    conversations in them. Several passes may be in flight, even over one state. Such a state can be
+    rewound only to before all of them, which withdraws its rows: those passes still end, with any
+    values in their place. After an error, a pass's states can only be reviewed and closed, or
+    recovered if the error is `Abandoned`.
     """
+
+    @property
+    def peers(self) -> int:
+        """How many other machines run layers. Each can work on a pass while the caller goes on."""
 
     def open(self) -> State:
         """Begin a conversation."""
 
     def prepare(self) -> bool:
-        """Whether another pass is worth starting now.
+        """Whether another pass can start now.
 
         With no pass in flight, layers may move here, and states may forget positions as they do
         in a deep rewind. So read their lengths afterwards.

@@ -102,6 +102,16 @@ class Link:
         pending.cancel()
         raise TimeoutError
 
+    def ping_s(self) -> float:
+        """The time of one empty call."""
+        check = HealthStub(self.channel).Check  # type: ignore[attr-defined]  # Its stubs lack it.
+        began = time.perf_counter()
+        try:
+            check(HealthCheckRequest(), timeout=CONNECT_TIMEOUT_S)
+        except (grpc.RpcError, ValueError):  # The second is for a channel that has been closed.
+            raise no_answer(f"peer {short(self.key)}") from None
+        return time.perf_counter() - began
+
     def open(self, who: str, connect_s: float, service: str = "", *, pulse: bool = False) -> "Link":
         """Try the handshake, the token and the service with one health check, or close and raise.
 

@@ -35,6 +35,7 @@ class SwarmState:
 
     def depend_on(self, check: Check, first: int) -> None:
         self._checks.append((first, check))
+        check.users += 1
 
     def trust(self, contact: Contact, first: int) -> None:
         self._trusted[contact] = min(first, self._trusted.get(contact, first))
@@ -67,14 +68,20 @@ class SwarmState:
 
     def rewind(self, length: int) -> None:
         """Only this drops a check. Tokens may rest on positions that the track has forgotten."""
+        for first, check in self._checks:
+            check.users -= first >= length
         self._checks = [(first, check) for first, check in self._checks if first < length]
         self._trusted = {c: first for c, first in self._trusted.items() if first < length}
         self._reached = min(self._reached, length)
+        self.track.epoch += length < self.length
         self.track.rewind(length)
 
     def fork(self, length: int) -> "SwarmState":
         twin = SwarmState(self.track.fork(length), self._registry, Branch(self.branch.root))
-        twin._checks, twin._trusted = self._checks, self._trusted
+        twin._trusted = self._trusted
+        for first, check in self._checks:
+            if first < length:
+                twin.depend_on(check, first)
         twin.rewind(length)
         return twin
 

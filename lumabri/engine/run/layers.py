@@ -22,6 +22,8 @@ from lumabri.engine.seams import (
 class LocalLayers:
     """Runs the layers in `span`, by default all, and fetches their dense weights when made."""
 
+    peers = 0
+
     def __init__(self, pack: Pack, experts: Experts, span: range | None = None) -> None:
         self.span = range(pack.layer_count) if span is None else span
         self._experts = experts

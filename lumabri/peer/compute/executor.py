@@ -24,6 +24,7 @@ from lumabri.peer.compute.budget import (
 )
 from lumabri.peer.compute.conversations import ConversationStore
 from lumabri.peer.compute.expert_service import ExpertService
+from lumabri.peer.compute.neighbours import Neighbours
 from lumabri.peer.compute.ram_pool import CallRam
 from lumabri.peer.compute.span_service import SpanService
 from lumabri.peer.donor_disk import DonorDisk
@@ -77,7 +78,9 @@ class Executor:
         self.fingerprint = fingerprint_of(pack)
         self._service = ExpertService(layout, self.fingerprint, self.batcher, ram)
         conversations = ConversationStore(limits.conversation_bytes, settings.span_idle_s)
-        self._spans = SpanService(pack, self.fingerprint, self.batcher, ram, conversations)
+        self._spans = SpanService(
+            pack, self.fingerprint, self.batcher, ram, conversations, Neighbours(settings, version)
+        )
         self.servicers: dict[Callable[[Any, grpc.Server], None], object] = {
             add_ExpertServicer_to_server: self._service,
             add_SpanServicer_to_server: self._spans,

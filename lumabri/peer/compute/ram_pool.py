@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
+from lumabri.limits import MAX_HANDOVER_BYTES
 from lumabri.rpc.status import Overloaded
 
 _REPLY_PATIENCE_S = 10.0
@@ -79,6 +80,7 @@ class CallRam:
 
     They are for requests, for replies, for the pass over the experts that is running, and for
     passes over whole layers. Only the first two wait on a client, so no source gets all of either.
+    Carries on their way between executors have a small pool besides.
     """
 
     def __init__(self, size_bytes: int) -> None:
@@ -86,6 +88,7 @@ class CallRam:
         self._requests, self._replies = RamPool(part_bytes, 0.5), RamPool(part_bytes, 0.5)
         self.expert_pass_bytes = part_bytes
         self.layer_passes = RamPool(part_bytes)
+        self.handovers = RamPool(8 * MAX_HANDOVER_BYTES, 0.25)
 
     @contextmanager
     def for_messages(self, source: str, request_bytes: int, reply_bytes: int) -> Iterator[None]:

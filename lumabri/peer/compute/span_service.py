@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 
 import grpc
 from prometheus_client import Counter
@@ -22,13 +22,15 @@ from lumabri.peer.compute.batcher import LEAST_PASS_ROWS, Batcher
 from lumabri.peer.compute.conversations import ConversationStore, StreamStates
 from lumabri.peer.compute.expert_service import greet
 from lumabri.peer.compute.held_layers import HeldLayers
+from lumabri.peer.compute.inbox import Inbox
+from lumabri.peer.compute.neighbours import Neighbours, Outbox
 from lumabri.peer.compute.ram_pool import CallRam, answer_each
 from lumabri.routine import Routine
 from lumabri.rpc.expert_wire import microseconds
 from lumabri.rpc.sources import Quota, caller, source_of
 from lumabri.rpc.span_wire import Boundary, encode_reach
 from lumabri.rpc.status import Overloaded
-from lumabri.v1.span_pb2 import SpanReply, SpanRequest
+from lumabri.v1.span_pb2 import Handover, HandoverReply, MeetReply, MeetRequest, SpanReply, SpanRequest
 from lumabri.v1.span_pb2_grpc import SpanServicer
 
 _ROWS = Counter("lumabri_span_rows", "Rows that this executor has run through whole layers.")
@@ -80,9 +82,12 @@ class SpanService(SpanServicer):
         batcher: Batcher,
         ram: CallRam,
         conversations: ConversationStore,
+        neighbours: Neighbours,
     ) -> None:
         self._pack, self._fingerprint, self._batcher = pack, fingerprint, batcher
-        self._ram, self._conversations = ram, conversations
+        self._ram, self._conversations, self._neighbours = ram, conversations, neighbours
+        self._inboxes: dict[bytes, Inbox] = {}
+        self._meetings = Quota("meetings", limits.MAX_MEETINGS_PER_SOURCE)
         self._layers, self._state_size = HeldLayers(pack), StateSize(pack)
         self._work_row_bytes = self._state_size.work_row_bytes()
         self._pass_rows = max(ram.layer_passes.size_bytes // self._work_row_bytes, LEAST_PASS_ROWS)
@@ -99,12 +104,14 @@ class SpanService(SpanServicer):
         self._expiry.stop()
         self.offer(Bitset(), Bitset())
         self._conversations.clear()
+        self._neighbours.close()
 
     def Run(
         self, request_iterator: Iterator[SpanRequest], context: grpc.ServicerContext
     ) -> Iterator[SpanReply]:
         greet(self._fingerprint, context)
         stream = None
+        inbox, outbox = Inbox(request_iterator), Outbox(self._neighbours, self._ram.handovers)
 
         def room_for(request: SpanRequest) -> AbstractContextManager[None]:
             nonlocal stream
@@ -121,13 +128,39 @@ class SpanService(SpanServicer):
 
         def answer(request: SpanRequest) -> SpanReply:
             assert stream
-            return self._answer(stream, request)
+            reply = self._answer_or_skip(stream, request)
+            if reply.carry and request.HasField("forward"):
+                reply.forwarded = outbox.send(request.forward, request.end_layer, reply.carry)
+            reply.inbox = inbox.name
+            return reply
 
+        self._inboxes[inbox.name] = inbox
         try:
-            yield from answer_each(request_iterator, room_for, answer)
+            with closing(inbox), closing(outbox):
+                yield from answer_each(inbox, room_for, answer)
         finally:
+            del self._inboxes[inbox.name]
             if stream:
                 self._conversations.forget(stream.owner)
+
+    def Meet(self, request: MeetRequest, context: grpc.ServicerContext) -> MeetReply:
+        with self._meetings.take(source_of(caller(context))):
+            return MeetReply(round_trip_us=microseconds(self._neighbours.meet(request.peer_key)))
+
+    def Deliver(
+        self, request_iterator: Iterator[Handover], context: grpc.ServicerContext
+    ) -> Iterator[HandoverReply]:
+        greet(self._fingerprint, context)
+        source = source_of(caller(context))
+        for handover in request_iterator:
+            if not (inbox := self._inboxes.get(handover.inbox)):
+                raise Unavailable("the stream that the carry is for has ended")
+            if (size_bytes := handover.ByteSize()) > limits.MAX_HANDOVER_BYTES:
+                raise BadInput(f"hand over up to {limits.MAX_HANDOVER_BYTES} bytes at once")
+            with self._ram.handovers.take(source, size_bytes, 0):
+                inbox.hand_over(handover)
+            del handover
+            yield HandoverReply()
 
     def _span_of(self, request: SpanRequest) -> range:
         span, count = range(request.first_layer, request.end_layer), self._pack.layer_count
@@ -136,6 +169,8 @@ class SpanService(SpanServicer):
                 f"there is no span from layer {span.start} to before {span.stop}; "
                 f"choose among this model's {count} layers"
             )
+        if request.HasField("forward") and span.stop == count:
+            raise BadInput("no layer follows these, so forwarding would make a loop; leave it out")
         self._layers.check(span)
         return span
 
@@ -143,13 +178,13 @@ class SpanService(SpanServicer):
         """Also refuses a request that is past any limit."""
         feeds, most = request.feeds, limits.MAX_SPAN_FEEDS
         if not (
-            0 < len(feeds) <= most
+            len(feeds) <= most
             and len({feed.conversation for feed in feeds}) == len(feeds)
             and len(request.forks) <= most
             and len(request.closed) <= limits.MAX_SPAN_CONVERSATIONS
         ):
             raise BadInput(
-                f"the request names too many conversations, none, or one twice; feed 1 to {most}, "
+                f"the request names too many conversations, or one twice; feed up to {most}, "
                 f"fork up to {most}, and close up to {limits.MAX_SPAN_CONVERSATIONS}"
             )
         max_rows, context = min(stream.entry.max_rows, stream.exit.max_rows), self._pack.max_context
@@ -160,6 +195,23 @@ class SpanService(SpanServicer):
                 f"at positions below {context}"
             )
         return rows
+
+    def _answer_or_skip(self, stream: _Stream, request: SpanRequest) -> SpanReply:
+        conversations, owner = self._conversations, stream.owner
+        for fork in request.forks:
+            conversations.fork(owner, fork.conversation, fork.source, fork.length)
+        if request.closed:
+            conversations.forget(owner, request.closed)
+        if not request.feeds:
+            return SpanReply(skipped=True)
+        if not request.HasField("source"):
+            return self._answer(stream, request)
+        try:
+            reply = self._answer(stream, request)
+        except BadInput:  # The carry may be the sender's doing, so the chatter is to send its own.
+            return SpanReply(skipped=True)
+        reply.source.CopyFrom(request.source)
+        return reply
 
     def _answer(self, stream: _Stream, request: SpanRequest) -> SpanReply:
         carry = stream.entry.decode(request.carry, sum(feed.rows for feed in request.feeds))
@@ -190,16 +242,11 @@ class SpanService(SpanServicer):
     @contextmanager
     def _resumed(self, stream: _Stream, request: SpanRequest) -> Iterator[dict[int, LocalState]]:
         """Each fed conversation's state, as near to its feed's position as it can get."""
-        conversations, owner = self._conversations, stream.owner
-        for fork in request.forks:
-            conversations.fork(owner, fork.conversation, fork.source, fork.length)
-        if request.closed:
-            conversations.forget(owner, request.closed)
         most_bytes = {
             feed.conversation: sum(c.most_bytes(feed.position + feed.rows) for c in stream.caches)
             for feed in request.feeds
         }
-        with conversations.use(owner, most_bytes) as states:
+        with self._conversations.use(stream.owner, most_bytes) as states:
             for feed in request.feeds:
                 states[feed.conversation].rewind(feed.position)
             yield states

@@ -38,6 +38,7 @@ class Check:
     claims: list[Claim]
     is_sample: bool
     is_urgent: bool = False
+    users: int = 0  # These states rest on it. With none it was a wrong guess, and is not made.
     # The checker sets these, `is_done` last.
     liar: Contact | None = None
     error: LumabriError | None = None
@@ -95,7 +96,7 @@ class Checker:
     def _step(self) -> float:
         closed = self._spans.closed()  # Every claim about these has been submitted by now.
         with self._lock:
-            batch, due_in_s = self._waiting, self._due_in_s()
+            batch, due_in_s = [check for check in self._waiting if check.users], self._due_in_s()
             if batch and due_in_s > 0:
                 return min(due_in_s, _TIDY_S)
             self._waiting, self._positions = [], Counter()
@@ -116,12 +117,15 @@ class Checker:
         try:
             self._experts.check([claim for claim in claims if isinstance(claim, ExpertClaim)])
             self._spans.check([claim for claim in claims if isinstance(claim, SpanClaim)])
-        except Exception as cause:  # Whatever it is, no claim may pass unchecked or stay open.
+        except Exception as cause:
+            # Whatever it is, no claim may pass unchecked or stay open. And once a full check has
+            # met an outage, each later one would wait as long to fail in the same way.
             if not isinstance(cause, LumabriError | OSError | MemoryError):
                 _log.exception("a check met a bug")
             self._spans.close()
+            error = Unavailable(f"a check could not be finished: {cause}")
             for claim in (claim for claim in claims if claim.is_open):
-                claim.error = Unavailable(f"a check could not be finished: {cause}")
+                claim.error = cause if isinstance(cause, LumabriError) else error
         finally:
             between_layers.reset(before)
 

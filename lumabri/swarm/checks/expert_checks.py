@@ -42,8 +42,7 @@ class ExpertChecks:
                 if group := _still_open(due.popleft()):
                     repeats.append(self._start(group))
             if repeats:
-                due.appendleft(finished := self._finish(repeats.popleft()))
-                _share_outage(finished, claims)
+                due.appendleft(self._finish(repeats.popleft()))
 
     def judge(self, claim: ExpertClaim) -> None:
         """Compute a claim here, from signed weights, and ban its peer if it is wrong."""
@@ -94,6 +93,8 @@ class ExpertChecks:
             for claim in claims:
                 self.judge(claim)
         except LumabriError as error:
+            if claims[0].scrutiny is Scrutiny.FULL and _still_open(claims):
+                raise
             for claim in _still_open(claims):
                 claim.error = error
         return claims
@@ -125,14 +126,6 @@ class ExpertChecks:
             share = answer.share._replace(demand=demand)
             said = answer._replace(share=share, sums=sums[demand.as_call()[0]])
             self.judge(ExpertClaim.of(said, Scrutiny.FULL))
-
-
-def _share_outage(finished: list[ExpertClaim], batch: Sequence[ExpertClaim]) -> None:
-    """Once a full check has failed, each later one would wait as long to fail in the same way."""
-    errors = (claim.error for claim in finished if claim.scrutiny is Scrutiny.FULL)
-    if outage := next(filter(None, errors), None):
-        for claim in _still_open(list(batch)):
-            claim.error = outage
 
 
 def _still_open(claims: list[ExpertClaim]) -> list[ExpertClaim]:

@@ -113,10 +113,10 @@ class SpanChecks:
                 _find(same, Finding.SKIPPED)
             except LumabriError as error:
                 self._dismiss(stage)
-                # Once a full check has failed, each later one would wait as long to fail too.
-                for claim in claims if scrutiny is Scrutiny.FULL else same:
-                    if claim.is_open:
-                        claim.error = error
+                if scrutiny is Scrutiny.FULL:
+                    raise
+                for claim in (claim for claim in same if claim.is_open):
+                    claim.error = error
 
     def closed(self) -> set[object]:
         """The stages and branches that are followed here, and that the chatter has let go of."""

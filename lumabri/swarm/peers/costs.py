@@ -18,7 +18,13 @@ class Timing(NamedTuple):
 def charge(
     tally: Tally, rows: int, timings: Iterable[Timing], sent_at: float, blocked_at: float
 ) -> None:
-    """Count a round trip that ends now, to one peer or to several at once.
+    """Count a round trip that ends now, to one peer or to several at once."""
+    tally.add(round_trips=1, rows_sent=rows)
+    charge_time(tally, timings, sent_at, blocked_at)
+
+
+def charge_time(tally: Tally, timings: Iterable[Timing], sent_at: float, blocked_at: float) -> None:
+    """Count the wait for a call that ends now.
 
     Only the time since `blocked_at` was lost, since the chatter had work of its own until then.
     It is divided as the slowest peer's time was; what the peer cannot account for is transfer.
@@ -31,8 +37,6 @@ def charge(
     queue_s = min(slowest.queue_s, rest_s - compute_s)
     path_s = min(slowest.path_s, rest_s - compute_s - queue_s)
     tally.add(
-        round_trips=1,
-        rows_sent=rows,
         peer_compute_s=lost * compute_s,
         peer_queue_s=lost * queue_s,
         round_trip_s=lost * path_s,

@@ -15,6 +15,7 @@ from lumabri.swarm.peers.choice import PEER_COST_S, Candidate, choose
 from lumabri.swarm.peers.contact import Contact, Status
 from lumabri.swarm.peers.speed import RecentMedian
 from lumabri.swarm.peers.table import PeerTable
+from lumabri.swarm.spans.hops import Hops
 from lumabri.swarm.spans.plan import ALONE, HERE, Estimates, Leg, Place, Route
 
 # This machine is taken to be this quick until it has run a layer.
@@ -29,6 +30,7 @@ class Estimator:
     def __init__(
         self, pack: Pack, table: PeerTable, ram_bytes: int, *, experts: str, spans: str
     ) -> None:
+        self.hops = Hops()
         self.ram_bytes, self.experts_mode, self.spans_mode = ram_bytes, experts, spans
         self._pack, self._table = pack, table
         self._layers, layout = range(pack.layer_count), pack.experts
@@ -61,7 +63,9 @@ class Estimator:
         # With all of the model on this disk, the conversation stays here unless peers clearly win.
         normal = ALONE if len(on_disk) == len(self._layers) else HERE
         always = self.spans_mode == "always"
-        return Estimates(places, self._dense_bytes, self.ram_bytes, always, normal)
+        holders = [contact for contact in self._table.contacts.values() if contact.id in places]
+        savings_s = self.hops.savings_s(holders)
+        return Estimates(places, self._dense_bytes, self.ram_bytes, always, normal, savings_s)
 
     def span(self, contact: Contact) -> Place | None:
         """The whole layers that a peer offers, unless it is resting from them."""

@@ -1,15 +1,13 @@
 """A stage on the chatter itself. Making one is what fetches its layers' dense weights."""
 
 import time
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 from lumabri.engine.pack import Pack
 from lumabri.engine.run.layers import LocalLayers
 from lumabri.engine.seams import Carry, Experts, Feed, State
 from lumabri.swarm.spans.estimator import Estimator
 from lumabri.swarm.spans.plan import Leg
-from lumabri.swarm.spans.stage import StageOutput
 from lumabri.swarm.spans.tape import row_count
 from lumabri.telemetry import Tally
 
@@ -30,21 +28,19 @@ class LocalStage:
     def open(self) -> State:
         return self._layers.open()
 
-    def start(
-        self, carry: Carry, feeds: Sequence[Feed], wake: Callable[[], None]
-    ) -> Callable[[], StageOutput]:
-        return partial(self._run, carry, feeds)
+    def answered(self, state: State) -> int:
+        return state.length
 
     def close(self) -> None:
         for layer in self.leg.layers:
             self._pack.store.release(self._pack.dense_extent(layer))
 
-    def _run(self, carry: Carry, feeds: Sequence[Feed]) -> StageOutput:
+    def run(self, carry: Carry, feeds: Sequence[Feed]) -> Carry:
         began_s = self._own_clock_s()
         carry = self._layers.run_or_undo(carry, feeds)
         if row_count(carry) == 1:
             self._estimator.record(self.leg, self._own_clock_s() - began_s)
-        return StageOutput(carry)
+        return carry
 
     def _own_clock_s(self) -> float:
         """It stands still during waits for remote experts."""

@@ -1,15 +1,19 @@
 """Moves tracks through a row of stages. Peers all work at once, and while this machine does."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
 
-from lumabri.engine.seams import Feed
+from lumabri.engine.seams import Carry, Feed
 from lumabri.limits import MAX_SPAN_FEEDS
-from lumabri.swarm.peers.costs import charge
+from lumabri.swarm.peers.costs import charge_time
+from lumabri.swarm.spans.local_stage import LocalStage
 from lumabri.swarm.spans.plan import Route
-from lumabri.swarm.spans.remote_stage import Lost
-from lumabri.swarm.spans.stage import Stage, StageOutput
+from lumabri.swarm.spans.remote_stage import Lost, RemoteStage
+from lumabri.swarm.spans.span_call import Answer, SpanCall
+from lumabri.swarm.spans.stage import Stage
 from lumabri.swarm.spans.tape import Tape, end_to_end, part
 from lumabri.swarm.spans.track import Track
 from lumabri.telemetry import Tally
@@ -26,31 +30,35 @@ class Stretch(NamedTuple):
     fresh: Tape | None  # These rows went on. There are none in a replay for the state's sake.
 
 
-class _Call(NamedTuple):
-    positions: dict[Track, range]
-    output: Callable[[], StageOutput | None]
-    sent_at: float
+_Positions = dict[Track, range]
 
 
 class Pipeline:
     """It owns its stages. One thread at a time uses it."""
 
-    def __init__(self, stages: Sequence[Stage], tally: Tally) -> None:
-        self.stages = list(stages)
-        self._tally = tally
-        self._calls: dict[Stage, _Call] = {}  # These are in flight to peers.
+    def __init__(self, stages: Sequence[Stage], tally: Tally, *, forwards: bool = False) -> None:
+        """With `forwards`, a holder passes its output straight to the next where that is quicker."""
+        self.stages: list[Stage] = []
+        self._tally, self._forwards = tally, forwards
+        self._calls: dict[RemoteStage, deque[tuple[SpanCall, _Positions]]] = {}  # Oldest first.
         self._accounted_until = 0.0
+        self.replace(stages)
 
     @property
     def route(self) -> Route:
         return tuple(stage.leg for stage in self.stages)
 
+    @property
+    def remote_stages(self) -> list[RemoteStage]:
+        return list(self._calls)
+
     def replace(self, stages: Sequence[Stage]) -> None:
         """Every track must then `follow` the new stages."""
         for stale in set(self.stages).difference(stages):
-            self._calls.pop(stale, None)
             stale.close()
         self.stages = list(stages)
+        remote = (stage for stage in stages if isinstance(stage, RemoteStage))
+        self._calls = {stage: self._calls.get(stage, deque()) for stage in remote}
 
     def close(self) -> None:
         self.replace([])
@@ -63,77 +71,109 @@ class Pipeline:
         If a call fails here, its tracks get the error. If a peer fails, this raises `Lost`; the
         tapes keep the progress made, so go on with other stages.
         """
-        for stage in self.stages:
-            is_free = stage.leg.remote and stage not in self._calls
-            if is_free and (call := self._start(stage, tracks, wake)):
-                self._calls[stage] = call
-        for stage, call in self._calls.items():
-            if output := self._poll(stage, call):
-                return stage, _record(stage, call, output)
-        for stage in reversed(self.stages):
-            if not stage.leg.remote and (call := self._start(stage, tracks, wake)):
-                return stage, _record(stage, call, self._run_here(call))
+        self._drop_stale_calls()
+        for stage, calls in self._calls.items():
+            is_free = sum(call.rows for call, _ in calls) < PIPELINE_ROWS
+            if is_free and (positions := self._due(stage, tracks)):
+                self._send(stage, positions, wake)
+        for stage, calls in self._calls.items():
+            if calls and (answer := self._poll(calls[0][0])):
+                return stage, _record(stage, calls.popleft()[1], answer)
+        for stage in self._calls:
+            stage.flush()
+        for here in reversed(self.stages):
+            if isinstance(here, LocalStage) and (positions := self._due(here, tracks)):
+                return here, _record(here, positions, self._run_here(here, positions))
         return None
 
-    def _start(
-        self, stage: Stage, tracks: Sequence[Track], wake: Callable[[], None]
-    ) -> _Call | None:
-        """Feed the stage what it has yet to see, as far as that fits in one call."""
-        entry, room, positions = stage.leg.layers.start, self._room(stage), dict[Track, range]()
+    def _drop_stale_calls(self) -> None:
+        for calls in self._calls.values():
+            for call, positions in [each for each in calls if each[0].is_stale]:
+                call.ask_to_skip()
+                calls.remove((call, positions))
+
+    def _due(self, stage: Stage, tracks: Sequence[Track]) -> _Positions:
+        """What the stage has yet to see, as far as that fits in one call."""
+        entry, room, positions = stage.leg.layers.start, self._room(stage), _Positions()
         for track in (track for track in tracks if not track.error):
             due = range(track.states[stage].length, track.tapes[entry].end)[:room]
-            # A stage that is behind catches up only when a new row needs it. So no call outlives
-            # its track's passes, and a rewind never meets one in flight.
+            # A stage that is behind catches up only when a new row needs it.
             if due and track.awaits(stage) and len(positions) < MAX_SPAN_FEEDS:
                 positions[track] = due
                 room -= len(due)
-        if not positions:
-            return None
-        rows = [track.tapes[entry].read(due.start, due.stop) for track, due in positions.items()]
-        feeds = [Feed(track.states[stage], len(due)) for track, due in positions.items()]
-        sent_at = time.monotonic()
-        return _Call(positions, stage.start(end_to_end(rows), feeds, wake), sent_at)
+        return positions
 
     def _room(self, stage: Stage) -> int:
-        peers = sum(each.leg.remote for each in self.stages)
-        is_pipelined = peers > 1 and not any(each.streams for each in self.stages)
+        is_pipelined = len(self._calls) > 1 and not any(each.streams for each in self.stages)
         return min(stage.max_rows, PIPELINE_ROWS) if is_pipelined else stage.max_rows
 
-    def _poll(self, stage: Stage, call: _Call) -> StageOutput | None:
-        try:
-            output = call.output()
-        except Lost:
-            self._end(stage, StageOutput(None))  # The wait is charged even if the peer then fails.
-            raise
-        if output:
-            self._end(stage, output)
-        return output
+    def _send(self, first: RemoteStage, positions: _Positions, wake: Callable[[], None]) -> None:
+        """Call a holder, and with it each one after it that the rows can be forwarded to."""
+        chain = [SpanCall(stage, _feeds(stage, positions)) for stage in self._chain(first, positions)]
+        for call, onward in pairwise(chain):
+            call.forward_to(onward)
+        for call in chain:
+            call.send(None if call.source else _inputs(first, positions), wake)
+            self._calls[call.stage].append((call, positions))
+        rows_sent = len(chain) * chain[0].rows
+        self._tally.add(round_trips=1, forwards=len(chain) - 1, rows_sent=rows_sent)
 
-    def _end(self, stage: Stage, output: StageOutput) -> None:
+    def _chain(self, first: RemoteStage, positions: _Positions) -> list[RemoteStage]:
+        chain, rows = [first], sum(map(len, positions.values()))
+        for stage in self.stages[self.stages.index(first) + 1 :] if self._forwards else ():
+            is_in_step = all(t.states[stage].length == due.start for t, due in positions.items())
+            if not (is_in_step and isinstance(stage, RemoteStage)):
+                break
+            if not stage.takes_from(chain[-1], rows):
+                break
+            chain.append(stage)
+        return chain
+
+    def _poll(self, call: SpanCall) -> Answer | None:
+        try:
+            answer = call.poll()
+        except Lost:
+            self._charge(call, Answer())  # The wait is charged even if the peer then fails.
+            raise
+        if answer:
+            self._charge(call, answer)
+        return answer
+
+    def _charge(self, call: SpanCall, answer: Answer) -> None:
         """Time in which calls overlapped, or in which this machine worked, is not charged again."""
-        call, timings = self._calls.pop(stage), [output.timing] if output.timing else []
-        rows, blocked_at = sum(map(len, call.positions.values())), self._accounted_until
-        charge(self._tally, rows, timings, call.sent_at, max(blocked_at, call.sent_at))
+        blocked_at = max(self._accounted_until, call.sent_at)
+        timings = [answer.timing] if answer.timing else []
+        charge_time(self._tally, timings, blocked_at if call.source else call.sent_at, blocked_at)
         self._accounted_until = time.monotonic()
 
-    def _run_here(self, call: _Call) -> StageOutput:
+    def _run_here(self, stage: LocalStage, positions: _Positions) -> Answer:
         try:
-            return call.output() or StageOutput(None)
+            feeds = [Feed(*feed) for feed in _feeds(stage, positions)]
+            return Answer(stage.run(_inputs(stage, positions), feeds), list(positions.values()))
         except Exception as error:
-            for track in call.positions:
+            for track in positions:
                 track.error = error
-            return StageOutput(None)
+            return Answer()
         finally:
             self._accounted_until = time.monotonic()
 
 
-def _record(stage: Stage, call: _Call, output: StageOutput) -> list[Stretch]:
+def _feeds(stage: Stage, positions: _Positions) -> list[tuple[Any, int]]:
+    return [(track.states[stage], len(due)) for track, due in positions.items()]
+
+
+def _inputs(stage: Stage, positions: _Positions) -> Carry:
+    entry = stage.leg.layers.start
+    return end_to_end([t.tapes[entry].read(due.start, due.stop) for t, due in positions.items()])
+
+
+def _record(stage: Stage, positions: _Positions, answer: Answer) -> list[Stretch]:
     entry, exit, row, stretches = stage.leg.layers.start, stage.leg.layers.stop, 0, []
-    for track, due in call.positions.items():
+    for number, (track, due) in enumerate(positions.items()):
         fresh = None
-        if output.carry and not track.error:
-            if (end := track.tapes[exit].end) < due.stop:
-                rows = part(output.carry, row + end - due.start, row + len(due))
+        if answer.carry and (wanted := answer.wanted[number]) and not track.error:
+            if (end := track.tapes[exit].end) < wanted.stop:
+                rows = part(answer.carry, row + end - due.start, row + len(wanted))
                 track.tapes[exit] = track.tapes[exit].extended(rows)
                 fresh = Tape(end, end).extended(rows) if stage.leg.remote else None
             if not stage.leg.remote:

@@ -1,9 +1,10 @@
 """Where each layer should run: pure policy, from predicted times."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 HERE = "here"
@@ -50,6 +51,8 @@ class Estimates:
     ram_bytes: int  # for dense weights on the chatter
     always: bool = False  # Take a span wherever there is one.
     normal: str = HERE  # Every other place must win clearly against this one.
+    # What a visit to the second place saves of its hop, if the first forwards to it.
+    savings_s: Mapping[tuple[str, str], float] = field(default_factory=dict)
 
 
 def plan(estimates: Estimates, layers: range, rest: Route = ()) -> Route | None:
@@ -74,8 +77,8 @@ def worth_moving(estimates: Estimates, current: Route, best: Route, rows: int) -
     relief_bytes = _bytes_here(estimates, current) - _bytes_here(estimates, best)
     if relief_bytes > 0 and (estimates.always or not fits(estimates, current)):
         return True
-    now_s = sum(_leg_s(estimates, leg, weighed=True) for leg in current)
-    gain_s = now_s - sum(_leg_s(estimates, leg, weighed=True) for leg in best)
+    now_s = _route_s(estimates, current)
+    gain_s = now_s - _route_s(estimates, best)
     if now_s == math.inf:  # a peer of the current route has gone
         return True
     if gain_s < MARGIN * now_s + MARGIN_S:
@@ -88,15 +91,21 @@ def worth_moving(estimates: Estimates, current: Route, best: Route, rows: int) -
 def _quickest(estimates: Estimates, layers: range, *, spans_first: bool) -> Route | None:
     """Viterbi over the layers: staying at a place is free, and arriving costs its hop."""
     paths: dict[str, tuple[float, tuple[str, ...]]] = {"": (0, ())}  # the best that ends at each
+    senders = defaultdict(list)
+    for (sender, name), saving_s in estimates.savings_s.items():
+        senders[name].append((sender, saving_s))
     for layer in layers:
         best_s, best = min(paths.values())
         reached = {}
         for name, place in estimates.places.items():
             if layer in place.layer_s:
-                stay = paths.get(name, (math.inf, ()))
-                time_s, path = (
-                    stay if stay[0] <= best_s + place.hop_s else (best_s + place.hop_s, best)
+                ways = [paths.get(name, (math.inf, ())), (best_s + place.hop_s, best)]
+                ways += (
+                    (paths[sender][0] + place.hop_s - saving_s, paths[sender][1])
+                    for sender, saving_s in senders[name]
+                    if sender in paths
                 )
+                time_s, path = min(ways, key=lambda way: way[0])
                 time_s += _weigh(estimates, name, place.layer_s[layer])
                 time_s += _LAST_RESORT_S * (spans_first and name in (HERE, ALONE))
                 reached[name] = time_s, (*path, name)
@@ -110,6 +119,12 @@ def _quickest(estimates: Estimates, layers: range, *, spans_first: bool) -> Rout
 
 def _weigh(estimates: Estimates, place: str, layer_s: float) -> float:
     return layer_s if place == estimates.normal else layer_s * (1 + MARGIN) + MARGIN_S
+
+
+def _route_s(estimates: Estimates, route: Route) -> float:
+    hops = pairwise(leg.place for leg in route)
+    saved_s = sum(estimates.savings_s.get(hop, 0) for hop in hops)
+    return sum(_leg_s(estimates, leg, weighed=True) for leg in route) - saved_s
 
 
 def _leg_s(estimates: Estimates, leg: Leg, *, weighed: bool = False) -> float:

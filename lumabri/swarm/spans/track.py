@@ -21,6 +21,7 @@ class Track:
         self._entry, self._exit = layers.start, layers.stop
         self.tapes = {self._entry: Tape(), self._exit: Tape()}  # These are by the layer entered.
         self.states: dict[Stage, State] = {}
+        self.epoch = 0  # This counts how often its owner has taken rows back.
         self.error: Exception | None = None  # After one, it can only be forked or closed.
 
     @property
@@ -62,6 +63,8 @@ class Track:
         """The length falls further only if a stage here forgets rows that nobody else has."""
         while True:
             self.tapes = {layer: tape.cut(length) for layer, tape in self.tapes.items()}
+            for state in self.states.values():
+                state.rewind(length)
             self._reconcile()
             if self.length >= length:
                 return
@@ -84,6 +87,7 @@ class Track:
         """From the last stage back, see that each will be given the rows that it needs next."""
         for stage, state in reversed(self.states.items()):
             layers = stage.leg.layers
-            state.rewind(self.tapes[layers.stop].end)
+            if stage.answered(state) > self.tapes[layers.stop].end:
+                state.rewind(self.tapes[layers.stop].end)
             if state.length < self.tapes[layers.start].first:
                 self.tapes[layers.start] = Tape(state.length, state.length)
