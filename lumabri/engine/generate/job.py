@@ -7,14 +7,16 @@ released once that position is checked, and then read.
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from queue import SimpleQueue
 from typing import NamedTuple
 
 import numpy as np
 
 from lumabri.engine.generate.constraints import Constraint, Matcher
-from lumabri.engine.generate.drafters import LookupDrafter
+from lumabri.engine.generate.drafts.drafter import Drafter, DraftSource
+from lumabri.engine.generate.drafts.lookup import LookupDrafter
+from lumabri.engine.generate.drafts.speculation import Speculation, Traffic
 from lumabri.engine.generate.room import Room
 from lumabri.engine.generate.sampler import Sampling
 from lumabri.engine.seams import EXACT_REWIND, Review, State
@@ -43,8 +45,14 @@ class Turn(NamedTuple):
     job: "Job"
     state: State
     rows: list[int]
-    guesses: int  # This is how many of the last rows are a draft.
+    guesses: int  # This is how many of the last rows are guesses.
     wanted: int  # This is how many of the last rows need logits.
+    misses: int  # This is the job's count when the turn began.
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether it follows a guess that has proved wrong since."""
+        return self.misses != self.job.misses
 
 
 class Job(ABC):
@@ -59,7 +67,8 @@ class Job(ABC):
         self.room = Room()
         self.reused = 0
         self.passes = 0  # This counts its passes in flight.
-        self.turned_at = 0.0
+        self.misses = 0  # This counts how often it has taken guesses back.
+        self.began_at = self.turned_at = 0.0  # These are of its first pass and its latest.
         self.checked = 0
         self.end: str | None = None  # This says why no more will be drawn.
         self.failure: Exception | None = None  # It counts only if what led to it is not refuted.
@@ -120,14 +129,19 @@ class Job(ABC):
     def prefilling(self) -> bool:
         return self.state is None or self.fed < len(self.ids) - 1
 
-    def next_turn(self) -> Turn:
+    def wants_to_guess(self, traffic: Traffic) -> bool:
+        """Whether it has a use for another pass, though all its tokens have been fed."""
+        return False
+
+    def next_turn(self, traffic: Traffic) -> Turn:
+        """A turn that would have been all guesses may have no rows."""
         assert self.state
         first = self.fed
         rows = self.ids[first : first + self._chunk_rows]
-        draft = self._draft() if first == len(self.ids) - 1 else []
-        rows += draft
+        guesses = [] if self.prefilling else self._guess(traffic, with_token=bool(rows))
+        rows += guesses
         wanted = max(0, first + len(rows) - max(first, self._drawn))
-        return Turn(self, self.state, rows, len(draft), wanted)
+        return Turn(self, self.state, rows, len(guesses), wanted, self.misses)
 
     @abstractmethod
     def accept(self, turn: Turn, logits: Floats, pass_s: float) -> None:
@@ -157,7 +171,7 @@ class Job(ABC):
         self.error, self._over = error, True
         self._news.put(None)
 
-    def _draft(self) -> list[int]:
+    def _guess(self, traffic: Traffic, *, with_token: bool) -> list[int]:
         return []
 
     def _hold(self, token: int, logits: Floats) -> None:
@@ -193,6 +207,7 @@ class ReplyJob(Job):
         stop_ids: Collection[int],
         *,
         speculate: bool,
+        draft_source: DraftSource | None = None,
         cache_key: str,
         progress: Progress = no_progress,
         constraint: Constraint | None = None,
@@ -205,16 +220,20 @@ class ReplyJob(Job):
             super().__init__(prompt, len(prompt) - 1, cache_key)
         self._prompt_length, self._last_length = len(prompt), last_length
         self._sampling, self._stop_ids, self._progress = sampling, stop_ids, progress
-        self._drafter = LookupDrafter() if speculate else None
+        self._speculate, self._draft_source = speculate, draft_source
+        self.speculation = Speculation()
         self._constraint = constraint
         self._matcher: Matcher | None = None  # If there is one, it has seen the whole reply.
 
-    def next_turn(self) -> Turn:
+    def wants_to_guess(self, traffic: Traffic) -> bool:
+        return self.speculation.wants_pass(self.ids, self._most_guesses, traffic)
+
+    def next_turn(self, traffic: Traffic) -> Turn:
         self._report(self.fed)
-        return super().next_turn()
+        return super().next_turn(traffic)
 
     def accept(self, turn: Turn, logits: Floats, pass_s: float) -> None:
-        """Draw as if there were no draft. A guess that matches has its next logits ready."""
+        """Draw as if there were no guesses. One that matches has its next logits ready."""
         known = self.ids[self._drawn + 1 : self._prompt_length][: len(logits)]
         for token, row in zip(known, logits, strict=False):
             self._hold(token, _finite(row))
@@ -224,27 +243,41 @@ class ReplyJob(Job):
         if self._last_length == self._prompt_length:
             self.end = "length"
             return
-        draft = turn.rows[len(turn.rows) - turn.guesses :]
-        for row, guess in zip(logits, [*draft, _NO_TOKEN], strict=True):
-            token = self._draw(_finite(row))
-            self.ids.append(token)
-            self._hold(token, row)
-            if token in self._stop_ids:
-                self.end = "stop"
-            elif len(self.ids) == self._last_length:
-                self.end = "length"
-            if self.end or token != guess:
+        length = len(self.ids)
+        for row in logits:
+            if not self._extend(_finite(row)):
                 break
-        turn.state.rewind(len(self.ids) - 1)
-        if self._drafter and len(turn.rows) == len(logits):
-            self._drafter.observe(turn.guesses, pass_s)
+        if length == self._prompt_length:
+            self.speculation.note_prompt(time.perf_counter() - self.began_at)
+        elif len(turn.rows) == len(logits):
+            tokens, with_token = len(self.ids) - length, turn.guesses < len(turn.rows)
+            self.speculation.note_pass(len(turn.rows), tokens, pass_s, with_token=with_token)
 
     def go_back(self) -> None:
         super().go_back()
         del self.ids[max(self._drawn + 1, self._prompt_length) :]
         self._matcher = None  # A lie may have led it to a dead end, from which it cannot return.
-        if self._drafter:
-            self._drafter = LookupDrafter()  # The old one has indexed tokens that are now gone.
+        self.speculation.restart(())
+
+    def finish(self, error: Exception | None = None) -> None:
+        self.speculation.restart(())
+        super().finish(error)
+
+    def _extend(self, logits: Floats) -> bool:
+        """Draw the next token. Returns whether it was guessed, so that the rows after it stand."""
+        assert self.state
+        token = self._draw(logits)
+        self.ids.append(token)
+        self._hold(token, logits)
+        if token in self._stop_ids:
+            self.end = "stop"
+        elif len(self.ids) == self._last_length:
+            self.end = "length"
+        if self.speculation.confirm(token) and not self.end:
+            return True
+        self.misses += 1
+        self.state.rewind(len(self.ids) - 1)
+        return False
 
     def _draw(self, logits: Floats) -> int:
         if self._constraint is None:
@@ -254,9 +287,24 @@ class ReplyJob(Job):
         self._matcher.advance(token)
         return token
 
-    def _draft(self) -> list[int]:
-        room = min(EXACT_REWIND - 1, self._last_length - len(self.ids) - 1)
-        return self._drafter.propose(self.ids, room) if self._drafter and room > 0 else []
+    @property
+    def _most_guesses(self) -> int:
+        return min(EXACT_REWIND - 1, self._last_length - len(self.ids) - 1)
+
+    def _guess(self, traffic: Traffic, *, with_token: bool) -> list[int]:
+        if self._speculate and not self.speculation.drafters:
+            self.speculation.restart(self._new_drafters())
+        limit = self._most_guesses
+        return self.speculation.propose(self.ids, limit, traffic, with_token=with_token)
+
+    def _new_drafters(self) -> list[Drafter]:
+        sampling, prompt_length = self._sampling, self._prompt_length
+
+        def draw(logits: Floats, ids: Sequence[int]) -> int:
+            return sampling.draw(logits, ids, prompt_length)
+
+        source = self._draft_source
+        return [LookupDrafter(), *([source.begin(self.ids, self.cache_key, draw)] if source else [])]
 
     def _report(self, done: int) -> None:
         """Only a prompt that takes several passes is worth a progress bar."""

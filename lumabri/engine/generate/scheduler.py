@@ -3,6 +3,7 @@
 One thread owns the jobs, their states and the layers. It runs while there are jobs.
 """
 
+import math
 import threading
 import time
 from collections import deque
@@ -14,6 +15,7 @@ import numpy as np
 
 from lumabri.engine.errors import ModelClosed
 from lumabri.engine.family import Ends
+from lumabri.engine.generate.drafts.speculation import Traffic
 from lumabri.engine.generate.job import Job, Turn
 from lumabri.engine.generate.prefixes import Prefix, Prefixes
 from lumabri.engine.seams import (
@@ -42,6 +44,11 @@ class _Pass(NamedTuple):
     turns: list[Turn]
     started_at: float
     output: PendingPass
+
+    @property
+    def has_tokens(self) -> bool:
+        """Whether any row is more than a guess."""
+        return any(turn.guesses < len(turn.rows) for turn in self.turns)
 
 
 class Scheduler:
@@ -90,7 +97,9 @@ class Scheduler:
 
     def _step(self) -> bool:
         """Returns whether anything moved."""
-        finished = self._finish_pass()
+        finished = False
+        while self._finish_pass():
+            finished = True
         for job in list(self._jobs):
             self._review(job)
         started = self._start_pass()
@@ -113,7 +122,8 @@ class Scheduler:
     # Starting a pass
 
     def _start_pass(self) -> bool:
-        hungry = [job for job in self._jobs if self._is_hungry(job)]
+        traffic = Traffic(self._layers.peers, sum(not job.end for job in self._jobs))
+        hungry = self._hungry(traffic)
         try:
             if not hungry or not self._layers.prepare():
                 return False
@@ -121,34 +131,48 @@ class Scheduler:
             for job in hungry:
                 job.fail(error)
             return True
-        turns = list(self._turns(self._choose(hungry)))
-        if not turns:
+        if not (jobs := self._choose(hungry, traffic)):
             return False
+        if turns := [turn for turn in self._turns(jobs, traffic) if turn.rows]:
+            self._launch(turns)
+        return True
+
+    def _launch(self, turns: list[Turn]) -> None:
         ids = np.array([token for turn in turns for token in turn.rows], np.int32)
         feeds, now = [Feed(turn.state, len(turn.rows)) for turn in turns], time.perf_counter()
         with self._running(turns, now):
             output = self._layers.start(self._ends.embed(ids), feeds, self.wake)
             self._passes.append(_Pass(turns, now, output))
-            for turn in turns:
-                turn.job.passes += 1
-                turn.job.turned_at = now
-        return True
+            for job, *_ in turns:
+                job.passes += 1
+                job.began_at, job.turned_at = job.began_at or now, now
 
-    def _is_hungry(self, job: Job) -> bool:
+    def _hungry(self, traffic: Traffic) -> list[Job]:
+        """Tokens get a pass for each peer, and gather for the next. Guesses use what is left."""
+        able = [job for job in self._jobs if self._may_run(job)]
+        if with_tokens := [job for job in able if job.fed < len(job.ids)]:
+            is_free = sum(each.has_tokens for each in self._passes) < max(1, traffic.peers)
+            return with_tokens if is_free else []
+        return [job for job in able if job.wants_to_guess(traffic)]
+
+    def _may_run(self, job: Job) -> bool:
         stopped = job.end or job.failure or job.halted or job.cancelled
-        has_rows = job.fed < len(job.ids) and job.unread < _LEAD_TOKENS
-        has_room = len(job.ids) <= job.room.allowed
-        return has_rows and has_room and not stopped and not self._is_far_ahead(job)
+        has_room = len(job.ids) <= job.room.allowed and job.unread < _LEAD_TOKENS
+        return has_room and not stopped and not self._is_far_ahead(job)
 
     def _is_far_ahead(self, job: Job) -> bool:
         most_held = max(_LEAD_TOKENS, min(_HELD_TOKENS, _HELD_TOKENS_IN_ALL // len(self._jobs)))
         return job.held >= most_held or job.fed - job.checked >= _UNCHECKED_POSITIONS
 
-    def _choose(self, hungry: list[Job]) -> list[Job]:
-        """Prompts go one at a time, so that a second can start from what the first has seen."""
+    def _choose(self, hungry: list[Job], traffic: Traffic) -> list[Job]:
+        """Prompts go one at a time, so that a second can start from what the first has seen.
+
+        The replies are divided among as many passes as there are peers, to keep each peer busy.
+        """
         prompt = next((job for job in hungry if job.prefilling and self._find_state(job)), None)
         decoding = [job for job in hungry if job is not prompt and not job.prefilling]
-        jobs = sorted(decoding, key=lambda job: job.turned_at)[:_BATCH_JOBS]
+        share = min(math.ceil(traffic.replies / max(1, traffic.peers)), _BATCH_JOBS)
+        jobs = sorted(decoding, key=lambda job: job.turned_at)[:share]
         jobs += [prompt] if prompt else []
         return [job for job in jobs if job.suspect][:1] or jobs
 
@@ -165,10 +189,10 @@ class Scheduler:
                 job.reused = job.fed
         return job.state is not None
 
-    def _turns(self, jobs: list[Job]) -> Iterator[Turn]:
+    def _turns(self, jobs: list[Job], traffic: Traffic) -> Iterator[Turn]:
         for job in jobs:
             try:
-                yield job.next_turn()
+                yield job.next_turn(traffic)
             except Exception as error:
                 job.fail(error)
 
@@ -188,15 +212,17 @@ class Scheduler:
         return True
 
     def _draw(self, turns: list[Turn], carry: Carry, started_at: float) -> None:
-        rows, end = list[int](), 0
+        rows, end, fresh = list[int](), 0, list[Turn]()
         for turn in turns:
             end += len(turn.rows)
-            rows += range(end - turn.wanted, end)
+            if not turn.is_stale:
+                rows += range(end - turn.wanted, end)
+                fresh.append(turn)
         if not rows:
             return
         logits = self._ends.logits({name: array[rows] for name, array in carry.items()})
         pass_s = time.perf_counter() - started_at
-        for turn in turns:
+        for turn in fresh:
             own, logits = logits[: turn.wanted], logits[turn.wanted :]
             try:
                 if not turn.job.failure:
