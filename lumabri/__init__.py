@@ -25,6 +25,7 @@ def load(
     quant: str | None = None,
     *,
     device: str | None = None,
+    draft: str | os.PathLike[str] | None = None,
     context: "int | Callable[[Pack], int] | None" = None,
     settings: Settings | None = None,
     progress: Progress = no_progress,
@@ -40,6 +41,7 @@ def load(
 
     settings = settings or Settings.load()
     settings = replace(settings, device=(device or settings.device).lower())
+    settings = replace(settings, draft=os.fspath(draft or settings.draft))
     kernels.configure(settings.isa, settings.threads)
     check_device(settings, quant)
     folder = ensure_pack(os.fspath(source), quant, settings.home, progress)
@@ -49,7 +51,9 @@ def load(
         layers = stack.enter_context(closing(LocalLayers(pack, experts)))
         name = model_name(os.fspath(source))
         opened = ExitStack()
-        model = Model(name, pack, layers, settings, context=context, release=opened.close)
+        model = Model(
+            name, pack, layers, settings, context=context, release=opened.close, progress=progress
+        )
         opened.push(stack.pop_all())
         return model
 
@@ -60,6 +64,7 @@ def connect(
     *,
     experts: str = "auto",
     spans: str | None = None,
+    draft: str | os.PathLike[str] | None = None,
     context: int | None = None,
     settings: Settings | None = None,
     progress: Progress = no_progress,
@@ -71,6 +76,7 @@ def connect(
 
     settings = settings or Settings.load()
     settings = replace(settings, tracker=tracker or settings.tracker, model=model or settings.model)
+    settings = replace(settings, draft=os.fspath(draft or settings.draft))
     kernels.configure(settings.isa, settings.threads)
     swarm = open_swarm(settings, experts=experts, spans=spans, progress=progress)
-    return Model.on_swarm(swarm, settings, context)
+    return Model.on_swarm(swarm, settings, context, progress)

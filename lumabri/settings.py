@@ -128,6 +128,7 @@ class Settings:
     spread: bool = _setting(_switch, False)
     allow_codegen_skew: bool = _setting(_switch, False)
     speculate: bool = _setting(_switch, True)
+    draft: str = _setting(str, "auto")
     ram_gb: float | None = _setting(_number(float, 0, 1_000_000))
     span_gb: float | None = _setting(_number(float, 0, 1_000_000))
     span_idle_s: float = _setting(_number(float, 0.01, 1_000_000), 600.0)
@@ -144,6 +145,13 @@ class Settings:
     machine_name: str | None = _setting(machine_name)
     discovery: bool = _setting(_switch, True)
     origin_flags: str | None = _setting(str)
+
+    @property
+    def draft_mode(self) -> str:
+        """It is "auto", "lookup" or "off", or else "model" if `draft` names one."""
+        if not self.speculate:
+            return "off"
+        return mode if (mode := self.draft.lower()) in ("auto", "lookup", "off") else "model"
 
     @classmethod
     def load(cls, environment: Mapping[str, str] = os.environ, **flags: Any) -> "Settings":

@@ -109,7 +109,7 @@ class SwarmSource:
             progress=self._progress,
             directory=self._directory,
         )
-        return Model.on_swarm(swarm, settings, choose_context)
+        return Model.on_swarm(swarm, settings, choose_context, self._progress)
 
     def close(self) -> None:
         self._directory.close()

@@ -73,8 +73,12 @@ def facts(summary: "Summary") -> dict[str, str]:
         "Prompt": f"{prompt}, {summary.prefill_tok_s:.1f} tok/s",
         "Reply": f"{count(len(summary.token_ids), 'token')}, {summary.decode_tok_s:.1f} tok/s",
     }
+    if summary.guesses:
+        rows["Guesses"] = f"{summary.guesses:,} made, {summary.guesses_accepted:,} accepted"
     if summary.round_trips:
         trips, hedges = count(summary.round_trips, "round trip"), count(summary.hedges, "hedge")
+        if summary.forwards:
+            trips += f", {count(summary.forwards, 'forward')}"
         rows["Network"] = f"{trips}, {count(summary.failovers, 'failover')}, {hedges}"
         rows |= _check_facts(summary)
     if summary.bytes_fetched:

@@ -136,7 +136,7 @@ def command(
             signer = RosterSigner(settings, task.operator_keys(settings))
             node.offer_roster(signer.current())
         with show_progress() as progress:
-            roles = task.roles(settings, progress, weights) if task else []
+            roles = task.roles(node, settings, progress, weights) if task else []
             node.serve(roles)
         announcer = Announcer(settings, node, roles, own_host(listen), outside)
         announcer.invite()

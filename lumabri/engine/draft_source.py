@@ -12,7 +12,7 @@ from lumabri.engine.run.layers import LocalLayers
 from lumabri.engine.text.format import ChatFormat
 from lumabri.engine.text.vocabulary import Vocabulary
 from lumabri.errors import BadInput
-from lumabri.settings import DRAFT_MODES, Settings
+from lumabri.settings import Settings
 from lumabri.store.folder import Folder
 from lumabri.telemetry import Progress
 
@@ -26,7 +26,7 @@ def open_draft_source(
     stack: ExitStack,
 ) -> DraftSource | None:
     """There is none if guesses come from lookup alone. `stack` closes it."""
-    if not settings.speculate or settings.draft in DRAFT_MODES:
+    if settings.draft_mode != "model":
         return None
     folder = ensure_pack(settings.draft, None, settings.home, progress)
     pack = Pack(stack.enter_context(closing(Folder(folder, settings.home, progress=progress))))

@@ -2,12 +2,14 @@
 
 import secrets
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lumabri.engine.context import default_context
+from lumabri.engine.draft_source import open_draft_source
 from lumabri.engine.errors import ContextFull
 from lumabri.engine.generate.generation import Generator
 from lumabri.engine.generate.sampler import check_whole
@@ -70,6 +72,7 @@ class Model:
         context: int | Callable[[Pack], int] | None,
         release: Callable[[], None],
         swarm: "Swarm | None" = None,
+        progress: Progress = no_progress,
     ) -> None:
         """`release` frees the pack and the layers, and is called by `close`."""
         self.name, self.family, self.quant = name, pack.family_name, pack.quant
@@ -82,24 +85,37 @@ class Model:
             context = default_context(pack, settings, on_swarm=bool(swarm))
         elif callable(context):
             context = context(pack)
-        self._generator = Generator(pack, layers, context, settings.speculate)
-        self.context = self._generator.context
-        try:
+        with ExitStack() as stack:
+            self._generator = Generator(pack, layers, context, settings.draft_mode != "off")
+            self.context = self._generator.context
             self._format = ChatFormat(pack.store, pack.family_name, pack.config)
-        except BaseException:
-            self._generator.close()
-            raise
+            stack.callback(self._format.close)
+            self._generator.draft_source = open_draft_source(
+                pack, self._format.vocabulary, self.context, settings, progress, stack
+            )
+            self._opened = stack.pop_all()
         self.prompts = Prompts(self._format, self.context, date)
         self.grammars = Grammars(self._format, pack.vocab_size)
 
     @classmethod
     def on_swarm(
-        cls, swarm: "Swarm", settings: Settings, context: int | Callable[[Pack], int] | None
+        cls,
+        swarm: "Swarm",
+        settings: Settings,
+        context: int | Callable[[Pack], int] | None,
+        progress: Progress = no_progress,
     ) -> Self:
         """The model takes `swarm` over, and closes it even if this fails."""
         try:
             parts = swarm.name, swarm.pack, swarm.layers
-            return cls(*parts, settings, context=context, release=swarm.close, swarm=swarm)
+            return cls(
+                *parts,
+                settings,
+                context=context,
+                release=swarm.close,
+                swarm=swarm,
+                progress=progress,
+            )
         except BaseException:
             swarm.close()
             raise
@@ -195,7 +211,7 @@ class Model:
 
     def close(self) -> None:
         self._generator.close()
-        self._format.close()
+        self._opened.close()
         self._release()
 
     def __enter__(self) -> Self:

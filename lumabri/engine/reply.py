@@ -42,6 +42,8 @@ class Summary(Counts):
     tools: list[dict[str, Any]]
     reused: int
     dropped: int
+    guesses: int
+    guesses_accepted: int
     prefill_s: float
     decode_s: float
     prefill_tok_s: float
@@ -171,6 +173,8 @@ class Reply:
             tools=self._tools,
             reused=self.reused,
             dropped=self.dropped,
+            guesses=generation.guesses[0],
+            guesses_accepted=generation.guesses[1],
             prefill_s=generation.prefill_s,
             decode_s=generation.decode_s,
             prefill_tok_s=_rate(len(self.prompt_ids) - self.reused, generation.prefill_s),

@@ -103,6 +103,12 @@ class Node:
         return {service: self._servers[service].port for service in self._roles}
 
     @property
+    def trackers(self) -> list[Invitation]:
+        """Its own, if it hosts one, and those that it was told to join."""
+        own = [Invitation(self.tracker, self.key)] if self.tracker else []
+        return own + self._trackers
+
+    @property
     def joined(self) -> list[Invitation]:
         return [heartbeat.tracker.invitation for heartbeat in self._heartbeats]
 
@@ -154,7 +160,6 @@ class Node:
         self.close()
 
     def _make_heartbeats(self) -> list[Heartbeat]:
-        own = [Invitation(self.tracker, self.key)] if self.tracker else []
         doors = {int(service): Address(self._inside, port) for service, port in self.ports.items()}
 
         def heartbeat(invitation: Invitation) -> Heartbeat:
@@ -162,7 +167,7 @@ class Node:
             relay = RelayListener(self._dialer, tracker, self.key, doors)
             return Heartbeat(tracker, self._identity, self._offer, self._on_beat, relay)
 
-        return list(map(heartbeat, own + self._trackers))
+        return list(map(heartbeat, self.trackers))
 
     def _offer(self) -> Offer:
         holdings = [holding for role in self._roles.values() for holding in role.holdings()]

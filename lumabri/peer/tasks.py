@@ -1,7 +1,7 @@
 """What a server was asked to do, and the roles that do it."""
 
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lumabri.engine.pack import is_pack
@@ -12,6 +12,7 @@ from lumabri.peer.compute.executor import Executor
 from lumabri.peer.files.disk_donor import DiskDonor
 from lumabri.peer.files.model_flag import default_name, model_folder
 from lumabri.peer.files.publisher import Publisher, operator_key_path
+from lumabri.peer.node import Node
 from lumabri.peer.role import Role
 from lumabri.routine import keep_trying
 from lumabri.settings import Settings
@@ -45,7 +46,9 @@ class Publishing:
             return [SecretKey.load(path) for path in self.keys]
         return [SecretKey.load_or_create(operator_key_path(settings))]
 
-    def roles(self, settings: Settings, progress: Progress, stack: ExitStack) -> list[Role]:
+    def roles(
+        self, node: Node, settings: Settings, progress: Progress, stack: ExitStack
+    ) -> list[Role]:
         check_name(name := self.name or default_name(self.source))
         if settings.tracker:
             with Directory(settings) as directory:
@@ -54,6 +57,8 @@ class Publishing:
         stack.enter_context(closing(folder))
         publisher = Publisher(folder, name, settings, self.keys, self.signatures)
         if self.holding is not None and is_pack(folder.sizes):
+            # The executor finds those that it forwards to at any of these, its own included.
+            settings = replace(settings, tracker=",".join(each.line() for each in node.trackers))
             executor = Executor(folder, publisher.version, self.holding, settings)
             publisher.on_rotation = executor.relabel
             return [publisher, executor]
@@ -80,7 +85,9 @@ class Donating:
         disk, compute = self.quota_bytes > 0, self.holding is not None
         return [Service.MAINTAINER] * disk + [Service.EXECUTOR] * compute
 
-    def roles(self, settings: Settings, progress: Progress, stack: ExitStack) -> list[Role]:
+    def roles(
+        self, node: Node, settings: Settings, progress: Progress, stack: ExitStack
+    ) -> list[Role]:
         directory = stack.enter_context(Directory(settings))
         trust = Trust(directory, settings)
         version = self._await_version(directory, trust)

@@ -11,6 +11,7 @@ import pytest
 from lumabri import kernels
 from lumabri.engine.fixture import write_fixture
 from lumabri.engine.fixture.tiny import CONFIGS
+from lumabri.engine.generate.drafts import budget
 from lumabri.engine.generate.generation import Generator
 from lumabri.engine.generate.sampler import Sampling
 from lumabri.engine.packing import ensure_pack
@@ -24,9 +25,11 @@ from lumabri.store.folder import Folder
 from lumabri.swarm import layers as swarm_layers
 from lumabri.swarm.connect import open_swarm
 from lumabri.swarm.peers.contact import Status
+from lumabri.swarm.spans import span_call
 from lumabri.tracker.holdings import Service
 from lumabri.v1.span_pb2_grpc import add_SpanServicer_to_server
 from tests.support.delay import DelayLine
+from tests.support.drafts import ScriptedDrafts
 from tests.support.models import local_generator, open_pack
 from tests.support.swarm import free_port, wait_until
 
@@ -90,6 +93,7 @@ class Holder:
             return self.meddle(request, lambda: honest(stream, request))
 
         service._answer, self.conversations = answer, service._conversations
+        self.neighbours, self.inboxes = service._neighbours, service._inboxes
 
     def flip_a_bit(self, after=0):
         """In one reply only, `after` honest ones."""
@@ -133,6 +137,28 @@ class Chatter:
 
         wait_until(lambda: all(map(ready, holders)), "the holders to be measured")
 
+    def wait_for_hops(self):
+        """Until each holder on the route forwards to the next, however busy this machine is."""
+        hops, contacts = self.layers._routing.estimator.hops, self.swarm.table.contacts
+        pairs = list(itertools.pairwise(contacts[place] for place in self.places))
+
+        def have_met():
+            for pair in pairs:
+                hops.saving_s(*pair)
+            return all(hops._hop(*pair).round_trip_s < math.inf for pair in pairs)
+
+        wait_until(have_met, "the holders to meet")
+        for pair in pairs:
+            hops._hop(*pair).round_trip_s, hops._hop(*pair).ask_at = 0, math.inf
+        self.reply(prompt=[1], count=1)  # A holder's first reply says how to forward to it.
+
+    def draft(self, chance, **options):
+        """From now on, guesses at the reply to `tokens_of` follow each other, so often right."""
+        local = tokens_of(local_generator(self.pack, speculate=False), **options)
+        text = [*options.get("prompt", PROMPT), *local.token_ids]
+        self.generator.draft_source = ScriptedDrafts(text, chance)
+        return local.logits_sha256
+
     def close(self):
         self.generator.close()
         self.swarm.close()
@@ -141,13 +167,16 @@ class Chatter:
 class Holders(ExitStack):
     """An origin that runs nothing, and what is made with it. Other keywords are settings.
 
-    Routes change only when they must, so that a loaded machine cannot move one under a test.
+    So that a loaded machine cannot change a test, routes move only when they must, guessing is
+    never found too slow, and a handover is never late.
     """
 
     def __init__(self, folder, pack_dir):
         super().__init__()
         kernels.configure(None, 1)
         self.enter_context(mock.patch.object(swarm_layers, "REPLAN_S", math.inf))
+        self.enter_context(mock.patch.object(budget, "_OVERDRAFT_PASSES", math.inf))
+        self.enter_context(mock.patch.object(span_call, "HANDOVER_PATIENCE_S", 60))
         self._homes = (folder / f"home{number}" for number in itertools.count())
         self.pack, settings = open_pack(pack_dir), Settings(next(self._homes))
         self._store = self.enter_context(closing(Folder(pack_dir, settings.home)))

@@ -118,6 +118,20 @@ class LayersSuite:
         expected = [bench.expect(ids[:70], 0), bench.expect(other, 0), bench.expect(ids, 70)]
         assert [bits(bench.wait(each)) for each in pending] == expected
 
+    def test_a_rewind_withdraws_the_rows_in_flight(self, bench):
+        ids, other = text(40), text(3, 1)
+        state, second = bench.finish(bench.open(), ids[:30]), bench.open()
+        first = bench.start(bench.embed(ids[30:33]), [Feed(state, 3)])
+        shared = bench.start(bench.embed(ids[33:35] + other), [Feed(state, 2), Feed(second, 3)])
+        alone = bench.start(bench.embed(ids[35:]), [Feed(state, 5)])
+        assert bits(bench.wait(first)) == bench.expect(ids[:33], 30)
+        state.rewind(32)
+        ids = ids[:32] + text(4, 2)
+        again = bench.start(bench.embed(ids[32:]), [Feed(state, 4)])
+        assert bits(bench.wait(shared), 2) == bench.expect(other, 0)
+        bench.wait(alone)
+        assert bits(bench.wait(again)) == bench.expect(ids, 32)
+
     def test_every_position_comes_to_be_checked(self, bench):
         state = bench.finish(bench.open(), text(9))
         wait_until(lambda: bench.layers.review(state, hurry=True) == Review(checked=9))

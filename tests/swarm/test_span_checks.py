@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-
 from lumabri.engine.generate.drafters import LookupDrafter
+
 from lumabri.engine.generate.sampler import Sampling
 from lumabri.errors import BadInput, Tainted, Unavailable
 from lumabri.rpc import expert_wire

@@ -17,7 +17,7 @@ from lumabri.swarm.peers import waiting
 from lumabri.swarm.peers.backoff import Fault
 from lumabri.swarm.peers.contact import Status
 from lumabri.swarm.peers.prober import Prober
-from lumabri.swarm.spans import estimator, remote_stage, routing
+from lumabri.swarm.spans import estimator, routing, span_call
 from lumabri.swarm.spans.plan import ALONE, HERE, Leg
 from lumabri.swarm.view import LegView
 from lumabri.v1.span_pb2 import SpanReply
@@ -323,7 +323,7 @@ class TestFailover:
         chatter = holders.chatter()
 
         def stall():
-            monkeypatch.setattr(remote_stage, "MOVE_PATIENCE_S", 0)
+            monkeypatch.setattr(span_call, "MOVE_PATIENCE_S", 0)
             holder.meddle = lambda request, answer: release.wait() and answer()
 
         assert chatter.reply(midway=stall) == holders.local_reply()

@@ -60,6 +60,11 @@ _FLAGS = (
         help="Whether peers run whole layers.  [default: auto with --experts auto, else never]",
     ),
     click.option(
+        "--draft",
+        metavar="auto|off|lookup|MODEL",
+        help="What guesses tokens ahead. A MODEL needs the same vocabulary.  [default: auto]",
+    ),
+    click.option(
         "--ctx", type=click.IntRange(2), metavar="N", help="The context's length in tokens."
     ),
     click.option(
@@ -68,7 +73,7 @@ _FLAGS = (
         help="The date that the chat template sees.  [default: today in UTC]",
     ),
 )
-_SETTINGS = ("tracker", "model", "pubkey", "date", "device")
+_SETTINGS = ("tracker", "model", "pubkey", "date", "device", "draft")
 _SWARM_ONLY = ("tracker", "model", "pubkey", "experts", "spans")
 
 

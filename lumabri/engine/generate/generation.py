@@ -10,6 +10,7 @@ import numpy as np
 
 from lumabri.engine.errors import ContextFull, ModelClosed
 from lumabri.engine.generate.constraints import Constraint
+from lumabri.engine.generate.drafts.drafter import DraftSource
 from lumabri.engine.generate.job import Job, ReplayJob, ReplyJob, Token
 from lumabri.engine.generate.room import Room
 from lumabri.engine.generate.sampler import Sampling, check_whole
@@ -56,6 +57,11 @@ class Generation:
     def reused(self) -> int:
         """How many tokens of the prompt were not computed again."""
         return self._job.reused
+
+    @property
+    def guesses(self) -> tuple[int, int]:
+        """How many tokens were guessed and fed, and how many of those were then drawn."""
+        return self._job.speculation.made, self._job.speculation.accepted
 
     @property
     def unchecked_ids(self) -> list[int]:
@@ -123,6 +129,7 @@ class Generator:
             )
         self.context = context or pack.max_context
         self._vocab_size, self._speculate = pack.vocab_size, speculate
+        self.draft_source: DraftSource | None = None  # It guesses beside the lookup.
         self._scheduler = Scheduler(pack.ends(), layers, self.context)
 
     def logits(self, ids: Iterable[int]) -> Floats:
@@ -160,6 +167,7 @@ class Generator:
             sampling,
             stop_ids,
             speculate=self._speculate,
+            draft_source=self.draft_source,
             cache_key=cache_key,
             progress=progress,
             constraint=constraint,
@@ -168,6 +176,8 @@ class Generator:
         return Generation(self._scheduler, job)
 
     def forget(self) -> bool:
+        if self.draft_source:
+            self.draft_source.forget()
         return self._scheduler.forget()
 
     def close(self) -> None:

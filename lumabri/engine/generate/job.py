@@ -65,6 +65,7 @@ class Job(ABC):
         self.ids, self.cache_key = ids, cache_key
         self.state: State | None = None
         self.room = Room()
+        self.speculation = Speculation()
         self.reused = 0
         self.passes = 0  # This counts its passes in flight.
         self.misses = 0  # This counts how often it has taken guesses back.
@@ -221,7 +222,6 @@ class ReplyJob(Job):
         self._prompt_length, self._last_length = len(prompt), last_length
         self._sampling, self._stop_ids, self._progress = sampling, stop_ids, progress
         self._speculate, self._draft_source = speculate, draft_source
-        self.speculation = Speculation()
         self._constraint = constraint
         self._matcher: Matcher | None = None  # If there is one, it has seen the whole reply.
 
@@ -304,7 +304,10 @@ class ReplyJob(Job):
             return sampling.draw(logits, ids, prompt_length)
 
         source = self._draft_source
-        return [LookupDrafter(), *([source.begin(self.ids, self.cache_key, draw)] if source else [])]
+        return [
+            LookupDrafter(),
+            *([source.begin(self.ids, self.cache_key, draw)] if source else []),
+        ]
 
     def _report(self, done: int) -> None:
         """Only a prompt that takes several passes is worth a progress bar."""

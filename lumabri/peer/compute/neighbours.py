@@ -129,7 +129,7 @@ class Neighbours:
 
 
 class Outbox:
-    """Forwards one span stream's outputs. It never waits: the chatter has a copy to fall back on."""
+    """Forwards one span stream's outputs. It never waits, since the chatter has a copy too."""
 
     def __init__(self, neighbours: Neighbours, ram: RamPool) -> None:
         self._neighbours, self._ram = neighbours, ram

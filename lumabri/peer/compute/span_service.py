@@ -30,7 +30,14 @@ from lumabri.rpc.expert_wire import microseconds
 from lumabri.rpc.sources import Quota, caller, source_of
 from lumabri.rpc.span_wire import Boundary, encode_reach
 from lumabri.rpc.status import Overloaded
-from lumabri.v1.span_pb2 import Handover, HandoverReply, MeetReply, MeetRequest, SpanReply, SpanRequest
+from lumabri.v1.span_pb2 import (
+    Handover,
+    HandoverReply,
+    MeetReply,
+    MeetRequest,
+    SpanReply,
+    SpanRequest,
+)
 from lumabri.v1.span_pb2_grpc import SpanServicer
 
 _ROWS = Counter("lumabri_span_rows", "Rows that this executor has run through whole layers.")

@@ -37,7 +37,7 @@ class Pipeline:
     """It owns its stages. One thread at a time uses it."""
 
     def __init__(self, stages: Sequence[Stage], tally: Tally, *, forwards: bool = False) -> None:
-        """With `forwards`, a holder passes its output straight to the next where that is quicker."""
+        """With `forwards`, a holder sends its output straight to the next if that is quicker."""
         self.stages: list[Stage] = []
         self._tally, self._forwards = tally, forwards
         self._calls: dict[RemoteStage, deque[tuple[SpanCall, _Positions]]] = {}  # Oldest first.
@@ -109,7 +109,9 @@ class Pipeline:
 
     def _send(self, first: RemoteStage, positions: _Positions, wake: Callable[[], None]) -> None:
         """Call a holder, and with it each one after it that the rows can be forwarded to."""
-        chain = [SpanCall(stage, _feeds(stage, positions)) for stage in self._chain(first, positions)]
+        chain = [
+            SpanCall(stage, _feeds(stage, positions)) for stage in self._chain(first, positions)
+        ]
         for call, onward in pairwise(chain):
             call.forward_to(onward)
         for call in chain:

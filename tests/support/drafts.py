@@ -1,0 +1,43 @@
+"""A draft model that knows the reply, and is right as often as it is told to be."""
+
+import random
+import time
+from dataclasses import dataclass
+
+from lumabri.engine.generate.drafts.drafter import Odds, Outlook
+
+
+class ScriptedDrafter:
+    """`text` is the prompt and the reply. Each guess takes `guess_s`, and no processor."""
+
+    least_chance = 0.25
+
+    def __init__(self, text, chance, guess_s=0, sleep=time.sleep):
+        self._text, self._chance, self._guess_s, self._sleep = text, chance, guess_s, sleep
+        self._odds = Odds()
+
+    def outlook(self, ids, guesses):
+        return Outlook(self._odds.chance(0.75), self._guess_s)
+
+    def guess(self, ids, guesses):
+        self._sleep(self._guess_s)
+        position = len(ids) + len(guesses)
+        token = self._text[min(position, len(self._text) - 1)]
+        return token if random.Random(position).random() < self._chance else token ^ 1
+
+    def score(self, is_right):
+        self._odds.record(is_right)
+
+    def close(self): ...
+
+
+@dataclass
+class ScriptedDrafts:
+    text: list
+    chance: float
+    guess_s: float = 0
+
+    def begin(self, ids, cache_key, draw):
+        return ScriptedDrafter(self.text, self.chance, self.guess_s)
+
+    def forget(self): ...
