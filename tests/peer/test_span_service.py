@@ -203,7 +203,7 @@ def test_passes_that_are_cut_for_lack_of_ram_give_the_same_bits(family_pack_dir)
     )
     context = mock.Mock(**{"peer.return_value": "ipv4:127.0.0.1:1", "invocation_metadata": list})
     passes = mock.Mock(wraps=experts)
-    budgets = CallRam(0), ConversationStore(10**9, 600)
+    budgets = CallRam(0), ConversationStore(10**9, 600), mock.Mock()
     with closing(SpanService(pack, {}, Batcher(passes), *budgets)) as service:
         service.offer(Bitset.below(count), Bitset.below(count // 2))
         [reply] = service.Run(iter([message]), context)

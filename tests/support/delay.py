@@ -6,6 +6,8 @@ import selectors
 import threading
 from contextlib import closing, contextmanager, suppress
 
+import psutil
+
 _CHUNK_BYTES = 64 << 10
 _CHUNKS_IN_FLIGHT = 256
 _MAX_OVERSLEEP_S = 0.0003
@@ -30,11 +32,13 @@ class DelayLine:
     """Forwards `port` to `target`, adding `rtt_s` to each round trip.
 
     `target` and `rtt_s` may be set at any time. "Up" is from the client to the target.
+    Connections that the processes in `near` open have `near_rtt_s` instead, if that is set.
     """
 
     def __init__(self, target=None, rtt_s=0.0, up_bits_s=None, down_bits_s=None, port=0):
         self.target = target
         self.rtt_s = rtt_s
+        self.near, self.near_rtt_s = [], None
         self.up, self.down = _Wire(up_bits_s), _Wire(down_bits_s)
         self._oversleep_s = 0.0
         self._connections = set()  # the loop holds its tasks only weakly
@@ -54,6 +58,8 @@ class DelayLine:
         self.close()
 
     def close(self):
+        if self._loop.is_closed():
+            return
         asyncio.run_coroutine_threadsafe(self._stop(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
@@ -69,6 +75,7 @@ class DelayLine:
     async def _connect(self, from_client, to_client):
         self._connections.add(task := asyncio.current_task())
         task.add_done_callback(self._connections.discard)
+        is_near = self._is_near(to_client.get_extra_info("peername")[1])
         with closing(to_client), suppress(OSError, ExceptionGroup, asyncio.CancelledError):
             from_target, to_target = await asyncio.open_connection(*self.target)
             with closing(to_target):
@@ -78,15 +85,20 @@ class DelayLine:
                         (from_target, to_client, self.down),
                     ):
                         in_flight = asyncio.Queue(_CHUNKS_IN_FLIGHT)
-                        group.create_task(self._take(reader, wire, in_flight))
+                        group.create_task(self._take(reader, wire, in_flight, is_near))
                         group.create_task(self._deliver(in_flight, writer))
 
-    async def _take(self, reader, wire, in_flight):
+    def _is_near(self, port):
+        sockets = (each for pid in self.near for each in psutil.Process(pid).net_connections())
+        return any(each.laddr.port == port for each in sockets)
+
+    async def _take(self, reader, wire, in_flight, is_near):
         chunk = True
         while chunk:
             chunk = await reader.read(_CHUNK_BYTES)
             sent_at = wire.sent_at(self._loop.time(), len(chunk))
-            await in_flight.put((sent_at + self.rtt_s / 2, chunk))
+            rtt_s = self.near_rtt_s if is_near and self.near_rtt_s else self.rtt_s
+            await in_flight.put((sent_at + rtt_s / 2, chunk))
 
     async def _deliver(self, in_flight, writer):
         while True:

@@ -33,11 +33,14 @@ class ScriptedDrafter:
 
 @dataclass
 class ScriptedDrafts:
-    text: list
+    """A reply follows the first of `texts` that begins as it does."""
+
+    texts: list
     chance: float
     guess_s: float = 0
 
     def begin(self, ids, cache_key, draw):
-        return ScriptedDrafter(self.text, self.chance, self.guess_s)
+        text = next((text for text in self.texts if text[: len(ids)] == ids), ids)
+        return ScriptedDrafter(text, self.chance, self.guess_s)
 
     def forget(self): ...

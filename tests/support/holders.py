@@ -67,6 +67,12 @@ def by_use(chatter, *holders):
     return sorted(holders, key=lambda holder: holder.id not in chatter.places)
 
 
+def flip_a_bit(reply):
+    if name := max(reply.carry, key=lambda name: len(reply.carry[name]), default=None):
+        reply.carry[name] = bytes([reply.carry[name][0] ^ 1]) + reply.carry[name][1:]
+    return reply
+
+
 class Holder:
     """An executor. `line` is its delay line, if it has one."""
 
@@ -101,10 +107,7 @@ class Holder:
 
         def meddle(request, answer):
             reply = answer()
-            if next(calls) == after:
-                name = max(reply.carry, key=lambda name: len(reply.carry[name]))
-                reply.carry[name] = bytes([reply.carry[name][0] ^ 1]) + reply.carry[name][1:]
-            return reply
+            return flip_a_bit(reply) if next(calls) == after else reply
 
         self.meddle = meddle
 
@@ -113,6 +116,7 @@ class Chatter:
     def __init__(self, swarm, speculate):
         self.swarm, self.layers, self.pack = swarm, swarm.layers, swarm.pack
         self.generator = Generator(swarm.pack, swarm.layers, speculate=speculate)
+        self._texts = []
 
     @property
     def counts(self):
@@ -155,8 +159,8 @@ class Chatter:
     def draft(self, chance, **options):
         """From now on, guesses at the reply to `tokens_of` follow each other, so often right."""
         local = tokens_of(local_generator(self.pack, speculate=False), **options)
-        text = [*options.get("prompt", PROMPT), *local.token_ids]
-        self.generator.draft_source = ScriptedDrafts(text, chance)
+        self._texts.insert(0, [*options.get("prompt", PROMPT), *local.token_ids])
+        self.generator.draft_source = ScriptedDrafts(self._texts, chance)
         return local.logits_sha256
 
     def close(self):

@@ -6,8 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from lumabri.engine.generate.drafters import LookupDrafter
 
+from lumabri.engine.generate.drafts.budget import Budget, PassCost
+from lumabri.engine.generate.drafts.drafter import Outlook
+from lumabri.engine.generate.drafts.speculation import Speculation
 from lumabri.engine.generate.sampler import Sampling
 from lumabri.errors import BadInput, Tainted, Unavailable
 from lumabri.rpc import expert_wire
@@ -15,6 +17,7 @@ from lumabri.rpc.status import Overloaded
 from lumabri.swarm.peers.claims import SAMPLED_PERCENT
 from lumabri.swarm.peers.contact import Contact
 from lumabri.swarm.peers.standing import Standing, Standings
+from tests.support.drafts import ScriptedDrafter
 from tests.support.holders import (
     ONLY_THOSE,
     PROMPT,
@@ -76,9 +79,10 @@ class TestHonestPeers:
         for length in (140, 130, 10):
             options = {"prompt": TWO_LETTERS[:length], "logit_bias": ONLY_THOSE}
             assert chatter.reply(**options) == holders.local_reply(**options)
-        wait_until(lambda: chatter.counts.rows_checked == rows_fed(whole))
+        # A pass of guesses that all proved wrong needs no check.
+        assert 139 + 3 * 12 <= chatter.counts.rows_checked <= rows_fed(whole)
         assert (chatter.counts.rows_unchecked, chatter.counts.lies) == (0, 0)
-        assert all(0 < rows_fed(part) <= rows_fed(whole) for part in parts)
+        assert all(139 + 3 * 12 <= rows_fed(part) <= rows_fed(whole) for part in parts)
         assert dense_layers_fetched(chatter) == []
 
     def test_checks_come_in_batches(self, holders, twins):
@@ -109,7 +113,7 @@ class TestHonestPeers:
             for turn in range(12):
                 key = f"{number} {turn}"
                 list(chatter.generator.generate([40, 70], Sampling(), 3 + number, cache_key=key))
-                [follower] = chatter.layers._checker._spans._followers.values()
+                [follower] = chatter.layers._reviewer._checker._spans._followers.values()
                 kept.append(len(follower._seen))
 
         with ThreadPoolExecutor(5) as threads:
@@ -174,7 +178,14 @@ class TestMoves:
     def test_a_draft_is_rejected_while_another_reply_fails_over(
         self, holders, monkeypatch, gate, verify, heirs
     ):
-        monkeypatch.setattr(LookupDrafter, "propose", lambda self, ids, limit: [7, 8, 9][:limit])
+        def choose(speculation, ids, limit, *_):
+            wrong = ScriptedDrafter([7], chance=1), Outlook(1)
+            return wrong if len(speculation._open) < min(limit, 3) else None
+
+        monkeypatch.setattr(Budget, "allows_guessing", True)
+        monkeypatch.setattr(PassCost, "of_row", lambda _: 0)
+        monkeypatch.setattr(Speculation, "_choose", choose)
+        monkeypatch.setattr(Speculation, "wants_pass", lambda *_: False)
         front, back = holders.holder(self.FRONT), holders.holder(self.BACK)
         chatter = checked(holders, front, back, verify=verify, speculate=True)
         chatter.wait_for(*(heirs := list(map(holders.holder, heirs))))

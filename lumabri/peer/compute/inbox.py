@@ -54,6 +54,7 @@ class Inbox:
                 self._changed.notify_all()
         if is_withdrawn or (request.HasField("source") and not _fill_in(request, handover)):
             request.ClearField("feeds")
+            request.ClearField("carry")
         return request
 
     def hand_over(self, handover: Handover) -> None:

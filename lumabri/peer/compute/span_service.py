@@ -185,13 +185,13 @@ class SpanService(SpanServicer):
         """Also refuses a request that is past any limit."""
         feeds, most = request.feeds, limits.MAX_SPAN_FEEDS
         if not (
-            len(feeds) <= most
+            bool(request.carry) <= len(feeds) <= most
             and len({feed.conversation for feed in feeds}) == len(feeds)
             and len(request.forks) <= most
             and len(request.closed) <= limits.MAX_SPAN_CONVERSATIONS
         ):
             raise BadInput(
-                f"the request names too many conversations, or one twice; feed up to {most}, "
+                f"the request names too many conversations, none, or one twice; feed 1 to {most}, "
                 f"fork up to {most}, and close up to {limits.MAX_SPAN_CONVERSATIONS}"
             )
         max_rows, context = min(stream.entry.max_rows, stream.exit.max_rows), self._pack.max_context
