@@ -31,6 +31,7 @@ def every_kind(dice):
         Episode([*_far(*HONEST), ("liar", "behaving", "wrong")], until="lie"),
         Episode([*_far("origin"), ("disk", "behaving", "corrupt")], until="corruption"),
         Episode([("tracker", "killed"), ("origin", "killed"), ("back", "restarted")]),
+        Episode([("origin", "killed"), ("liar", "killed")], until="forward"),
         Episode([(name, "reborn") for name in FICKLE]),
         Episode([(name, "frozen") for name in SERVERS], until="Unavailable"),
     ]

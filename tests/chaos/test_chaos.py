@@ -66,7 +66,7 @@ class Chaos(ExitStack):
         local = self.enter_context(lumabri.load(pack_dir, settings=settings))
         for name, options in {
             "experts": dict(experts="remote", spans="never", hedge_ms=300),
-            "spans": dict(experts="auto", spans="always"),
+            "spans": dict(experts="auto", spans="always", draft=pack_dir),
             "fickle experts": dict(experts="auto", spans="never", fickle=True, spread=1),
             "fickle spans": dict(experts="remote", spans="always", fickle=True),
         }.items():
@@ -150,5 +150,5 @@ def test_every_reply_is_right_or_a_clear_error_and_nothing_hangs_or_leaks(tmp_pa
             assert "Traceback" not in user.log()
             assert user.met["right"] > user.errors.total() - user.met["refused"]
             assert user.banned <= chaos.peers["liar"].keys
-        assert all(chaos.met()[kind] for kind in ("failover", "checked", "lie"))
+        assert all(chaos.met()[kind] for kind in ("failover", "checked", "lie", "guess"))
         assert not chaos.gauges.leaks()

@@ -112,7 +112,8 @@ class User:
         counts = Counter(answer["counts"])
         news, self._counts = counts - self._counts, counts
         self.met += Counter(failover=news["failovers"], hedge=news["hedges"], lie=news["lies"])
-        self.met += Counter(checked=news["rows_checked"])
+        self.met += Counter(checked=news["rows_checked"], forward=news["forwards"])
+        self.met += Counter(guess=sum(reply["guesses"] for reply in answer["replies"]))
         if (bans := self._home / "banned_peers").exists():
             self.banned |= set(bans.read_text().split("\n", 1)[1].split())
         verdicts = list(map(self._judge, requests, answer["replies"]))

@@ -1,5 +1,6 @@
 import itertools
 import math
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -45,6 +46,19 @@ def test_one_hop_beats_two_unless_the_two_are_much_quicker():
     halves = {"b": place(1, 30, range(12)), "c": place(1, 30, range(12, 24))}
     assert plan(estimates(31, a=place(1.5, 30), **halves), LAYERS) == route("a")
     assert plan(estimates(31, a=place(4, 30), **halves), LAYERS) == route("b", 12, "c")
+
+
+def test_a_chain_of_neighbours_beats_nearer_holders_that_are_far_apart():
+    front, back = range(12), range(12, 24)
+    apart = {"a": place(1, 25, front), "b": place(1, 25, back)}
+    neighbours = {"c": place(1, 30, front), "d": place(1, 30, back)}
+    unmeasured = estimates(31, **apart, **neighbours)
+    measured = replace(unmeasured, savings_s={("a", "b"): 0.002, ("c", "d"): 0.029})
+    before, after = plan(unmeasured, LAYERS), plan(measured, LAYERS)
+    assert (before, after) == (route("a", 12, "b"), route("c", 12, "d"))
+    far = replace(measured, savings_s={("c", "d"): 0.015})
+    assert worth_moving(replace(measured, savings_s={("c", "d"): 0.06}), before, after, 0)
+    assert not worth_moving(far, before, after, 0)
 
 
 def test_a_gap_between_spans_runs_here():
