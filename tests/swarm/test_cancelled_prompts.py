@@ -50,14 +50,14 @@ def test_only_what_is_checked_is_kept_of_an_abandoned_prompt(holders, monkeypatc
     generation = chatter.generator.generate(LONG, Sampling(), 1)
     if lies:
         holder.flip_a_bit()
-    run = LocalStage._run
+    run = LocalStage.run
 
     def cancel_in_the_second_pass(stage, carry, feeds):
         if feeds[0].state.length == CHUNK_ROWS:
             generation.cancel()
         return run(stage, carry, feeds)
 
-    monkeypatch.setattr(LocalStage, "_run", cancel_in_the_second_pass)
+    monkeypatch.setattr(LocalStage, "run", cancel_in_the_second_pass)
     assert list(generation) == []
     wait_until(lambda: not chatter.generator._scheduler._jobs)
     retry = tokens_of(chatter.generator, LONG, count=1)
