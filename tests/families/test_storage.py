@@ -10,6 +10,7 @@ from lumabri.engine.fixture import write_fixture
 from lumabri.engine.fixture.tiny import CONFIGS
 from lumabri.errors import BadInput
 from lumabri.kernels import Format
+from lumabri.kernels.quantized import integer_format
 from tests.support.families import Raw, logits_of, packed, read_tensors, write_checkpoint
 from tests.support.models import open_pack
 
@@ -52,6 +53,25 @@ def random_mxfp4(random, name, shape, family):
         }, values
     scale = name.replace("weight", "scale")
     return {name: Raw.of("I8", pairs), scale: Raw.of("F8_E8M0", scales)}, values
+
+
+def random_int4(random, name, shape):
+    """As compressed-tensors' `pack_to_int32` lays them out."""
+    codes = random.integers(-8, 8, shape)
+    scales = random.uniform(0.01, 0.04, (shape[0], shape[1] // 32)).astype(ml_dtypes.bfloat16)
+    words = ((codes + 8).reshape(shape[0], -1, 8) << np.arange(0, 32, 4)).sum(axis=2)
+    parts = {
+        f"{name}_packed": Raw.of("I32", words.astype(np.uint32)),
+        f"{name}_scale": Raw.of("BF16", scales),
+        f"{name}_shape": Raw.of("I32", np.int32(shape)),
+    }
+    return parts, np.float32(codes) * scales.astype(np.float32).repeat(32, axis=1)
+
+
+def int4_config(**changes):
+    weights = dict(type="int", num_bits=4, symmetric=True, group_size=32) | changes
+    options = {"format": "pack-quantized", "config_groups": {"group_0": {"weights": weights}}}
+    return {"quantization_config": options}
 
 
 def twins(folder, config, tensors, pattern, quantise, options):
@@ -105,6 +125,34 @@ def test_mxfp4_in_each_spelling(zoo, family, tmp_path):
     assert open_pack(packed(stored, "q8")).experts.shape.format == Format.MXFP4
     as_published, requantised = (np.abs(logits_of(it, "q8") - exact) for it in (stored, plain))
     assert np.median(as_published) < 1.5 * np.median(requantised) < exact.std() / 2
+
+
+def test_int4_experts_keep_their_codes_and_other_matrices_their_values(tmp_path):
+    tensors = read_tensors(write_fixture(tmp_path / "bf16", "kimi_k25", kv_lora_rank=64))
+    config, pattern = CONFIGS["kimi_k25"] | {"kv_lora_rank": 64}, r"\.experts\.|kv_b_proj"
+    stored, plain = twins(tmp_path, config, tensors, pattern, random_int4, int4_config())
+    exact = logits_of(plain)
+    assert np.array_equal(logits_of(stored), exact)
+
+    assert open_pack(packed(stored, "q8")).experts.shape.format == integer_format(4)
+    as_published, requantised = (np.abs(logits_of(it, "q8") - exact) for it in (stored, plain))
+    assert np.median(as_published) < 1.5 * np.median(requantised) < exact.std() / 2
+
+
+@pytest.mark.parametrize("change", [{"symmetric": False}, {"num_bits": 8}, {"group_size": 16}])
+def test_other_packed_integers_are_refused(change, tmp_path):
+    config = CONFIGS["kimi_k25"] | int4_config(**change)
+    with pytest.raises(BadInput, match="config_groups"):
+        packed(write_checkpoint(tmp_path / "other", config, {}), "q8")
+
+
+def test_qwen3_vl_experts_may_be_turned_back_as_transformers_saves_them(zoo, tmp_path):
+    tensors = {
+        name: Raw.of("BF16", raw.mT) if ".experts." in name else raw
+        for name, raw in read_tensors(zoo.checkpoint("qwen3_vl_moe")).items()
+    }
+    turned = write_checkpoint(tmp_path / "turned", CONFIGS["qwen3_vl_moe"], tensors)
+    assert np.array_equal(logits_of(turned), logits_of(zoo.checkpoint("qwen3_vl_moe")))
 
 
 def test_a_decoded_copy_may_keep_its_expert_dtype(zoo, tmp_path):

@@ -18,7 +18,7 @@ class Model(qwen3_moe.Model):
 
     def expert(self, layer: int, number: int, names: Container[str]) -> Expert:
         moe = f"{self.ROOT}.layers.{layer}.mlp.experts"
-        if f"{moe}.0.gate_proj.weight" in names:
+        if f"{moe}.gate_up_proj" not in names and f"{moe}.0.gate_proj.weight" in names:
             return super().expert(layer, number, names)
         count, width, inner = self.num_experts, self.hidden_size, self.moe_intermediate_size
         both = Tensor(f"{moe}.gate_up_proj", (count, width, 2 * inner))[number].T

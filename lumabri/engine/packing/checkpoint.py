@@ -12,18 +12,19 @@ import numpy as np
 
 from lumabri.engine import families
 from lumabri.engine.packing import storage
-from lumabri.engine.packing.quantization import fp8_block
+from lumabri.engine.packing.quantization import fp8_block, int4_group
 from lumabri.engine.packing.shards import Shards, read_companions, read_json
 from lumabri.engine.packing.storage import Mxfp4, StoredTensor
 from lumabri.engine.packing.tensor_files import TensorFiles, checkpoint_files
 from lumabri.engine.weights import Tensor
 from lumabri.errors import BadInput
 from lumabri.kernels import Floats, Format
-from lumabri.kernels.quantized import Quantized
+from lumabri.kernels.quantized import Quantized, from_integers, integer_format
 from lumabri.kernels.tiles import BLOCK
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
 _PLAIN = (*_FLOATS, "I32", "I64")
+_KEPT = {"U8": Format.MXFP4, "I8": Format.MXFP4, "I32": integer_format(4)}  # by the codes' type
 _COMPARED_VALUES = 1 << 22  # at a time
 
 # A reward trainer's head, and the ranges of activations and caches that we never round to FP8.
@@ -49,6 +50,7 @@ class Checkpoint:
         self.config = self._read_config()
         self._family = families.from_config(self.config)
         self._fp8_block = fp8_block(self.config)
+        self._int4_group = int4_group(self.config)
         self._files = self._find_files()
         self._names = {self._published(name): name for name in self._files.places}
         if self._family.tie_word_embeddings:
@@ -62,8 +64,8 @@ class Checkpoint:
 
     def kept_format(self, tensor: Tensor) -> Format | None:
         codes, *scales = self._spelling(self._locate(tensor).name) or [""]
-        is_mxfp4 = scales and self._files.entry(codes).dtype in ("U8", "I8")
-        return Format.MXFP4 if is_mxfp4 and ".experts." in tensor.name else None
+        is_coded_expert = scales and ".experts." in tensor.name
+        return _KEPT.get(self._files.entry(codes).dtype) if is_coded_expert else None
 
     def values_by_shard(self, tensors: Mapping[str, Tensor]) -> Counter[str]:
         """The shards that hold these tensors. A tensor's scales count as one value."""
@@ -101,13 +103,15 @@ class Checkpoint:
         return storage.widen(stored.dtype, tensor.pick(stored.data))
 
     def rows(self, tensor: Tensor) -> Floats | Mxfp4 | Quantized:
-        """The matrix that `tensor` picks. MXFP4 comes undecoded, where its blocks stay whole."""
+        """The matrix that `tensor` picks. Four-bit codes in whole blocks come undecoded."""
         tensor = self._locate(tensor)
         codes, *scales = self._spelling(tensor.name)
         if not scales:
             return self.array(tensor)
         if self._files.entry(codes).dtype in ("U8", "I8"):
             return self._mxfp4(tensor, codes, scales[0])
+        if self._int4_group:
+            return self._int4(tensor, codes, scales[0], self._int4_group)
         return self._fp8(tensor, codes, scales[0])
 
     def _read_config(self) -> dict[str, Any]:
@@ -157,12 +161,38 @@ class Checkpoint:
 
     def _locate(self, tensor: Tensor) -> Tensor:
         """The same values, in the tensor that holds them. Trainers save a layer's experts fused."""
-        if self._spelling(tensor.name) or not (expert := _SEPARATE_EXPERT.fullmatch(tensor.name)):
+        if parts := self._spelling(tensor.name):
+            return self._as_turned(tensor, parts[0])
+        if not (expert := _SEPARATE_EXPERT.fullmatch(tensor.name)):
             return tensor
         (name, half), (rows, cols) = _FUSED[expert[3]], tensor.shape
         shape = self._family.mixture().experts, rows * (2 if name == "gate_up_proj" else 1), cols
         own = Tensor(f"{expert[1]}.{name}", shape)[int(expert[2])][half * rows :]
         return own[tensor.rows.start : tensor.rows.stop]
+
+    def _as_turned(self, tensor: Tensor, stored: str) -> Tensor:
+        """Qwen3-VL's experts are published transposed, and transformers saves them turned back."""
+        if tensor.transposed and len(tensor.shape) == 3:
+            count, rows, cols = tensor.shape
+            if rows != cols and self._files.entry(stored).shape == (count, cols, rows):
+                return replace(tensor, shape=(count, cols, rows), transposed=False)
+        return tensor
+
+    def _int4(
+        self, tensor: Tensor, words_name: str, scales_name: str, group_cols: int
+    ) -> Floats | Quantized:
+        *stack, rows, cols = tensor.shape
+        words = self._open(words_name, ("I32",), (*stack, rows, -(-cols // 8)))
+        scales = self._open(scales_name, _FLOATS, (*stack, rows, -(-cols // group_cols)))
+        as_stored = tensor.T if tensor.transposed else tensor
+        whole_rows = replace(as_stored, picked_cols=None)
+        codes = storage.unpack_int4(whole_rows.pick(words.data))[:, :cols]
+        factors = storage.widen(scales.dtype, whole_rows.pick(scales.data))
+        coded = from_integers(4, codes, factors, group_cols)
+        if tensor == whole_rows and cols % BLOCK == 0:
+            return coded
+        values = coded.values()[:, as_stored.columns]
+        return values.T if tensor.transposed else values
 
     def _fp8(self, tensor: Tensor, codes_name: str, scales_name: str) -> Floats:
         """There is a scale for each block, for each row, or for the whole matrix."""

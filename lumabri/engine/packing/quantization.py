@@ -5,6 +5,8 @@ from typing import Any
 
 from lumabri.engine.config import LARGEST_SIZE, unsupported
 from lumabri.kernels import Format
+from lumabri.kernels.quantized import integer_format
+from lumabri.kernels.tiles import BLOCK
 
 _USUAL_BLOCK = [128, 128]
 
@@ -21,6 +23,8 @@ def fp8_block(config: Mapping[str, Any]) -> tuple[int, int]:
             block = next(filter(None, blocks), None)
         case {"quant_method": "mxfp4"} | {"format": "mxfp4-pack-quantized"}:
             block = None
+        case _ if int4_group(config):
+            block = None
         case _:
             raise unsupported("quantization_config", options)
     match block or _USUAL_BLOCK:
@@ -29,8 +33,20 @@ def fp8_block(config: Mapping[str, Any]) -> tuple[int, int]:
     raise unsupported("weight_block_size", block)
 
 
+def int4_group(config: Mapping[str, Any]) -> int | None:
+    """The columns that share a scale, if the checkpoint has compressed-tensors' packed integers."""
+    match _option(config, "quantization_config"):
+        case {"format": "pack-quantized", "config_groups": dict(groups)}:
+            if len(sizes := set(map(_columns_of_group, groups.values()))) != 1:
+                raise unsupported("config_groups", groups)
+            return sizes.pop()
+    return None
+
+
 def declared_expert_format(config: Mapping[str, Any]) -> Format | None:
     """The format that the routed experts would be kept in, for sizing a model with no tensors."""
+    if int4_group(config):
+        return integer_format(4)
     match _option(config, "quantization_config"):
         case {"quant_method": "mxfp4"} | {"format": "mxfp4-pack-quantized"}:
             return Format.MXFP4
@@ -42,6 +58,15 @@ def _block_of_group(group: object) -> object:
     match group:
         case {"weights": {"type": "float", "num_bits": 8, **weights}}:
             return weights.get("block_structure")
+    raise unsupported("config_groups", group)
+
+
+def _columns_of_group(group: object) -> int:
+    match group:
+        case {
+            "weights": {"type": "int", "num_bits": 4, "symmetric": True, "group_size": int(size)}
+        } if 0 < size <= LARGEST_SIZE and size % BLOCK == 0:
+            return size
     raise unsupported("config_groups", group)
 
 

@@ -39,6 +39,7 @@ def spellings(name: str) -> list[tuple[str, ...]]:
         (name, f"{name}_scale_inv"),  # FP8
         (name, f"{name}_scale"),  # FP8, as compressed-tensors and FBGEMM write it
         (name, f"{name.removesuffix('weight')}scale"),  # DeepSeek V4: FP8 or MXFP4
+        (f"{name}_packed", f"{name}_scale", f"{name}_shape"),  # Kimi K2.5: 4-bit integers
         (f"{name}_packed", f"{name}_scale"),  # Kimi K3: MXFP4
         (f"{name}_blocks", f"{name}_scales"),  # gpt-oss: MXFP4, and transposed
         (name,),
@@ -58,6 +59,15 @@ def scale_fp8(
 
 
 def unpack_mxfp4(pairs: NDArray[Any], exponents: Bytes) -> Mxfp4:
+    return Mxfp4(_nibbles(pairs), exponents)
+
+
+def unpack_int4(words: NDArray[Any]) -> NDArray[np.int8]:
+    """Each is stored as 8 more than it is."""
+    return _nibbles(words).view(np.int8) - np.int8(8)
+
+
+def _nibbles(packed: NDArray[Any]) -> Bytes:
     """The even column is in the low nibble."""
-    pairs = pairs.view(np.uint8)
-    return Mxfp4(np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1), exponents)
+    pairs = packed.view(np.uint8)
+    return np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1)
