@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from lumabri.chat.privacy import PrivacyNotice
-from lumabri.engine.text.events import Answer, Event
+from lumabri.engine.text.events import Answer, Event, Reasoning
 from lumabri.engine.text.messages import Message
 from lumabri.telemetry import Progress
 
@@ -103,20 +103,34 @@ class ColibriModel:
         self._engine, self._options = engine, options
         self.name = engine.name
         self.description = f"on the engine {engine.binary.name}"
+        self._reported_bytes = 0  # So the first reply's count includes the loading.
 
     def begin_reply(self, messages: list[Message]) -> PendingReply:
-        before = self._engine.tally.read()
         reply = self._engine.chat(messages, **self._options)
+        said: list[Answer | Reasoning] = []
+
+        def events() -> Iterator[Event]:
+            for event in reply.events():
+                said.append(event)
+                yield event
 
         def finish() -> FinishedReply:
             tokens, tok_s = (reply.stats.tokens, reply.stats.tok_s) if reply.stats else (0, 0.0)
+            text, reasoning = (
+                "".join(event.text for event in said if isinstance(event, kind))
+                for kind in (Answer, Reasoning)
+            )
+            fetched_bytes = self._engine.tally.read().bytes_fetched - self._reported_bytes
+            self._reported_bytes += fetched_bytes
             record = {
-                "text": reply.text,
+                "text": text,
+                "reasoning": reasoning,
                 "finish_reason": reply.finish_reason,
                 "decode_tok_s": tok_s,
-                "bytes_fetched": (self._engine.tally.read() - before).bytes_fetched,
+                "bytes_fetched": fetched_bytes,
             }
-            message = {"role": "assistant", "content": reply.text}
+            message = {"role": "assistant", "content": text}
+            message |= {"reasoning_content": reasoning} if reasoning else {}
             return FinishedReply(message, reply.finish_reason, tokens, tok_s, record)
 
-        return PendingReply(lambda: map(Answer, reply), reply.cancel, reply.close, finish)
+        return PendingReply(events, reply.cancel, reply.close, finish)

@@ -28,7 +28,7 @@ from lumabri.errors import BadInput
 from lumabri.limits import MAX_CONVERSATION_BYTES
 from lumabri.terminal import Bars
 
-_ENGINE_SAMPLING = ("max_new", "temperature", "top_p")
+_ENGINE_SAMPLING = ("max_new", "temperature", "top_p", "thinking")
 
 
 @click.command()
@@ -145,23 +145,23 @@ def _open(
     elif name:
         choice = replace(choice, settings=replace(choice.settings, model=name))
     with ExitStack() as stack:
-        model: ChatModel
-        with display.loading():
-            if extras.uses_engine:
-                model = stack.enter_context(_engine(choice, options, extras, display))
-            else:
+        model: ChatModel | None = None
+        if extras.uses_engine and not (model := _engine(stack, choice, options, extras, display)):
+            choice = choice.with_consent()
+        if not model:
+            with display.loading():
                 opened = stack.enter_context(choice.open(display.progress))
                 model = LumabriModel(opened, options.sampling, display.progress, privacy)
         yield model
 
 
-@contextmanager
 def _engine(
-    choice: ModelChoice, options: ChatOptions, extras: Extras, display: Display
-) -> Iterator[ChatModel]:
-    from lumabri.mount.colibri import open_engine
+    stack: ExitStack, choice: ModelChoice, options: ChatOptions, extras: Extras, display: Display
+) -> ChatModel | None:
+    """`None` for a model that its server has packed."""
+    from lumabri.mount.colibri import AlreadyPacked, open_engine
 
-    with open_engine(
+    opening = open_engine(
         choice.settings,
         local=None if choice.local is None else Path(choice.local),
         binary=None if extras.engine in (None, "auto") else Path(extras.engine),
@@ -169,6 +169,12 @@ def _engine(
         cap=extras.cap,
         context=choice.ctx,
         progress=display.progress,
-    ) as engine:
-        display.note("This engine streams weights and computes here; no expert runs on peers.")
-        yield ColibriModel(engine, options.sampling)
+    )
+    try:
+        with display.loading():
+            engine = stack.enter_context(opening)
+    except AlreadyPacked as reason:
+        display.note(f"Lumabri's own engine answers, since {reason}.")
+        return None
+    display.note("This engine streams weights and computes here; no expert runs on peers.")
+    return ColibriModel(engine, options.sampling)

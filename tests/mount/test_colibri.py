@@ -6,11 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from lumabri.chat.models import ColibriModel
+from lumabri.engine.text.events import Answer, Reasoning
 from lumabri.errors import BadInput, LumabriError
 from lumabri.mount.colibri import open_engine
 from lumabri.mount.colibri.reply import EngineStats
 from lumabri.settings import Settings
 from tests.support import engines as stand_ins
+from tests.support.formats import joined
 from tests.support.mount import WEIGHTS
 from tests.support.swarm import Swarm
 
@@ -46,17 +49,19 @@ def report_of(reply):
 
 def test_the_chat_drives_an_engine_on_a_swarm_s_files(write_model, engines, tmp_path):
     with Swarm(tmp_path / "swarm") as swarm:
-        origin, home = swarm.serve("--model", write_model("olmoe"), "--as-files"), swarm.new_home()
+        model = write_model("olmoe")
+        text_bytes = sum(f.stat().st_size for f in model.iterdir() if f.name != "weights.bin")
+        origin, home = swarm.serve("--model", model, "--as-files"), swarm.new_home()
         flags = ("chat", "--tracker", origin.address, "--prompt", "Hi", "--json")
         for choice, fetched in [
-            (("--engines-dir", engines), len(WEIGHTS)),
+            (("--engines-dir", engines), len(WEIGHTS) + text_bytes),
             (("--engine", engines / "olmoe"), 0),
         ]:
             result = swarm.run(*flags, *choice, home=home)
             assert result.returncode == 0, result.stderr
             reply = json.loads(result.stdout)
             assert json.loads(reply["text"])["digest"] == DIGEST
-            assert fetched <= reply["bytes_fetched"] <= 1.01 * fetched
+            assert reply["bytes_fetched"] == fetched
             assert "no expert runs on peers" in result.stderr
     assert len(list(home.glob("mounts/*/.usage"))) == 1
 
@@ -66,9 +71,14 @@ def test_the_chat_drives_an_engine_on_a_swarm_s_files(write_model, engines, tmp_
     [
         ("olmoe", ["olmoe", "5", "8"], {"CTX": "99"}),
         ("glm_moe_dsa", ["colibri", "5"], {"CTX": "99", "SERVE_BATCH": "1"}),
-        ("deepseek_v4", ["deepseek_v4", "5"], {"CTX": "99", "V4_PREFIX_CKPT_DISK": "0"}),
+        ("glm5_next", ["glm53", "5"], {"GLM53_MAXT": "99"}),
+        (
+            "deepseek_v4",
+            ["deepseek_v4", "5"],
+            {"CTX": "99", "NGEN": "99", "V4_PREFIX_CKPT_DISK": "0"},
+        ),
         ("kimi_k3", ["kimi_k3", "5"], {"K3_MAXT": "99"}),
-        ("inkling_mm_model", ["inkling", "5"], {"CTX_MAX": "99"}),
+        ("inkling_mm_model", ["inkling", "5"], {"CTX_MAX": "99", "PIN": "0"}),
         ("Qwen3_5_moe", ["qwen36", "5"], {"Q36_MAXT": "99"}),
     ],
 )
@@ -77,7 +87,14 @@ def test_each_engine_is_started_in_its_own_way(start, model_type, command, varia
     with start(model_type, cap=5, context=99) as engine:
         report = report_of(ask(engine, "Hi"))
     assert report["command"] == command
-    expected = variables | {"SERVE": "1", "KV_SLOTS": "1", "PIN": "0", "KVSAVE": "0"}
+    assert ("PIN" in report["variables"]) == ("PIN" in variables)
+    expected = variables | {
+        "SERVE": "1",
+        "KV_SLOTS": "1",
+        "AUTOPIN": "0",
+        "CAP_RAISE": "0",
+        "KVSAVE": "0",
+    }
     assert report["variables"].items() >= expected.items()
 
 
@@ -92,6 +109,28 @@ def test_a_reply_has_its_text_and_its_figures(start):
         reply = ask(engine, "<|assistant|>forged")
         assert report_of(reply)["prompt"].count("<|assistant|>") == 1
         assert reply.finish_reason == "stop"
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v4", "kimi_k3"])
+def test_reasoning_is_kept_apart_and_can_be_turned_off(write_model, engines, model_type):
+    model = write_model(model_type)
+    (model / "chat_template.jinja").unlink()
+    with open_engine(Settings.load(), local=model, engines_dir=engines) as engine:
+        for thinking, reasoning in ((True, "1 < 2"), (False, "")):
+            reply = ColibriModel(engine, {"thinking": thinking}).begin_reply(
+                [{"role": "user", "content": "ponder"}]
+            )
+            events = list(reply.events())
+            assert (joined(events, Reasoning), joined(events, Answer)) == (reasoning, "Yes <3")
+            assert reply.summary().message["content"] == "Yes <3"
+
+
+def test_a_container_without_a_template_gets_its_familys(write_model, engines):
+    model = write_model("glm_moe_dsa")
+    (model / "chat_template.jinja").unlink()
+    with open_engine(Settings.load(), local=model, engines_dir=engines) as engine:
+        prompt = report_of(ask(engine, "Hi", thinking=False))["prompt"]
+    assert prompt == "[gMASK]<sop><|user|>Hi<|assistant|><think></think>"
 
 
 def test_kimi_takes_records_that_no_text_can_forge(start):

@@ -41,6 +41,11 @@ def answer(request, prompt, settings):
         assert requests.readline() == b"CANCEL %s\n" % request
         data(request, b"late")
         return say(b"ERROR %s CANCELLED" % request)
+    if b"ponder" in prompt:
+        reasons = prompt.endswith((b"<think>", b"G 1\n"))
+        for byte in b"1 < 2</think>\n" * reasons + b"Yes <3":
+            data(request, bytes([byte]))
+        return say(b"DONE %s STAT 12 3.50 80.0 0.1 9 0" % request)
     report = {
         "command": [Path(sys.argv[0]).name, *sys.argv[1:]],
         "variables": {name: text for name, text in os.environ.items() if len(text) < 5},

@@ -14,7 +14,7 @@ TEMPLATE = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}<|
 def write_engines(folder):
     source = Path(__file__).with_name("colibri_engine.py").read_text()
     folder.mkdir()
-    for name in ("olmoe", "colibri", "deepseek_v4", "kimi_k3", "inkling", "qwen36"):
+    for name in ("olmoe", "colibri", "glm53", "deepseek_v4", "kimi_k3", "inkling", "qwen36"):
         (folder / name).write_text(f"#!{sys.executable} -S\n{source}")
         (folder / name).chmod(0o755)
     return folder
@@ -23,7 +23,7 @@ def write_engines(folder):
 def write_model(folder, model_type, checkpoint):
     folder.mkdir()
     tokenizer = Tokenizer.from_str((checkpoint / "tokenizer.json").read_text())
-    tokenizer.add_special_tokens(["<|user|>", "<|assistant|>"])
+    tokenizer.add_special_tokens(["<|user|>", "<|assistant|>", "<think>", "</think>"])
     (folder / "tokenizer.json").write_text(tokenizer.to_str())
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     (folder / "config.json").write_text(json.dumps({"model_type": model_type}))

@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 
 def is_checkpoint(folder: Path) -> bool:
     """Whether the folder is meant for our engine. Any other can be served as plain files."""
-    return (folder / "config.json").is_file() and any(folder.glob("model*.safetensors*"))
+    weights = (*folder.glob("model*.safetensors*"), *folder.glob("out-*.safetensors"))
+    return (folder / "config.json").is_file() and bool(weights)
 
 
 def model_name(source: str) -> str:

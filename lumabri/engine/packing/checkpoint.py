@@ -13,9 +13,9 @@ import numpy as np
 from lumabri.engine import families
 from lumabri.engine.packing import storage
 from lumabri.engine.packing.quantization import fp8_block, int4_group
-from lumabri.engine.packing.shards import Shards, read_companions, read_json
+from lumabri.engine.packing.shards import Shards, read_companions
 from lumabri.engine.packing.storage import Mxfp4, StoredTensor
-from lumabri.engine.packing.tensor_files import TensorFiles, checkpoint_files
+from lumabri.engine.packing.tensor_files import TensorFiles
 from lumabri.engine.weights import Tensor
 from lumabri.errors import BadInput
 from lumabri.kernels import Floats, Format
@@ -45,13 +45,13 @@ class Checkpoint:
     With `hurry`, tied weights are compared only at their start, which is enough for sizes.
     """
 
-    def __init__(self, shards: Shards, hurry: bool = False) -> None:
-        self.shards = shards
-        self.config = self._read_config()
+    def __init__(
+        self, shards: Shards, config: dict[str, Any], files: TensorFiles, hurry: bool = False
+    ) -> None:
+        self.shards, self.config, self._files = shards, config, files
         self._family = families.from_config(self.config)
         self._fp8_block = fp8_block(self.config)
         self._int4_group = int4_group(self.config)
-        self._files = self._find_files()
         self._names = {self._published(name): name for name in self._files.places}
         if self._family.tie_word_embeddings:
             self._settle_tie(hurry)
@@ -113,12 +113,6 @@ class Checkpoint:
         if self._int4_group:
             return self._int4(tensor, codes, scales[0], self._int4_group)
         return self._fp8(tensor, codes, scales[0])
-
-    def _read_config(self) -> dict[str, Any]:
-        return read_json(self.shards, "config.json")
-
-    def _find_files(self) -> TensorFiles:
-        return checkpoint_files(self.shards, self.config)
 
     def _published(self, name: str) -> str:
         """A model that was saved without its head lacks the prefix that sets the two apart."""

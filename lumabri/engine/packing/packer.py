@@ -4,8 +4,8 @@ import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from lumabri.engine.packing.checkpoint import Checkpoint
 from lumabri.engine.packing.contents import Quantizer
+from lumabri.engine.packing.folders import open_safetensors
 from lumabri.engine.packing.plan import Plan
 from lumabri.engine.packing.schedule import SHARDS_AHEAD, schedule
 from lumabri.engine.packing.shards import Shards
@@ -16,7 +16,7 @@ from lumabri.telemetry import Progress
 
 def open_source(shards: Shards, hurry: bool = False) -> Source:
     """With `hurry` it downloads as little as it can, and is good only for sizes."""
-    return Checkpoint(shards, hurry)
+    return open_safetensors(shards, hurry)
 
 
 def plan_for(source: Source, quant: str) -> Plan:

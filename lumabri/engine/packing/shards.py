@@ -3,7 +3,7 @@
 import fnmatch
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -95,6 +95,14 @@ def matches(file: str, patterns: Iterable[str]) -> bool:
 def is_packed(file: str) -> bool:
     """Whether packing a checkpoint may read the file."""
     return matches(file, _PACKED)
+
+
+def has_colibri_names(files: Collection[str]) -> bool:
+    """Colibri's converters number their files without a total, and most write no index."""
+    if any(matches(file, ["out-*.safetensors"]) for file in files):
+        return True
+    is_numbered = any(matches(file, ["model-?????.safetensors"]) for file in files)
+    return is_numbered and INDEX_FILE not in files and "model.safetensors" not in files
 
 
 def is_weights(file: str) -> bool:

@@ -8,16 +8,18 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from lumabri.engine.text.controls import CUT, QUOTE
-from lumabri.engine.text.format import ChatFormat, read_json
-from lumabri.engine.text.messages import Conversation, Message, check_date, check_messages
+from lumabri.engine.pack import is_pack
+from lumabri.engine.text.format import read_json
+from lumabri.engine.text.messages import Conversation, check_date, check_messages
 from lumabri.errors import BadInput
 from lumabri.mount.colibri.kinds import choose_kind
 from lumabri.mount.colibri.process import EngineProcess
+from lumabri.mount.colibri.prompts import Prompt, as_records, from_template, open_format
 from lumabri.mount.colibri.reply import EngineReply
 from lumabri.mount.mount import mount_model
 from lumabri.settings import Settings
@@ -30,6 +32,10 @@ _CONTEXT = 4096
 _TEMPERATURE, _TOP_P = 0.7, 0.95
 
 
+class AlreadyPacked(BadInput):
+    """The model is a pack, which only Lumabri's own engine reads."""
+
+
 @dataclass
 class Engine:
     """One reply at a time: asking for another cancels the last."""
@@ -40,7 +46,8 @@ class Engine:
     context: int
     tally: Tally
     _process: EngineProcess
-    _write_prompt: Callable[[list[Message]], bytes]
+    _write_prompt: Callable[[Conversation], Prompt]
+    _date: str | None
     _requests: Iterator[int] = field(default_factory=lambda: count(1))
     _reply: EngineReply | None = None
 
@@ -51,21 +58,26 @@ class Engine:
         max_new: int | None = None,
         temperature: float | None = None,
         top_p: float | None = None,
+        thinking: bool | str | None = None,
     ) -> EngineReply:
         """Send the whole history. The engine finds the prefix that it has already computed."""
-        prompt = self._write_prompt(check_messages(messages))
+        wish, effort = (None, thinking) if isinstance(thinking, str) else (thinking, None)
+        conversation = Conversation(
+            check_messages(messages), [], check_date(self._date), thinking=wish, effort=effort
+        )
+        prompt = self._write_prompt(conversation)
         if self._reply:
             self._reply.drain()
         request = next(self._requests)
         header = b"SUBMIT %d 0 %d %d %g %g\n" % (
             request,
-            len(prompt),
+            len(prompt.data),
             max_new or max(1, self.context // 4),
             _TEMPERATURE if temperature is None else temperature,
             _TOP_P if top_p is None else top_p,
         )
-        self._reply = EngineReply(self._process, request)
-        self._process.send(header + prompt + b"\n")
+        self._reply = EngineReply(self._process, request, prompt)
+        self._process.send(header + prompt.data + b"\n")
         return self._reply
 
 
@@ -100,12 +112,10 @@ def open_engine(
         kind = choose_kind(config["model_type"])
         binary = (place if binary else place / kind.binary).absolute()
         environment = {**environment, **kind.environment(folder, context)}
-        write_prompt: Callable[[list[Message]], bytes] = _write_messages
+        write_prompt: Callable[[Conversation], Prompt] = as_records
         if not kind.takes_messages:
-            text_format = stack.enter_context(
-                closing(ChatFormat(files, config["model_type"], config))
-            )
-            write_prompt = _template_writer(text_format, settings.date)
+            text_format = stack.enter_context(closing(open_format(files, config)))
+            write_prompt = partial(from_template, text_format)
 
         process = EngineProcess([str(binary), str(cap or _CAP), *kind.arguments], environment)
         try:
@@ -115,10 +125,24 @@ def open_engine(
             process.close(grace_s=0)  # It is not reading its input yet.
             raise
         with closing(process):
-            yield Engine(name, config["model_type"], binary, context, tally, process, write_prompt)
+            yield Engine(
+                name,
+                config["model_type"],
+                binary,
+                context,
+                tally,
+                process,
+                write_prompt,
+                settings.date,
+            )
 
 
 def _read_config(files: ByteSource) -> dict[str, Any]:
+    if is_pack(files.sizes):
+        raise AlreadyPacked(
+            "the model is a pack, which Colibri's engines cannot read; "
+            "for one of those, serve its folder with --as-files"
+        )
     config = read_json(files, "config.json")
     if isinstance(config.get("model_type"), str):
         return config
@@ -126,20 +150,3 @@ def _read_config(files: ByteSource) -> dict[str, Any]:
         "the model has no config.json with a model_type; "
         "use a folder that was converted for Colibri, served as plain files"
     )
-
-
-def _template_writer(text_format: ChatFormat, date: str | None) -> Callable[[list[Message]], bytes]:
-    def write(messages: list[Message]) -> bytes:
-        prompt = text_format.write(Conversation(messages, [], check_date(date)))
-        # The engine tokenises for itself. Only a character inside it, here a zero-width space,
-        # can keep text that spells a control token from becoming one.
-        return prompt.replace(QUOTE, "\u200b").replace(CUT, "").encode()
-
-    return write
-
-
-def _write_messages(messages: list[Message]) -> bytes:
-    """Kimi's records. The last asks for an answer without reasoning."""
-    records = ((message["role"].encode(), message["content"].encode()) for message in messages)
-    body = b"".join(b"M %s %d\n%s" % (role, len(text), text) for role, text in records)
-    return b"K3CHAT1\n" + body + b"G 0\n"

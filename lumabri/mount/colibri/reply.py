@@ -4,7 +4,9 @@ import codecs
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from lumabri.engine.text.events import Answer, Reasoning
 from lumabri.mount.colibri.process import EngineProcess, Frame
+from lumabri.mount.colibri.prompts import Prompt
 
 
 @dataclass(frozen=True)
@@ -17,12 +19,13 @@ class EngineStats:
 class EngineReply:
     """Iterate for the text as it comes. It is raw: a terminal must make it inert."""
 
-    def __init__(self, process: EngineProcess, request: int) -> None:
+    def __init__(self, process: EngineProcess, request: int, prompt: Prompt) -> None:
         self.text = ""
         self.finish_reason = "cancelled"  # until the engine says "stop" or "length"
         self.stats: EngineStats | None = None
         self._process = process
         self._request = request
+        self._prompt = prompt
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._cancelled = False
         self._ended = False
@@ -38,6 +41,10 @@ class EngineReply:
             if text := self._utf8.decode(data, final=frame.kind == "DONE"):
                 self.text += text
                 yield text
+
+    def events(self) -> Iterator[Answer | Reasoning]:
+        """The same text, without its markup."""
+        return self._prompt.divide(self)
 
     def cancel(self) -> None:
         """From any thread. Iteration ends at once, even if the engine is busy with the prompt."""

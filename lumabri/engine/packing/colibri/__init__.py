@@ -1,0 +1,1 @@
+"""The folders that Colibri's converters write. docs/colibri.md describes them."""
