@@ -7,7 +7,7 @@ OUT    ?= $(CURDIR)
 PYTEST := $(BIN)/pytest
 
 .PHONY: build demo fixture install clean lint bench references wheels generated protos kernels shim
-.PHONY: test test-granite test-system test-gpu test-agents test-lm-eval soak fuzz
+.PHONY: test test-granite test-system test-gpu test-agents test-gguf test-lm-eval soak fuzz
 .PHONY: test-engines test-cas test-key-rotation test-hedge test-relay-exec
 
 build: $(VENV)/installed
@@ -51,13 +51,13 @@ lint: build
 bench: build
 	$(PY) -m benchmarks.engine
 
-# Tests. These five together run everything.
+# Tests. These six together run everything.
 
 # Many tests wait for a lease or a timeout, so there is a worker more than there are cores.
 WORKERS ?= $(shell n=$$(nproc); echo $$((n < 8 ? n + 1 : 8)))
 
 test: build
-	$(PYTEST) -n $(WORKERS) --dist loadfile -m 'not granite and not system and not gpu and not agents'
+	$(PYTEST) -n $(WORKERS) --dist loadfile -m 'not granite and not system and not gpu and not agents and not gguf'
 
 test-granite: build
 	$(PYTEST) -m granite
@@ -72,6 +72,9 @@ test-gpu: build $(VENV)/installed-cuda
 test-agents: build
 	npm install --prefix build/agents @anthropic-ai/claude-code @openai/codex opencode-ai
 	$(PYTEST) -m agents
+
+test-gguf: build
+	$(PYTEST) -s -m gguf
 
 # Longer forms of two tests in test-system. Another SEED gives other faults and inputs.
 
@@ -108,6 +111,7 @@ REFERENCE_PY ?= build/references/bin/python
 
 references: build $(REFERENCE_PY)
 	$(PY) -m tests.references.make_logits $(REFERENCE_PY)
+	$(PY) -m tests.references.make_gguf
 	$(REFERENCE_PY) -m tests.references.make_real
 	$(REFERENCE_PY) -m tests.references.conversations
 	$(REFERENCE_PY) -m tests.references.lm_eval_scores > tests/references/lm_eval_scores.json

@@ -5,55 +5,21 @@ on the same tokens, in the second half of each chunk of 512.
 """
 
 import re
-import subprocess
 import tempfile
 from pathlib import Path
-from pydoc_data.topics import topics
 
-import numpy as np
-
-from lumabri import kernels
 from lumabri.engine.packing import ensure_pack
 from tests.support import llama_cpp
-from tests.support.models import GRANITE, LASTING_HOME, local_generator, open_pack
+from tests.support.divergence import make_base, our_kl, perplexity
+from tests.support.models import GRANITE, LASTING_HOME
 
-CHUNK, CHUNKS = 512, 4
-
-
-def perplexity(quant: str, base: Path, *arguments: object) -> str:
-    command = [llama_cpp.tool("llama-perplexity"), "-m", llama_cpp.gguf(quant), "-c", CHUNK]
-    command += ["-t", kernels.describe().threads, "--kl-divergence-base", base, *arguments]
-    done = subprocess.run([*map(str, command)], capture_output=True, text=True, check=True)
-    return done.stdout + done.stderr
-
-
-def read_base(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens [chunks, 512] and log-probabilities [chunks, 255, vocab] that it saved."""
-    data = path.read_bytes()
-    length, vocab, chunks = np.frombuffer(data, "<i4", 3, offset=8)
-    tokens = np.frombuffer(data, "<i4", chunks * length, offset=20).reshape(chunks, -1)
-    row = [("step", "<f4"), ("least", "<f4"), ("levels", "<u2", vocab + vocab % 2)]
-    rows = np.frombuffer(data, row, offset=20 + tokens.nbytes).reshape(chunks, -1)
-    return tokens, rows["levels"][..., :vocab] * rows["step"][..., None] + rows["least"][..., None]
-
-
-def our_kl(pack: Path, tokens: np.ndarray, reference: np.ndarray) -> float:
-    """As llama-perplexity does, this leaves out tokens whose log-probability is under -16."""
-    generator, means = local_generator(open_pack(pack)), []
-    for ids, expected in zip(tokens, reference, strict=True):
-        ours = kernels.log_softmax(generator.logits(ids)[CHUNK // 2 : -1])
-        terms = np.exp(expected) * (expected - ours) * (expected > -16)
-        means.append(terms.sum(axis=1, dtype=float).mean())
-    return float(np.mean(means))
+CHUNKS = 4
 
 
 def main() -> None:
     llama_cpp.ensure_built()
     with tempfile.TemporaryDirectory() as scratch:
-        text, base = Path(scratch, "text"), Path(scratch, "base")
-        text.write_text(" ".join((topics["objects"] + topics["execmodel"]).split()))
-        perplexity("F16", base, "-f", text, "--chunks", CHUNKS)
-        tokens, reference = read_base(base)
+        tokens, reference = make_base("F16", base := Path(scratch, "base"), CHUNKS)
         print("| Weights | Mean KL | Size, MB |\n|---|---|---|")
         for quant, peer_quant in llama_cpp.EQUIVALENT.items():
             pack = ensure_pack(GRANITE, quant, LASTING_HOME)

@@ -45,7 +45,9 @@ log = logging.getLogger(__name__)
 
 
 @click.command()
-@click.option("--model", metavar="DIR|HUB_ID", help="What to serve; with --donate, where to store.")
+@click.option(
+    "--model", metavar="DIR|GGUF|HUB_ID", help="What to serve; with --donate, where to store."
+)
 @click.option("--model-name", metavar="NAME", help="The model's name in the swarm.")
 @quant_option
 @click.option("--as-files", is_flag=True, help="Serve a checkpoint as it is, without packing.")

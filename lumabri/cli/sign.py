@@ -17,7 +17,7 @@ from lumabri.trust.version import MAX_SERIAL, add_version, check_name, read_vers
 
 @click.command()
 @click.option("--key", type=Path, metavar="FILE", required=True, help="The operator's secret key.")
-@click.option("--model", metavar="DIR|HUB_ID", help="The model, as `serve` will be given it.")
+@click.option("--model", metavar="DIR|GGUF|HUB_ID", help="The model, as `serve` will be given it.")
 @quant_option
 @click.option("--as-files", is_flag=True, help="As for `serve`.")
 @click.option("--root", metavar="HEX", help="The model's root, on a machine without the model.")

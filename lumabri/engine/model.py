@@ -75,7 +75,7 @@ class Model:
         progress: Progress = no_progress,
     ) -> None:
         """`release` frees the pack and the layers, and is called by `close`."""
-        self.name, self.family, self.quant = name, pack.family_name, pack.quant
+        self.name, self.family, self.quant = name, pack.family_name, pack.quant_name
         self.swarm = swarm
         self.tally = swarm.tally if swarm else Tally()
         self._replied = False

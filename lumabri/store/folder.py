@@ -2,7 +2,7 @@
 
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -32,12 +32,14 @@ class Folder:
     has one. That goes for a block that is read to be hashed too, so damage never gets a root.
     """
 
-    def __init__(self, path: Path, home: Path, progress: Progress = no_progress) -> None:
+    def __init__(
+        self, path: Path, home: Path, progress: Progress = no_progress, only: Collection[str] = ()
+    ) -> None:
         self.path, self._home = path, home
         self._memos = HashMemos(home)
         self._progress = progress
         with disk_errors(path):
-            self._real = list_files(path, home)
+            self._real = list_files(path, home, only)
             stats = {name: real.stat() for name, real in self._real.items()}
         self.sizes = {name: stat.st_size for name, stat in stats.items()}
         self._stamps = {name: stamp_of(stat) for name, stat in stats.items()}

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from lumabri.errors import BadInput
@@ -18,8 +19,8 @@ _SECRET = re.compile(
 _LARGEST_KEY_BYTES = 16 * KIB
 
 
-def list_files(folder: Path, home: Path) -> dict[str, Path]:
-    """Map each file's name in the model to its real path.
+def list_files(folder: Path, home: Path, only: Collection[str] = ()) -> dict[str, Path]:
+    """Map each file's name in the model to its real path. `only` names them, if not all belong.
 
     Left out are dotfiles, secret keys, Lumabri's own home, and links that lead elsewhere.
     """
@@ -31,7 +32,8 @@ def list_files(folder: Path, home: Path) -> dict[str, Path]:
     allowed = [folder, *_hub_blobs(folder)]
     private = home if home.is_relative_to(folder) else None
     files: dict[str, Path] = {}
-    for parent, folders, names in os.walk(folder, onerror=_reraise):
+    walk = [(str(folder), list[str](), [*only])] if only else os.walk(folder, onerror=_reraise)
+    for parent, folders, names in walk:
         here = Path(parent)
         links = [name for name in folders if (here / name).is_symlink()]
         folders[:] = [name for name in folders if name[0] != "." and here / name != home]

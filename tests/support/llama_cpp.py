@@ -34,6 +34,7 @@ _TOOLS = (
 )
 EQUIVALENT = {"q8": "Q8_0", "q4": "Q4_K_M"}  # of our formats
 _QUANTS = EQUIVALENT.values()
+_MIXED = "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "iq4_nl", "iq4_xs"
 _OPTIONS = (
     "CMAKE_BUILD_TYPE=Release", "CMAKE_SUPPRESS_REGENERATION=ON", "GGML_RPC=ON",
     "LLAMA_OPENSSL=OFF",
@@ -81,11 +82,17 @@ def ensure_built() -> None:
 
 
 def ensure_quantised(quant: str, threads: int = 0) -> Path:
-    """Granite in any of llama-quantize's types. An IQ2 or IQ3 type takes many minutes."""
+    """Granite in any of llama-quantize's types. An IQ2 or IQ3 type takes many minutes.
+
+    MIXED has a layer in each of the types that are slow to make, and the rest in Q8_0.
+    """
     if not gguf(quant).exists():
         unfinished = gguf(quant).with_suffix(".unfinished")
-        options = ("--imatrix", _flat_imatrix()) if quant.startswith(("IQ2", "IQ3")) else ()
-        _run(tool("llama-quantize"), *options, gguf("F16"), unfinished, quant, threads)
+        options = ["--imatrix", _flat_imatrix()] if quant[:3] in ("IQ2", "IQ3", "MIX") else []
+        for layer, kind in enumerate(_MIXED if quant == "MIXED" else (), start=8):
+            options += ["--tensor-type", rf"blk\.{layer}\.={kind}"]
+        main_type = quant.replace("MIXED", "Q8_0")
+        _run(tool("llama-quantize"), *options, gguf("F16"), unfinished, main_type, threads)
         unfinished.replace(gguf(quant))
     return gguf(quant)
 

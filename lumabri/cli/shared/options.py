@@ -36,7 +36,9 @@ quant_option = click.option(
     help="The format to pack weights in.  [default: q8]",
 )
 
-_LOCAL = click.option("--local", metavar="DIR|HUB_ID", help="Run this model on this machine alone.")
+_LOCAL = click.option(
+    "--local", metavar="DIR|GGUF|HUB_ID", help="Run this model on this machine alone."
+)
 _SEVERAL_LOCAL = click.option(
     "--local",
     multiple=True,

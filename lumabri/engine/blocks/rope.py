@@ -32,6 +32,8 @@ class RopeParameters:
     attention_factor: _Stretch | None = None
     mscale: _Stretch = 0
     mscale_all_dim: _Stretch = 0
+    # What slows each pair. A GGUF file has these in place of Llama 3's parameters.
+    divisors: tuple[float, ...] = ()
     # Text has the same position on each axis of a multimodal rope, which makes it a plain one.
     mrope_section: tuple[Count, ...] = ()
     mrope_interleaved: bool = False
@@ -56,6 +58,10 @@ class RopeParameters:
 
     def frequencies(self, dim: int) -> NDArray[np.float64]:
         plain = kernels.power(self.rope_theta, -np.arange(0, dim, 2) / dim)
+        if self.divisors:
+            if len(self.divisors) != len(plain):
+                raise config.inconsistent("the rope must have a divisor for each pair")
+            plain /= self.divisors
         if self.rope_type == "default":
             return plain
         if self.rope_type == "proportional":

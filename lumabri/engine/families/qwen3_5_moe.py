@@ -38,6 +38,8 @@ class Model(AttentionConfig):
     shared_expert_intermediate_size: int
     num_experts: int
     num_experts_per_tok: int
+    # `out_proj` takes a value head from each key head in turn, as in a GGUF file.
+    linear_out_proj_tiled: bool = False
     attn_output_gate: Literal[True] = True
     output_gate_type: Literal["swish", "silu"] = "silu"  # of the delta rule; two names for one
     norm_topk_prob: Literal[True] = True
@@ -109,6 +111,7 @@ class _GatedDeltaNet:
         self.inward = w.matrix("in", *c.delta_inputs(w))
         self.norm = RMSNorm(w / "norm", value_dim, c.rms_norm_eps)
         self.output = w.linear("out_proj", c.hidden_size, self.inner)
+        self.tiles = (key_heads, heads // key_heads, value_dim) if c.linear_out_proj_tiled else None
 
         taps = filters(w, c.linear_conv_kernel_dim, conv1d=qkv)
         bias, rates = w.array("dt_bias", heads)[:, None], exp(w.array("A_log", heads))
@@ -118,4 +121,7 @@ class _GatedDeltaNet:
     def __call__(self, x: Floats, batch: Batch) -> Floats:
         both = self.inward(x)
         gate, mixed = both[:, : self.inner], self.recurrence(both[:, self.inner :], batch)
-        return self.output(self.norm(mixed).reshape(gate.shape) * gate * sigmoid(gate))
+        mixed = self.norm(mixed).reshape(gate.shape) * gate * sigmoid(gate)
+        if self.tiles:
+            mixed = mixed.reshape(len(x), *self.tiles).swapaxes(1, 2).reshape(gate.shape)
+        return self.output(mixed)

@@ -58,6 +58,12 @@ def lay_out_experts(family: Family, formats: Format | Sequence[ExpertFormats]) -
     return ExpertLayout(tuple(layers), count, top_k, largest, others)
 
 
+def quant_name(quant: str, experts: ExpertLayout, kept: Collection[Format]) -> str:
+    """For people. A pack that keeps its source's codes goes by its experts' bits a weight."""
+    weights = 3 * experts.shape.width * experts.shape.inner
+    return f"{8 * experts.mean_bytes / weights:.1f}-bit" if kept else quant
+
+
 class Pack:
     """Reads only the description when made. Weights are fetched as they are asked for."""
 
@@ -77,6 +83,10 @@ class Pack:
         for layer in self.experts.layers:
             if store.sizes.get(expert_file(layer)) != self.experts.file_bytes(layer):
                 raise _damaged(f"{expert_file(layer)} is missing or truncated")
+
+    @property
+    def quant_name(self) -> str:
+        return quant_name(self.quant, self.experts, self.kept_formats)
 
     def dense_extent(self, layer: int) -> Extent:
         return self._whole(dense_file(layer))

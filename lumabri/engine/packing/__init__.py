@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 from lumabri.engine.pack.layout import DESCRIPTION_FILE, PACK_VERSION, QUANTS
+from lumabri.engine.packing.gguf.parts import choose, is_gguf, stem_of
 from lumabri.engine.packing.hub_id import HubId, find_hub_id
 from lumabri.engine.packing.provenance import read_provenance, write_provenance
 from lumabri.engine.packing.shards import FolderShards, Shards
@@ -29,7 +30,9 @@ def model_name(source: str) -> str:
     path = Path(os.path.normpath(typed_path(source).absolute()))
     if not os.path.lexists(path) and (hub_id := HubId.parse(source)):
         name, selector = hub_id.repo.partition("/")[2], hub_id.selector
-        return f"{name}:{Path(selector).name.removesuffix('.gguf')}" if selector else name
+        return f"{name}:{stem_of(selector)}" if selector else name
+    if is_gguf(path.name) and not path.is_dir():
+        return stem_of(path.name)
     if path.match("models--*/snapshots/*"):
         return path.parent.parent.name.rpartition("--")[2]
     return path.name
@@ -46,7 +49,7 @@ def ensure_pack(
     check: bool = False,
     update: bool = False,
 ) -> Path:
-    """The folder of the pack for a checkpoint's folder or hub id, made on first use.
+    """The folder of the pack for a checkpoint's folder, GGUF file or hub id, made on first use.
 
     A pack is its own pack. One made from a hub id opens again without the network.
 
@@ -170,9 +173,20 @@ def _checkpoint_of(pack: Path, source: str) -> Path | None:
     from lumabri.engine.packing.hub_listing import snapshot_before, snapshot_of
 
     if made := read_provenance(pack):
-        return snapshot if (snapshot := snapshot_of(hub_id.repo, made.commit)).is_dir() else None
+        snapshot = snapshot_of(hub_id.repo, made.commit)
+        if hub_id.selector:
+            return _gguf_in(snapshot, hub_id.selector)
+        return snapshot if snapshot.is_dir() else None
     made_ns = min((file.stat().st_mtime_ns for file in pack.iterdir()), default=0)
     return snapshot_before(hub_id.repo, made_ns)
+
+
+def _gguf_in(snapshot: Path, wish: str) -> Path | None:
+    files = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
+    try:
+        return snapshot / choose(files, wish, str(snapshot))[0]
+    except BadInput:
+        return None
 
 
 def _is_writable(path: Path) -> bool:
@@ -180,8 +194,15 @@ def _is_writable(path: Path) -> bool:
 
 
 def _open_folder(source: str) -> FolderShards:
-    if not (folder := typed_path(source)).is_dir():
-        raise BadInput(f"there is no folder {source}; give a model's folder, or a hub id: org/name")
+    folder = typed_path(source)
+    if is_gguf(folder.name) and not folder.is_dir():
+        if not folder.is_file():
+            raise BadInput(f"there is no file {source}; check the path")
+    elif not folder.is_dir():
+        raise BadInput(
+            f"there is no folder {source}; "
+            "give a model's folder, a .gguf file, or a hub id: org/name"
+        )
     if (folder / DESCRIPTION_FILE).is_file():
         raise BadInput(f"{source} is a pack already; use or copy it as it is, or give a checkpoint")
     return FolderShards(folder)
@@ -191,8 +212,9 @@ def _label(source: str) -> str:
     """What the stored pack of a checkpoint is called, less its quant."""
     if hub_id := find_hub_id(source):
         return hub_id.label
-    shards, name = _open_folder(source), typed_path(source).resolve().name[:80]
-    return f"{name}-{shards.version[:12]}"
+    shards, path = _open_folder(source), typed_path(source)
+    name = stem_of(path.name) if path.is_file() else path.resolve().name
+    return f"{name[:80]}-{shards.version[:12]}"
 
 
 def check_quant(folder: Path, quant: str | None) -> None:

@@ -18,7 +18,7 @@ from lumabri.engine.packing.hub_listing import (
     note_revision,
 )
 from lumabri.engine.packing.provenance import Provenance
-from lumabri.engine.packing.shards import read_part
+from lumabri.engine.packing.shards import gguf_parts, is_licence, read_part
 from lumabri.engine.packing.writer import free_bytes
 from lumabri.errors import LumabriError
 from lumabri.telemetry import Progress
@@ -38,6 +38,8 @@ class HubShards:
         self._id, self._progress, self._discard = hub_id, progress, discard
         self.version, self.sizes, digest = list_revision(hub_id)
         self.name = str(hub_id) if digest else f"the cached copy of {hub_id}"
+        if parts := gguf_parts(self.sizes, hub_id.selector, self.name):
+            self.sizes = {f: size for f, size in self.sizes.items() if f in parts or is_licence(f)}
         self.provenance = Provenance(str(hub_id), self.version, digest)
         self._scratch: Path | None = None
         self._expected_bytes = 0

@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lumabri.engine import families
-from lumabri.engine.family import Family
 from lumabri.engine.pack import Pack
 from lumabri.engine.pack.layout import (
     DESCRIPTION_FILE,
     ENDS_FILE,
     QUANTS,
-    ExpertLayout,
     dense_file,
     expert_file,
 )
@@ -52,9 +50,9 @@ def needs_of(model: str, quant: str | None, home: Path, context: int | None = No
         check_quant(folder, quant)
         with closing(Folder(folder, home)) as files:
             pack = Pack(files)
-        return _needs(pack.family, pack.quant, pack.experts, files.sizes, 0, context)
+        return _needs(pack, files.sizes, 0, context)
     plan, download_bytes = _plan(open_shards(model), quant or "q8")
-    return _needs(plan.family, plan.quant, plan.experts, plan.sizes, download_bytes, context)
+    return _needs(plan, plan.sizes, download_bytes, context)
 
 
 def _plan(shards: Shards, quant: str) -> tuple[Plan, int | None]:
@@ -71,24 +69,23 @@ def _plan(shards: Shards, quant: str) -> tuple[Plan, int | None]:
 
 
 def _needs(
-    family: Family,
-    quant: str,
-    layout: ExpertLayout,
+    model: Pack | Plan,
     sizes: Mapping[str, int],
     download_bytes: int | None,
     context: int | None,
 ) -> Needs:
+    family, layout = model.family, model.experts
     longest, layers = family.max_position_embeddings, range(family.num_hidden_layers)
     if (context := context or min(USUAL_CONTEXT, longest)) > longest:
         raise BadInput(f"this model holds at most {longest:,} tokens; lower --ctx")
-    blanks = Weights(DenseFilePlan(), QUANTS[quant][0])
+    blanks = Weights(DenseFilePlan(), QUANTS[model.quant][0])
     for layer in layers:
         family.layer(blanks, layer)
 
     dense_bytes = sum(sizes[file] for file in (ENDS_FILE, *map(dense_file, layers)))
     expert_bytes = [layout.extent(layer, 0).size for layer in layout.layers]
     return Needs(
-        quant=quant,
+        quant=model.quant_name,
         download_bytes=download_bytes,
         pack_bytes=dense_bytes + sum(sizes[expert_file(layer)] for layer in layout.layers),
         chatter_ram_bytes=dense_bytes,

@@ -4,23 +4,37 @@ import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from lumabri.engine.pack import lay_out_experts
+from lumabri.engine.pack.layout import QUANTS
 from lumabri.engine.packing.contents import Quantizer
 from lumabri.engine.packing.folders import open_safetensors
+from lumabri.engine.packing.gguf.parts import is_gguf
+from lumabri.engine.packing.gguf.source import GgufSource
 from lumabri.engine.packing.plan import Plan
 from lumabri.engine.packing.schedule import SHARDS_AHEAD, schedule
 from lumabri.engine.packing.shards import Shards
 from lumabri.engine.packing.source import Source
 from lumabri.engine.packing.writer import PackWriter, require_room
+from lumabri.errors import BadInput
 from lumabri.telemetry import Progress
 
 
 def open_source(shards: Shards, hurry: bool = False) -> Source:
     """With `hurry` it downloads as little as it can, and is good only for sizes."""
+    if "config.json" not in shards.sizes and any(map(is_gguf, shards.sizes)):
+        return GgufSource(shards)
     return open_safetensors(shards, hurry)
 
 
 def plan_for(source: Source, quant: str) -> Plan:
-    return Plan(source.config, quant, source, kept=source.kept_format)
+    plan = Plan(source.config, quant, source, kept=source.kept_format)
+    asked = lay_out_experts(plan.family, QUANTS[quant][1])
+    if quant != "q8" and plan.experts.mean_bytes > asked.mean_bytes:
+        raise BadInput(
+            f"the experts in {source.shards.name} are already quantised, and making them {quant} "
+            "would round them twice; leave out --quant, or give a smaller file"
+        )
+    return plan
 
 
 def pack(shards: Shards, quant: str, out: Path, progress: Progress) -> None:

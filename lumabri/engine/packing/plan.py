@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from lumabri.engine import families
 from lumabri.engine.family import Expert
-from lumabri.engine.pack import lay_out_experts
+from lumabri.engine.pack import lay_out_experts, quant_name
 from lumabri.engine.pack.bands import Band, bands_of, matrix_of
 from lumabri.engine.pack.description import Description, ExpertFormats, label
 from lumabri.engine.pack.layout import ENDS_FILE, QUANTS, dense_file, expert_file
@@ -107,6 +107,7 @@ class Plan:
         self.sizes |= {file: self.experts.file_bytes(n) for file, n in self.expert_files.items()}
         named = set[Format]().union(*(file.named_formats for file in self.dense_files.values()))
         self.description = Description.of(quant, config, by_layer, named)
+        self.quant_name = quant_name(quant, self.experts, self.description.kept)
 
     @property
     def tables(self) -> set[str]:

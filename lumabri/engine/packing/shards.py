@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from lumabri.disk import disk_errors
+from lumabri.engine.packing.gguf.parts import choose, is_gguf, parts_of
 from lumabri.engine.packing.provenance import Provenance
 from lumabri.errors import BadInput
 
 # What a conversation needs, and the licence that the weights travel under.
+_LICENCES = ("LICENSE*", "NOTICE*")
 COMPANIONS = (
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "tiktoken.model",
-    "chat_template.*", "generation_config.json", "LICENSE*", "NOTICE*",
+    "chat_template.*", "generation_config.json", *_LICENCES,
 )  # fmt: skip
 INDEX_FILE = "model.safetensors.index.json"
 _PACKED = ("config.json", INDEX_FILE, "*.safetensors", *COMPANIONS)
@@ -57,15 +59,24 @@ class Shards(Protocol):
 
 
 class FolderShards:
+    """`path` is a model's folder, or any part of a GGUF model."""
+
     provenance = None
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, path: Path) -> None:
+        folder = path.parent if path.is_file() else path
         self.name, self._folder = str(folder), folder
         with disk_errors(folder):
             stats = {p.name: p.stat() for p in sorted(folder.iterdir()) if p.is_file()}
-        self.sizes = {name: stat.st_size for name, stat in stats.items()}
+        parts = (
+            gguf_parts(stats, None, self.name)
+            if path == folder
+            else parts_of(path.name, stats, self.name)
+        )
+        self.sizes = {name: stats[name].st_size for name in parts or stats}
         # Stored packs are named after this digest, so any change to it loses them.
-        stamps = [(n, s.st_size, s.st_mtime_ns) for n, s in stats.items() if is_packed(n)]
+        stamped = parts or filter(is_packed, stats)
+        stamps = [(name, stats[name].st_size, stats[name].st_mtime_ns) for name in stamped]
         self.version = hashlib.sha256(ascii((str(folder.resolve()), stamps)).encode()).hexdigest()
 
     def prepare(self, files: list[str], scratch: Path, pack_bytes: int) -> None:
@@ -87,6 +98,18 @@ class FolderShards:
         """Nothing is downloading."""
 
 
+def gguf_parts(files: Collection[str], wish: str | None, place: str) -> list[str]:
+    """The GGUF model that a folder stands for. Without a `wish`, a checkpoint comes first."""
+    is_checkpoint = "config.json" in files and any(matches(f, ["*.safetensors"]) for f in files)
+    if wish or (any(map(is_gguf, files)) and not is_checkpoint):
+        return choose(files, wish, place)
+    return []
+
+
+def is_licence(file: str) -> bool:
+    return matches(file, _LICENCES)
+
+
 def matches(file: str, patterns: Iterable[str]) -> bool:
     """A file in a subfolder never does."""
     return "/" not in file and any(fnmatch.fnmatchcase(file, pattern) for pattern in patterns)
@@ -106,7 +129,7 @@ def has_colibri_names(files: Collection[str]) -> bool:
 
 
 def is_weights(file: str) -> bool:
-    return file.endswith((".safetensors", ".gguf"))
+    return file.endswith(".safetensors") or is_gguf(file)
 
 
 def path_of(shards: Shards, file: str) -> Path:

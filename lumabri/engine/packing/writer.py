@@ -76,7 +76,8 @@ class PackWriter:
         for chunk in chunks:
             yield chunk
             self._done_bytes += len(chunk)
-            self._progress(f"Packing as {self._plan.quant}", self._done_bytes, self._total_bytes)
+            label = f"Packing as {self._plan.quant_name}"
+            self._progress(label, self._done_bytes, self._total_bytes)
 
 
 def unfinished(out: Path) -> Path:

@@ -66,7 +66,7 @@ class Decoder:
 
 # Byte-level BPE spells printable bytes as themselves, and the others from U+0100 upwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
 
@@ -117,8 +117,8 @@ class JsonVocabulary(Vocabulary):
             return self._added[token]
         spelling = self._tokenizer.id_to_token(token) or ""
         if self._byte_level:
-            whole = all(character in _BYTE_OF for character in spelling)
-            return bytes(map(_BYTE_OF.__getitem__, spelling)) if whole else spelling.encode()
+            whole = all(character in BYTE_OF for character in spelling)
+            return bytes(map(BYTE_OF.__getitem__, spelling)) if whole else spelling.encode()
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", spelling):
             return bytes.fromhex(byte[1])
         return spelling.replace("▁", " ").encode()

@@ -5,6 +5,8 @@ import re
 from lumabri import kernels
 from lumabri.engine.pack.layout import DESCRIPTION_FILE
 from lumabri.engine.packing import ensure_pack, is_checkpoint, model_name
+from lumabri.engine.packing.gguf.parts import is_gguf
+from lumabri.engine.packing.shards import FolderShards
 from lumabri.errors import BadInput
 from lumabri.limits import MAX_MODEL_NAME_BYTES
 from lumabri.settings import Settings, typed_path
@@ -20,9 +22,11 @@ def model_folder(
     progress: Progress = no_progress,
     as_files: bool = False,
 ) -> Folder:
-    """What `--model` publishes: the pack of a checkpoint or hub id, or else the folder itself."""
+    """What `--model` publishes: the pack of a checkpoint, GGUF file or hub id, or else a folder."""
     path = typed_path(source)
     is_for_engine = is_checkpoint(path) or (path / DESCRIPTION_FILE).is_file()
+    if as_files and path.is_file() and is_gguf(path.name):
+        return Folder(path.parent, settings.home, progress, only=FolderShards(path).sizes)
     if as_files or not (quant or not path.is_dir() or is_for_engine):
         return Folder(path, settings.home, progress)
     kernels.configure(settings.isa, settings.threads)
@@ -36,7 +40,7 @@ def _hashed_pack(source: str, quant: str | None, settings: Settings, progress: P
     try:
         path = ensure_pack(source, quant, settings.home, progress)
     except BadInput as error:
-        if not is_checkpoint(typed_path(source)):
+        if not (is_checkpoint(path := typed_path(source)) or (is_gguf(source) and path.is_file())):
             raise
         raise BadInput(f"{error} (or serve it to other engines, with --as-files)") from None
     folder = Folder(path, settings.home, progress)

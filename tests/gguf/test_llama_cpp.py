@@ -1,0 +1,89 @@
+"""Against llama.cpp itself: its converter, its tokenizers' cases, and Granite in every type."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from lumabri.engine.packing import ensure_pack
+from lumabri.engine.packing.gguf.header import read_header
+from lumabri.engine.packing.shards import FolderShards
+from lumabri.engine.text.vocabulary import Decoder
+from tests.support import ggufs, llama_cpp
+from tests.support.divergence import make_base, our_kl
+from tests.support.models import GRANITE, open_pack
+from tests.support.swarm import Swarm
+
+pytestmark = [pytest.mark.gguf, pytest.mark.timeout(7200)]
+
+# llama-quantize's names. Its IQ2_S is mostly of the type IQ2_XS, and its IQ2_M of the type IQ2_S.
+QUANTS = (
+    "Q8_0", "Q4_0", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4_MOE",
+    "IQ2_XXS", "IQ2_XS", "IQ2_M", "IQ3_XXS", "IQ3_S", "MIXED",
+)  # fmt: skip
+PROMPT = "Is  1234567 prime?\n\n\tIt's naïve, 日本語 🙂 and   42.\n"
+_TRANSFORMERS = """
+import json, sys, transformers
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": sys.argv[2]}]
+print(json.dumps(tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]))
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _built():
+    llama_cpp.ensure_built()
+
+
+@pytest.mark.parametrize(
+    "flags", [(), ("--fuse-qkv", "--fuse-gate-up-exps")], ids=["plain", "fused"]
+)
+def test_the_converter_on_every_family(flags, tmp_path):
+    for checkpoint, file in ggufs.convert(tmp_path, ggufs.FAMILIES, *flags).values():
+        ggufs.assert_same_model(file, checkpoint)
+
+
+@pytest.mark.parametrize(
+    "name", ["gpt-2", "mpt", "starcoder", "qwen2", "qwen35", "llama-bpe", "llama-spm", "gemma-4"]
+)
+def test_real_vocabularies_give_the_publishers_ids(name, tmp_path):
+    """llama.cpp keeps each with texts, and the ids that transformers gave for them."""
+    file = llama_cpp.SOURCE / f"models/ggml-vocab-{name}.gguf"
+    metadata = read_header(FolderShards(file), file.name).metadata
+    vocabulary = ggufs.chat_format(tmp_path, metadata).vocabulary
+    texts, lines = (file.with_suffix(f".gguf.{it}").read_bytes().decode() for it in ("inp", "out"))
+    cases = [*zip(texts.split("\n__ggml_vocab_test__\n")[:-1], lines.splitlines(), strict=True)]
+    assert len(cases) > 40
+    for text, line in cases:
+        assert (ids := vocabulary.encode_prompt(text)) == [*map(int, line.split())], text
+        assert "".join(map(Decoder(vocabulary).step, ids)) == text
+
+
+@pytest.fixture(scope="module")
+def prompt_ids():
+    command = [llama_cpp.PYTHON, "-c", _TRANSFORMERS, GRANITE, PROMPT]
+    return json.loads(subprocess.check_output(command))
+
+
+@pytest.mark.parametrize("quant", QUANTS)
+def test_granite(quant, prompt_ids, tmp_path):
+    file, home = llama_cpp.ensure_quantised(quant), tmp_path / "home"
+    pack = ensure_pack(str(file), None, home)
+    formats = ggufs.assert_keeps_values(file, open_pack(pack))
+    size = sum(path.stat().st_size for path in pack.iterdir()) / file.stat().st_size
+    kl = our_kl(pack, *make_base(quant, tmp_path / "base", chunks=2))
+    print(f"\n| {quant} | {size:.3f} | {kl:.4f} | {' '.join(sorted(f.name for f in formats))} |")
+
+    with Swarm(tmp_path / "swarm") as swarm:
+        origin = swarm.serve("--model", file, home=home)
+        flags = "--system", "Be brief."
+        local = swarm.chat("--local", pack, *flags, prompt=PROMPT)
+        remote = swarm.chat(
+            "--tracker", origin.address, "--experts", "remote", *flags, prompt=PROMPT
+        )
+    shutil.rmtree(tmp_path)
+    assert local["prompt_ids"] == prompt_ids
+    assert (remote["logits_sha256"], remote["expert_bytes_fetched"]) == (local["logits_sha256"], 0)
+    assert size <= 1.15
+    assert kl <= 0.005
