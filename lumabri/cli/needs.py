@@ -2,13 +2,42 @@
 
 import dataclasses
 import json
+from functools import partial
+from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from lumabri.cli.shared.options import quant_option
+from lumabri.chat.report import count
+from lumabri.cli.shared.options import quant_option, with_flags
 from lumabri.cli.shared.progress import show_progress
-from lumabri.engine.packing.needs import USUAL_CONTEXT, needs_of
+from lumabri.engine.packing.needs import USUAL_CONTEXT, Needs, needs_in
+from lumabri.engine.packing.outline import Outline, outline_of
 from lumabri.settings import Settings
+from lumabri.sizing.hardware import DONORS, LAN, Link, Machine
+from lumabri.sizing.prediction import USUAL_CHANCE, Prediction, predict
+from lumabri.sizing.simulation import PROMPT_TOKENS
+
+_ABOVE_ZERO, _MILLISECONDS = click.FloatRange(1e-3, 1e9), click.FloatRange(0, 1e6)
+_DESKTOP = DONORS["desktop"]
+
+
+def _flag(name: str, kind: click.ParamType[Any], default: float | None, purpose: str) -> Any:
+    return click.option(
+        name, type=kind, metavar="N", default=default, show_default=True, help=purpose
+    )
+
+
+_SWARM_FLAGS = (
+    _flag("--donors", click.IntRange(1), None, "How many there are.  [default: just enough]"),
+    _flag("--hold", click.IntRange(1), None, "The experts on each.  [default: auto]"),
+    _flag("--ram-gb", _ABOVE_ZERO, _DESKTOP.ram_bytes / 1e9, "The RAM that each can spare."),
+    _flag("--gb-s", _ABOVE_ZERO, _DESKTOP.ram_bytes_s / 1e9, "How fast each reads weights."),
+    _flag("--rtt-ms", _MILLISECONDS, LAN.rtt_s * 1e3, "The round trip from the chatter."),
+    _flag("--between-ms", _MILLISECONDS, None, "That between donors.  [default: the same]"),
+    _flag("--mbit-s", _ABOVE_ZERO, LAN.up_bits_s / 1e6, "Each machine's link, each way."),
+    _flag("--right", click.FloatRange(0, 1), USUAL_CHANCE, "How often a draft's guess is right."),
+)
 
 
 def _size(size_bytes: int | None) -> str:
@@ -27,16 +56,55 @@ def _size(size_bytes: int | None) -> str:
     help=f"The tokens in a conversation.  [default: {USUAL_CONTEXT}, or the model's limit]",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, in bytes.")
-def command(model: str, quant: str | None, ctx: int | None, as_json: bool) -> None:
-    """Show the disk and RAM that MODEL takes. No weights are downloaded.
+@click.option(
+    "--predict",
+    "predicts",
+    is_flag=True,
+    help="Simulate a swarm of like donors. Each flag below describes it, and implies this.",
+)
+@partial(with_flags, flags=_SWARM_FLAGS)
+def command(
+    model: str, quant: str | None, ctx: int | None, as_json: bool, predicts: bool, **swarm: Any
+) -> None:
+    """Show the disk and RAM that MODEL takes, and predict its speed. No weights are downloaded.
 
-    MODEL is a hub id, a checkpoint, a GGUF file, a pack, or a folder with only a config.json.
+    MODEL is a hub id, a checkpoint, a GGUF file, a pack, a folder with only a config.json, or a
+    shape that `lumabri fixture` knows.
     """
     with show_progress():
-        needs = needs_of(model, quant, Settings.load().home, ctx)
+        outline = outline_of(model, quant, Settings.load().home)
+    source_of = click.get_current_context().get_parameter_source
+    predicts |= any(source_of(name) is ParameterSource.COMMANDLINE for name in swarm)
+    needs, prediction = needs_in(outline, ctx), _predict(outline, swarm) if predicts else None
     if as_json:
-        click.echo(json.dumps(dataclasses.asdict(needs)))
+        predicted = {"prediction": dataclasses.asdict(prediction)} if prediction else {}
+        click.echo(json.dumps(dataclasses.asdict(needs) | predicted))
         return
+    _show_needs(needs)
+    if prediction:
+        _show_prediction(prediction, swarm["right"])
+
+
+def _predict(outline: Outline, swarm: dict[str, Any]) -> Prediction:
+    machine, bits_s = Machine(swarm["ram_gb"] * 1e9, swarm["gb_s"] * 1e9), swarm["mbit_s"] * 1e6
+    between_s = None if swarm["between_ms"] is None else swarm["between_ms"] / 1e3
+    link = Link(swarm["rtt_ms"] / 1e3, bits_s, bits_s, between_s)
+    donors, hold, chance = swarm["donors"], swarm["hold"], swarm["right"]
+    return predict(outline, machine, link, count=donors, hold=hold, chance=chance)
+
+
+def _show_prediction(prediction: Prediction, chance: float) -> None:
+    click.echo(f"\nPredicted, not measured, with {count(prediction.donors, 'donor')}:")
+    trips = count(prediction.round_trips, "round trip")
+    for label, tok_s, note in (
+        ("A reply", prediction.decode_tok_s, f"{trips} a token"),
+        ("  with a draft", prediction.drafted_tok_s, f"if {chance:.0%} of its guesses are right"),
+        ("A prompt", prediction.prompt_tok_s, f"of {PROMPT_TOKENS:,} tokens"),
+    ):
+        click.echo(f"{label:14}{tok_s:>8,.2f} tok/s   {note}")
+
+
+def _show_needs(needs: Needs) -> None:
     download_note = "each shard can be deleted once packed" if needs.download_bytes else ""
     for label, size_bytes, note in (
         ("Download", needs.download_bytes, download_note),

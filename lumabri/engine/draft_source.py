@@ -1,7 +1,6 @@
 """Opens the model that the `draft` setting names, and checks that it suits the main one."""
 
 from contextlib import ExitStack, closing
-from pathlib import Path
 
 from lumabri.engine.generate.drafts.drafter import DraftSource
 from lumabri.engine.generate.drafts.model import DraftModel
@@ -32,7 +31,7 @@ def open_draft_source(
     pack = Pack(stack.enter_context(closing(Folder(folder, settings.home, progress=progress))))
     with closing(ChatFormat(pack.store, pack.family_name, pack.config)) as text:
         tokens = range(min(main.vocab_size, pack.vocab_size))
-        _check_vocabulary(model_name(Path(settings.draft)), text.vocabulary, vocabulary, tokens)
+        _check_vocabulary(model_name(settings.draft), text.vocabulary, vocabulary, tokens)
     experts = stack.enter_context(closing(LocalExperts(pack)))
     return DraftModel(pack, LocalLayers(pack, experts), context, main.vocab_size)
 

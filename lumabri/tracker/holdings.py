@@ -44,6 +44,7 @@ class ExpertHolding:
     allowed: Bitset = Bitset()
     streamed: bool = False
     whole_layers: Bitset = Bitset()
+    is_distant: bool = False  # The tracker sets this, for its own use, from the peer's address.
 
     @property
     def is_donor(self) -> bool:

@@ -19,6 +19,9 @@ def assign_experts(
     A donor keeps what it has claimed, and fills its room with the least replicated experts. It
     gives one up only if another peer has it too, and only for an expert that nobody has. That
     waits until the tracker is `settled`: one that has just started has not heard from everyone.
+
+    A split layer costs a round trip of its own. So a distant donor takes whole layers, first those
+    that fewest others have whole, and uses what room is left only for experts that nobody has.
     """
     return Placement(next(iter(holdings.values()))).update(holdings, settled) if holdings else {}
 
@@ -29,7 +32,7 @@ class Placement:
     def __init__(self, model: ExpertHolding) -> None:
         self._every = model.every_expert
         self._shape = (model.layers.end, model.per_layer)
-        self._replicas = MemberCounts()
+        self._replicas, self._whole_copies = MemberCounts(), MemberCounts()
         self._donors: dict[bytes, ExpertHolding] = {}
         self._shares: dict[bytes, Bitset] = {}
 
@@ -55,8 +58,10 @@ class Placement:
         # Leaving it out changes no expert's rank, and has the donors cover the model themselves.
         if old != self._every:
             self._replicas.remove(old)
+            self._whole_copies.remove(_in_whole_layers(old, self._shape))
         if share != self._every:
             self._replicas.add(share)
+            self._whole_copies.add(_in_whole_layers(share, self._shape))
 
     def _allowed(self, donor: ExpertHolding) -> Bitset:
         return donor.allowed & self._every if donor.allowed else self._every
@@ -70,28 +75,55 @@ class Placement:
     def _fill(self, key: bytes) -> None:
         donor, share = self._donors[key], self._shares[key]
         room = donor.capacity - len(share)
-        if room and (free := self._allowed(donor) - share):
+        if room and self._takes_whole_layers(donor):
+            self._give(key, self._with_whole_layers(donor, share))
+        elif room and (free := self._allowed(donor) - share):
             scarcer, ties = self._replicas.rarest(free, room)
             share, room = share | scarcer, room - len(scarcer)
             self._give(key, share | _whole_layers_first(ties, share, room, self._shape))
 
+    def _takes_whole_layers(self, donor: ExpertHolding) -> bool:
+        can_hold_one = donor.is_distant and donor.capacity >= self._shape[1]
+        return can_hold_one and bool(_in_whole_layers(self._allowed(donor), self._shape))
+
+    def _with_whole_layers(self, donor: ExpertHolding, share: Bitset) -> Bitset:
+        shape, per_layer = self._shape, self._shape[1]
+        uncovered = self._allowed(donor) - self._replicas.present()
+        free = _in_whole_layers(self._allowed(donor), shape) - _in_whole_layers(share, shape)
+        for choices in (_in_whole_layers(uncovered, shape), free):
+            count = (donor.capacity - len(share)) // per_layer * per_layer
+            if count and (choices := _in_whole_layers(choices - share, shape)):
+                scarcer, ties = self._whole_copies.rarest(choices, count)
+                share |= scarcer
+                share |= _whole_layers_first(ties, share, count - len(scarcer), shape)
+        # Remainders gather in the last layers, where a later donor can take them as one span.
+        last = list(uncovered - share)[::-1]
+        return share | Bitset(last[: donor.capacity - len(share)])
+
     def _cover(self) -> list[bytes]:
-        """Trade spare copies for experts that nobody has, and return the donors that did."""
-        moved = []
-        uncovered, spare = self._every - self._replicas.present(), self._replicas.repeated()
-        for key in _in_turn(self._donors) if uncovered and spare else ():
-            share = self._shares[key]
-            wanted = uncovered & self._allowed(self._donors[key])
-            if wanted and share != self._every and (spared := share & spare):
-                count = min(len(wanted), len(spared))
-                keeps = len(share) - count
-                scarcer, ties = self._replicas.rarest(share, keeps)
-                share = scarcer | ties.lowest(keeps - len(scarcer))
-                taken = _whole_layers_first(wanted, share, count, self._shape)
-                self._give(key, share | taken)
-                uncovered, spare = uncovered - taken, self._replicas.repeated()
-                moved.append(key)
-        return moved
+        """Find holders for the experts that nobody has, and return the donors that moved."""
+        if not self._every - self._replicas.present():
+            return []
+        before, turns = dict(self._shares), _in_turn(self._donors)
+        distant = [key for key in turns if self._donors[key].is_distant]
+        for key in distant:
+            self._fill(key)
+        for key in distant:  # They give up remainders before anybody breaks a whole layer.
+            self._trade(key, self._shares[key] - _in_whole_layers(self._shares[key], self._shape))
+        for key in turns if self._replicas.repeated() else ():
+            self._trade(key, self._shares[key])
+        return [key for key in turns if self._shares[key] != before[key]]
+
+    def _trade(self, key: bytes, offered: Bitset) -> None:
+        """Give up those of `offered` that are spare copies, for experts that nobody has."""
+        share, spared = self._shares[key], offered & self._replicas.repeated()
+        wanted = self._allowed(self._donors[key]) - self._replicas.present()
+        if wanted and spared and share != self._every:
+            count = min(len(wanted), len(spared))
+            keeps = len(offered) - count
+            scarcer, ties = self._replicas.rarest(offered, keeps)
+            share = share - offered | scarcer | ties.lowest(keeps - len(scarcer))
+            self._give(key, share | _whole_layers_first(wanted, share, count, self._shape))
 
 
 def _in_turn(donors: Mapping[bytes, ExpertHolding]) -> list[bytes]:
@@ -118,6 +150,12 @@ def _whole_layers_first(choices: Bitset, held: Bitset, count: int, shape: _Shape
         mine[layer], sizes[layer] = True, 0
         count -= len(experts)
     return taken
+
+
+def _in_whole_layers(experts: Bitset, shape: _Shape) -> Bitset:
+    if len(experts) < shape[1]:
+        return Bitset()
+    return Bitset.from_mask(np.repeat(_layer_sizes(experts, shape) == shape[1], shape[1]))
 
 
 def _layer_sizes(experts: Bitset, shape: _Shape) -> NDArray[np.int64]:

@@ -102,6 +102,9 @@ class Tracker:
             host = listed_host(offer.host, origin.host, is_tracker=key == self._key)
             name = "" if self._is_open else offer.machine_name
             offer = replace(self._publishers.admit(key, offer), host=host, machine_name=name)
+            if scope(origin.host) is Scope.PUBLIC:
+                experts = (replace(holding, is_distant=True) for holding in offer.experts)
+                offer = replace(offer, experts=tuple(experts))
             site = self._sites.of(origin)
             lease = Lease(key, source_of(origin), offer, stamp_s, now_s + lease_s, size_bytes, site)
             if self._leases.take(lease):

@@ -1,15 +1,20 @@
 """The simulation against real swarms and against arithmetic, and its page against it."""
 
+import json
+
 import pytest
 
 from lumabri.peer.compute.budget import HoldOptions
+from lumabri.sizing.donors import Donors
+from lumabri.sizing.hardware import Link, Machine
+from lumabri.sizing.simulation import Simulation, token_bytes
 from tests.support.distant_swarm import DistantSwarm, decode, simulated
 from tests.support.manual import REPOSITORY, run_commands, run_page
 from tests.support.models import open_pack
-from tests.support.simulation import Link, Machine, Simulation
-from tests.support.swarm import wait_until
+from tests.support.swarm import Swarm, wait_until
 
 INSTANT = Machine(1e9, float("inf"))
+FREE = Link(0, call_s=0, wake_s=0)
 
 
 @pytest.fixture(scope="module")
@@ -20,12 +25,12 @@ def pack(pack_dir):
 def test_it_places_and_routes_as_a_real_swarm_does(pack_dir, pack):
     count = pack.experts.count
     holds = [count + 3, 3 * count - 3]  # they split the second layer
-    simulation = simulated(pack, INSTANT, holds)
-    predicted = simulation.predict(INSTANT, Link(0), "always")
+    donors = simulated(pack, INSTANT, holds)
+    predicted = Simulation(donors, INSTANT, Link(0), "always")
     with DistantSwarm(pack_dir, holds, threads=1) as swarm, swarm.connect(0, "always") as model:
         contacts = model.swarm.table.contacts
         shares = [contacts[donor.key.hex()].held for donor in swarm.donors]
-        assert shares == [donor.offer.held for donor in simulation.donors.values()]
+        assert shares == [donor.offer.held for donor in donors.by_key.values()]
 
         def legs(route):
             return [(leg.layers, leg.remote) for leg in route]
@@ -42,7 +47,7 @@ def test_the_clock_adds_up_trips_links_and_reads(pack):
     swarm = simulated(pack, INSTANT, [layers * pack.experts.count])
 
     def token_s(link, spans):
-        return pytest.approx(1 / swarm.predict(INSTANT, link, spans).tok_s)
+        return pytest.approx(1 / Simulation(swarm, INSTANT, link, spans).decode_tok_s())
 
     assert token_s(Link(0.03, call_s=0.0004, wake_s=0.0006), "never") == layers * 0.031
     assert token_s(Link(0.03, call_s=0.0004, wake_s=0.0006), "auto") == 0.031
@@ -52,27 +57,68 @@ def test_the_clock_adds_up_trips_links_and_reads(pack):
     machine = Machine(1e9, 1e6)
     swarm = simulated(pack, machine, [layers * pack.experts.count])
     for spans in ("never", "always"):
-        tok_s = swarm.predict(machine, Link(0, call_s=0, wake_s=0), spans).tok_s
-        assert tok_s == pytest.approx(1e6 / swarm.token_bytes)
+        tok_s = Simulation(swarm, machine, FREE, spans).decode_tok_s()
+        assert tok_s == pytest.approx(1e6 / token_bytes(pack))
+
+
+@pytest.mark.parametrize(
+    ("between_s", "token_s", "trips"), [(None, 0.075, 1), (0.002, 0.033, 1), (1, 0.12, 4)]
+)
+def test_four_holders_forward_where_that_is_quicker(pack, between_s, token_s, trips):
+    link = Link(0.03, between_s=between_s, call_s=0, wake_s=0)
+    simulation = Simulation(
+        simulated(pack, INSTANT, [pack.experts.count] * 4), INSTANT, link, "always"
+    )
+    assert (1 / simulation.decode_tok_s(), simulation.round_trips) == (
+        pytest.approx(token_s),
+        trips,
+    )
+
+
+def test_a_right_guess_costs_a_stage_and_a_wrong_one_the_whole_path(pack):
+    holders = simulated(pack, Machine(1e9, 1e6), [pack.experts.count] * 4)
+    simulation = Simulation(holders, INSTANT, FREE, "always")
+    plain = simulation.decode_tok_s()
+    assert simulation.drafted_tok_s(0) == pytest.approx(plain)
+    assert simulation.drafted_tok_s(0.8) == pytest.approx(plain / (0.2 + 0.8 / 4))
+
+
+def test_holders_read_a_prompt_at_the_same_time(pack):
+    machine, count = Machine(1e9, 1e6, prompt_gain=2), pack.experts.count
+    one, four = (
+        Simulation(simulated(pack, machine, holds), INSTANT, FREE, "always")
+        for holds in ([4 * count], [count] * 4)
+    )
+    assert one.prompt_tok_s(1024) == pytest.approx(2 * one.decode_tok_s())
+    assert four.prompt_tok_s(640) == pytest.approx(2 * one.decode_tok_s() * 4 * 10 / 13)
+
+
+def test_needs_predicts_when_asked_and_names_too_few_donors(tmp_path):
+    with Swarm(tmp_path) as swarm:
+        flags = "needs", "DeepSeek-V4-Flash", "--quant", "q4", "--json"
+        plain, far, few = (swarm.run(*flags, *f) for f in ([], ["--rtt-ms", 30], ["--donors", 2]))
+    assert "prediction" not in json.loads(plain.stdout)
+    predicted = json.loads(far.stdout)["prediction"]
+    assert predicted["decode_tok_s"] < predicted["drafted_tok_s"] < predicted["prompt_tok_s"]
+    assert f"% of the experts; it takes {predicted['donors']}" in few.stderr
 
 
 def test_experts_beyond_a_donors_ram_cost_the_disks_time(pack):
-    layout, swarm = pack.experts, Simulation(pack)
+    layout, swarm = pack.experts, Donors(pack)
     total = len(layout.layers) * layout.count
     swarm.join(Machine(1e9, float("inf"), disk_bytes_s=1e6), HoldOptions(total, cache=total // 4))
     missed_bytes = 0.75 * len(layout.layers) * layout.top_k * layout.shape.size_bytes
-    tok_s = swarm.predict(INSTANT, Link(0, call_s=0, wake_s=0), "never").tok_s
+    tok_s = Simulation(swarm, INSTANT, FREE, "never").decode_tok_s()
     assert tok_s == pytest.approx(1e6 / missed_bytes)
 
 
 def test_a_loss_is_repaired_only_from_spare_room(pack):
     swarm = simulated(pack, INSTANT, [pack.experts.count] * 5)
-    first, second, *_ = swarm.donors
+    first, second, *_ = swarm.by_key
     for gone, before, after in (([second], 3 / 4, 1), ([first, second], 3 / 4, 3 / 4)):
         rest = swarm.without(gone)
         assert rest.coverage == before
-        assert rest.predict(INSTANT, Link(0)) is None
-        rest.place()
+        rest.repair()
         assert rest.coverage == after
 
 
@@ -81,7 +127,7 @@ def test_the_page_has_todays_predictions(tmp_path):
     page = (REPOSITORY / "docs/sizing.md").read_text()
     printed = run_commands("python -m benchmarks.sizing", tmp_path, {"PYTHONPATH": REPOSITORY})
     _, *tables = printed.split("\n\n")
-    assert len(tables) == 3
+    assert len(tables) == 4
     for table in tables:
         assert table in page, f"paste this from `python -m benchmarks.sizing`:\n{table}"
 
@@ -89,4 +135,4 @@ def test_the_page_has_todays_predictions(tmp_path):
 @pytest.mark.system
 def test_the_pages_command_runs(tmp_path):
     printed = run_page("docs/sizing.md", tmp_path, {"PYTHONPATH": REPOSITORY})
-    assert "Predicted: 6 donors hold 100% of the experts" in printed
+    assert "Predicted, not measured, with 6 donors" in printed

@@ -7,8 +7,8 @@ from pathlib import Path
 import lumabri
 from lumabri.peer.compute.budget import HoldOptions
 from lumabri.settings import Settings
+from lumabri.sizing.donors import Donors
 from tests.support.delay import DelayLine
-from tests.support.simulation import Simulation
 from tests.support.swarm import Swarm, free_port
 
 RAM_GB = 4
@@ -46,10 +46,10 @@ class DistantSwarm(ExitStack):
 
 
 def simulated(pack, machine, holds):
-    simulation = Simulation(pack)
+    donors = Donors(pack)
     for hold in holds:
-        simulation.join(machine, HoldOptions(hold))
-    return simulation
+        donors.join(machine, HoldOptions(hold))
+    return donors
 
 
 def decode(model, tokens):
@@ -59,3 +59,10 @@ def decode(model, tokens):
         reply.read()
         trips = model.tally.read().round_trips - before
         return reply.summary().decode_tok_s, trips / len(reply.token_ids)
+
+
+def prefill(model, first, tokens):
+    """Tokens a second. Another `first` gives a prompt that shares no prefix."""
+    with model.complete(range(first, first + tokens), max_new=1) as reply:
+        reply.read()
+        return reply.summary().prefill_tok_s

@@ -4,13 +4,13 @@ import random
 import time
 from dataclasses import dataclass
 
-from lumabri.engine.generate.drafts.drafter import Odds, Outlook
+from lumabri.engine.generate.drafts.drafter import LEAST_MODEL_CHANCE, Odds, Outlook
 
 
 class ScriptedDrafter:
     """`text` is the prompt and the reply. Each guess takes `guess_s`, and no processor."""
 
-    least_chance = 0.25
+    least_chance = LEAST_MODEL_CHANCE
 
     def __init__(self, text, chance, guess_s=0, sleep=time.sleep):
         self._text, self._chance, self._guess_s, self._sleep = text, chance, guess_s, sleep

@@ -128,3 +128,42 @@ def test_a_model_of_82_000_experts_is_covered_by_2_000_donors():
     model = replace(NOTHING, layers=Bitset.below(92), per_layer=896)
     shares = assign_experts({n.to_bytes(2): replace(model, capacity=42) for n in range(2000)})
     assert Bitset().union(*shares.values()) == model.every_expert
+
+
+def distant(capacity, claimed=()):
+    return replace(donor(capacity, claimed), is_distant=True)
+
+
+def join_from_afar(capacities):
+    shares = {}
+    for count in range(1, len(capacities) + 1):
+        keys = [bytes([n]) for n in range(count)]
+        shares = assign_experts({k: distant(capacities[k[0]], shares.get(k, ())) for k in keys})
+    return list(shares.values())
+
+
+def test_distant_donors_split_only_the_last_layer_and_only_while_coverage_needs_it():
+    lower, upper = Bitset(range(40, 44)), Bitset(range(44, 48))
+    assert join_from_afar([28, 20]) == [layers(0, 1, 2) | upper, layers(3, 4) | lower]
+    assert join_from_afar([28, 20, 13])[2] == layers(5)
+
+
+def test_a_distant_donors_leftover_room_is_used_when_a_loss_uncovers_experts():
+    a, b = distant(28, layers(0, 1, 2)), distant(20, layers(3, 4))
+    assert assign_experts({b"a": a, b"b": b, b"c": fixed(layers(5))}) == {
+        b"a": a.claimed,
+        b"b": b.claimed,
+    }
+    assert (replicas(assign_experts({b"a": a, b"b": b})) == 1).all()
+
+
+def test_a_distant_donor_with_no_room_for_a_layer_still_gets_a_share():
+    assert len(assign_experts({b"a": fixed(layers(0, 1, 2, 3, 4, 5)), b"b": distant(5)})[b"b"]) == 5
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(st.lists(st.integers(1, 47), min_size=1, max_size=8))
+def test_distant_donors_cover_all_that_they_have_room_for(capacities):
+    shares = join_from_afar(capacities)
+    assert all(0 < len(share) <= room for share, room in zip(shares, capacities, strict=True))
+    assert len(Bitset().union(*shares)) == min(sum(capacities), len(EVERY))

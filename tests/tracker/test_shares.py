@@ -105,7 +105,7 @@ def test_a_donor_that_joins_a_large_swarm_costs_no_more_than_in_a_small_one(monk
         leases.take(Lease(key := bytes([number]), str(number), Offer(experts=(donor,)), 0, 999))
         assert len(planner.share(key, donor, settled=True)) == 3
     assert len(looked_at) == 100
-    assert len(counted) <= 200
+    assert len(counted) <= 400
 
 
 @pytest.mark.parametrize(

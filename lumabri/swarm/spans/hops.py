@@ -22,7 +22,7 @@ _MEETINGS_AT_ONCE = 8
 
 @dataclass
 class _Hop:
-    round_trip_s: float = math.inf
+    round_trip_s: float
     ask_at: float = 0
     backoff: Backoff = field(default_factory=Backoff)
 
@@ -30,7 +30,9 @@ class _Hop:
 class Hops:
     """It never waits. A question about a hop has it measured in the background, for next time."""
 
-    def __init__(self) -> None:
+    def __init__(self, unmeasured_s: float = math.inf) -> None:
+        """A hop's round trip is taken to be `unmeasured_s` until its sender has reported it."""
+        self._unmeasured_s = unmeasured_s
         self._hops: WeakKeyDictionary[Contact, WeakKeyDictionary[Contact, _Hop]]
         self._hops = WeakKeyDictionary()
         self._meetings: set[Any] = set()
@@ -63,7 +65,8 @@ class Hops:
         self._fail(self._hop(sender, receiver))
 
     def _hop(self, sender: Contact, receiver: Contact) -> _Hop:
-        return self._hops.setdefault(sender, WeakKeyDictionary()).setdefault(receiver, _Hop())
+        onward = self._hops.setdefault(sender, WeakKeyDictionary())
+        return onward.setdefault(receiver, _Hop(self._unmeasured_s))
 
     def _ask(self, sender: Contact, receiver: Contact, hop: _Hop) -> None:
         if link := sender.executor.link:

@@ -8,6 +8,8 @@ from lumabri.kernels import Floats
 Draw = Callable[[Floats, Sequence[int]], int]
 """Picks the token after these ids with the reply's own random number, so that the two agree."""
 
+LEAST_MODEL_CHANCE = 0.25
+
 _PRIOR_WEIGHT = 4
 _FADE = 0.97  # A reply may turn from prose to quoting and back, so older outcomes count less.
 

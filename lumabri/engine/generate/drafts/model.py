@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lumabri.engine.generate.drafts.drafter import Draw, Odds, Outlook
+from lumabri.engine.generate.drafts.drafter import LEAST_MODEL_CHANCE, Draw, Odds, Outlook
 from lumabri.engine.generate.prefixes import Prefix, Prefixes
 from lumabri.engine.pack import Pack
 from lumabri.engine.seams import Feed, Layers, State
@@ -63,7 +63,7 @@ class DraftModel:
 
 
 class _ModelDrafter:
-    least_chance = 0.25
+    least_chance = LEAST_MODEL_CHANCE
 
     def __init__(self, model: DraftModel, seen: Prefix, draw: Draw) -> None:
         self._model, self._seen, self._draw = model, seen, draw
