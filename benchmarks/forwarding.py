@@ -139,8 +139,8 @@ class Judge:
         self._model, self._tokens = model, tokens
         self._story = model.prompt_ids([{"role": "user", "content": PROSE}], date="2026-01-01")
 
-    def run(self, ask, case):
-        tokens = self._tokens if case.draft else STEADY_TOKENS
+    def run(self, ask, case, tokens=None):
+        tokens = tokens or (self._tokens if case.draft else STEADY_TOKENS)
         prompts = [[1000 + n] for n in range(case.conversations)]
         prompts = prompts if case.conversations > 1 else [self._story]
         local = [self._local(tuple(prompt), tokens) for prompt in prompts]
@@ -164,8 +164,8 @@ class Judge:
 def measure(judge, chatters, cases, rounds):
     """For each case, its row of the table. The cases share a link."""
     results = defaultdict(list)
-    for ask in chatters.values():
-        judge.run(ask, Case(cases[0].link))  # The weights come into RAM, and the holders meet.
+    for side, ask in chatters.items():  # The prompt is read, and the holders meet.
+        judge.run(ask, Case(cases[0].link, None if side == "release" else "q4"), STEADY_TOKENS)
     for _ in range(rounds):
         for plain in dict.fromkeys(case._replace(draft=None) for case in cases):
             results[plain, "release"].append(judge.run(chatters["release"], plain))

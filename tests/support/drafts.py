@@ -25,6 +25,9 @@ class ScriptedDrafter:
         token = self._text[min(position, len(self._text) - 1)]
         return token if random.Random(position).random() < self._chance else token ^ 1
 
+    def read_ahead(self, ids):
+        return False
+
     def score(self, is_right):
         self._odds.record(is_right)
 

@@ -8,7 +8,10 @@ import grpc
 import numpy as np
 import pytest
 
+from lumabri.engine.generate.drafts.model import DraftModel
 from lumabri.engine.generate.sampler import Sampling
+from lumabri.engine.run.experts import LocalExperts
+from lumabri.engine.run.layers import LocalLayers
 from lumabri.errors import BadInput, Unavailable
 from lumabri.peer.compute.neighbours import Outbox
 from lumabri.rpc.handovers import digest_of
@@ -182,6 +185,15 @@ class TestGuesses:
         assert reply.logits_sha256 == expected
         assert reply.guesses[0] == reply.guesses[1] > 20
         assert rows_fed(last) == 1 + len(PROMPT) + 29
+
+    def test_a_draft_model_reads_the_prompt_while_the_holders_do(self, holders):
+        holder, pack, read = holders.holder(), holders.pack, []
+        chatter = holders.chatter(holder, speculate=True)
+        draft = DraftModel(pack, LocalLayers(pack, LocalExperts(pack)), 999, pack.vocab_size)
+        chatter.generator.draft_source, honest = draft, draft.logits
+        draft.logits = lambda state, ids: read.extend(ids) or honest(state, ids)
+        holder.meddle = lambda request, answer: wait_until(lambda: read[:70] == PROMPT) and answer()
+        assert chatter.reply() == holders.local_reply()
 
     def test_a_holder_skips_a_request_that_is_withdrawn_before_its_turn(self, holders):
         holder, release = holders.holder(), threading.Event()

@@ -134,6 +134,10 @@ class Job(ABC):
         """Whether it has a use for another pass, though all its tokens have been fed."""
         return False
 
+    def use_idle_time(self) -> bool:
+        """Peers are busy, and this machine is not. Returns whether it found something to do."""
+        return False
+
     def next_turn(self, traffic: Traffic) -> Turn:
         """A turn that would have been all guesses may have no rows."""
         assert self.state
@@ -228,6 +232,11 @@ class ReplyJob(Job):
     def wants_to_guess(self, traffic: Traffic) -> bool:
         return self.speculation.wants_pass(self.ids, self._most_guesses, traffic)
 
+    def use_idle_time(self) -> bool:
+        if len(self.ids) > self._prompt_length or self._most_guesses < 1:
+            return False
+        return any(drafter.read_ahead(self.ids) for drafter in self._drafters())
+
     def next_turn(self, traffic: Traffic) -> Turn:
         self._report(self.fed)
         return super().next_turn(traffic)
@@ -292,10 +301,15 @@ class ReplyJob(Job):
         return min(EXACT_REWIND - 1, self._last_length - len(self.ids) - 1)
 
     def _guess(self, traffic: Traffic, *, with_token: bool) -> list[int]:
-        if self._speculate and not self.speculation.drafters:
-            self.speculation.restart(self._new_drafters())
+        self._drafters()
         limit = self._most_guesses
         return self.speculation.propose(self.ids, limit, traffic, with_token=with_token)
+
+    def _drafters(self) -> Sequence[Drafter]:
+        """They are made when first needed, on the scheduler's thread."""
+        if self._speculate and not self.speculation.drafters:
+            self.speculation.restart(self._new_drafters())
+        return self.speculation.drafters
 
     def _new_drafters(self) -> list[Drafter]:
         sampling, prompt_length = self._sampling, self._prompt_length

@@ -103,7 +103,16 @@ class Scheduler:
         for job in list(self._jobs):
             self._review(job)
         started = self._start_pass()
-        return finished or started
+        return finished or started or self._use_idle_time()
+
+    def _use_idle_time(self) -> bool:
+        """Only for a reply that is alone, since any other would wait meanwhile."""
+        waiting = [job for job in self._jobs if job.passes and self._may_run(job)]
+        return (
+            self._layers.peers > 0
+            and len(self._jobs) == len(waiting) == 1
+            and waiting[0].use_idle_time()
+        )
 
     def _guarded_step(self) -> float:
         with self._lock:

@@ -32,6 +32,9 @@ class Drafter(Protocol):
     def guess(self, ids: Sequence[int], guesses: Sequence[int]) -> int | None:
         """None means that it spent the call catching up with the conversation."""
 
+    def read_ahead(self, ids: Sequence[int]) -> bool:
+        """Read a little of a prompt that peers are busy with. Returns whether there was any left."""
+
     def score(self, is_right: bool | None) -> None:
         """A token was drawn. It is None if this drafter had not guessed at it."""
 

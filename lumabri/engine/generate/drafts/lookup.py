@@ -34,6 +34,9 @@ class LookupDrafter:
     def guess(self, ids: Sequence[int], guesses: Sequence[int]) -> int:
         return self._ahead(ids, len(guesses))
 
+    def read_ahead(self, ids: Sequence[int]) -> bool:
+        return False
+
     def score(self, is_right: bool | None) -> None: ...
 
     def close(self) -> None: ...

@@ -27,8 +27,9 @@ class DraftModel:
         self._ends, self._layers, self._logit_count = pack.ends(), layers, vocab_size
         self._prefixes, self._lock = Prefixes(layers, self.context), threading.Lock()
         self._recent_s: deque[float] = deque(maxlen=7)
-        for _ in range(2):  # The second is timed with its weights in RAM.
-            self.logits(layers.open(), [0])
+        # The first brings most weights into RAM, so that no reply pays for it. The rest are timed.
+        for ids in (range(0, self.vocab_size, self.vocab_size // _CATCH_UP_ROWS + 1), [0], [0]):
+            self.logits(layers.open(), ids)
 
     @property
     def guess_s(self) -> float:
@@ -90,6 +91,11 @@ class _ModelDrafter:
         seen += due
         self._agreed = min(len(seen), len(ids))
         return self._draw(logits, text) if len(seen) == len(text) else None
+
+    def read_ahead(self, ids: Sequence[int]) -> bool:
+        if is_behind := len(self._seen.ids) < len(ids) and self.outlook(ids, ()).chance > 0:
+            self.guess(ids, ())
+        return is_behind
 
     def score(self, is_right: bool | None) -> None:
         self._odds.record(is_right)
