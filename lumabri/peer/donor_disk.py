@@ -76,8 +76,8 @@ class DonorDisk:
             self.drop_old_versions()
         self._reserved_bytes = size_bytes
 
-    def fetch(self, extents: Sequence[Extent], remedy: str) -> None:
-        """Fetch all of these, or nothing if the disk cannot take them."""
+    def make_room(self, extents: Sequence[Extent], remedy: str) -> None:
+        """Refuse unless the disk can take all of these."""
         mirror, missing = self._mirror, set[tuple[str, int]]()
         for extent in extents:
             if not mirror.has(extent):
@@ -90,7 +90,6 @@ class DonorDisk:
         )
         if missing_bytes:
             self.reserve(self.stored_bytes() + missing_bytes, remedy)
-            mirror.fetch(*extents)
 
     def drop_old_versions(self) -> None:
         for entry in self._old_versions():

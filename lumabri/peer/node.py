@@ -100,7 +100,7 @@ class Node:
 
     @property
     def ports(self) -> dict[Service, int]:
-        return {service: self._servers[service].port for service in self._roles}
+        return {service: self._server_of(service).port for service in self._roles}
 
     @property
     def trackers(self) -> list[Invitation]:
@@ -117,11 +117,12 @@ class Node:
         self._roles = {role.service: role for role in roles}
         for role in roles:
             self._cleanup.callback(role.close)
-        for service, server in self._servers.items():
-            if service in self._roles:
-                self._cleanup.callback(server.stop)  # before its role closes
-                self._roles[service].attach(server.grpc)
-                server.start(*_NAMES[service])
+        for server in self._servers.values():
+            if hosted := [role for role in roles if self._server_of(role.service) is server]:
+                self._cleanup.callback(server.stop)  # before its roles close
+                for role in hosted:
+                    role.attach(server.grpc)
+                server.start(*(name for role in hosted for name in _NAMES[role.service]))
             else:
                 server.stop()
         if not roles:
@@ -158,6 +159,10 @@ class Node:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _server_of(self, service: Service) -> Server:
+        """A compute donor's bytes go through its executor's port, so it has one port to open."""
+        return self._servers.get(service) or self._servers[Service.EXECUTOR]
 
     def _make_heartbeats(self) -> list[Heartbeat]:
         doors = {int(service): Address(self._inside, port) for service, port in self.ports.items()}

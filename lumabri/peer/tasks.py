@@ -12,6 +12,7 @@ from lumabri.peer.compute.executor import Executor
 from lumabri.peer.files.disk_donor import DiskDonor
 from lumabri.peer.files.model_flag import default_name, model_folder
 from lumabri.peer.files.publisher import Publisher, operator_key_path
+from lumabri.peer.files.shared_mirror import MirrorSharing
 from lumabri.peer.node import Node
 from lumabri.peer.role import Role
 from lumabri.routine import keep_trying
@@ -98,7 +99,8 @@ class Donating:
         if self.holding is None:
             return roles
         if self.quota_bytes or not self.folder:
-            return [*roles, ComputeDonor(directory, version, self.holding, settings, progress)]
+            donor = ComputeDonor(directory, version, self.holding, settings, progress)
+            return [*(roles or [MirrorSharing(lambda: donor.shared, settings)]), donor]
         copy = stack.enter_context(
             closing(model_folder(self.folder, self.quant, settings, progress))
         )

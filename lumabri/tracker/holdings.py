@@ -24,10 +24,16 @@ class FileHolding:
     held: Bitset
     quota_bytes: int = 0
     claimed: Bitset = Bitset()
+    is_copy: bool = False
+    coming: Bitset = Bitset()
 
     @property
     def is_donor(self) -> bool:
         return self.quota_bytes > 0
+
+    @property
+    def is_origin(self) -> bool:
+        return not (self.is_donor or self.is_copy)
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,13 @@ class ExpertHolding:
     streamed: bool = False
     whole_layers: Bitset = Bitset()
     is_distant: bool = False  # The tracker sets this, for its own use, from the peer's address.
+    resident: int = 0
+    ram_bytes: int = 0
+
+    @property
+    def in_ram(self) -> int:
+        """How many of its experts it has RAM for."""
+        return min(self.resident, len(self.held)) if self.streamed else len(self.held)
 
     @property
     def is_donor(self) -> bool:

@@ -69,7 +69,7 @@ class Publishers:
         is_own_origin = peer_key in (self._key, *(model.origin for model in self._models))
         is_first = self._takes_first and not self._models
         models = list(self._models)
-        for version in (holding.version for holding in offer.files if not holding.is_donor):
+        for version in (holding.version for holding in offer.files if holding.is_origin):
             if is_own_origin or is_first:
                 model = _OwnModel(version.name, version.operator_key, peer_key)
             elif self._is_operators(version):

@@ -67,7 +67,7 @@ def offer_from_wire(message: pb.Offer) -> Offer:
     if len(message.files) + len(message.experts) > limits.MAX_HOLDINGS_PER_PEER:
         raise BadInput(f"an offer has over {limits.MAX_HOLDINGS_PER_PEER} holdings; offer fewer")
     # Sets are compressed, so the size that counts is the one that they could inflate to.
-    members = sum(2 * holding.piece_count for holding in message.files) + sum(
+    members = sum(3 * holding.piece_count for holding in message.files) + sum(
         3 * holding.per_layer * set_from_wire(holding.layers, limits.MAX_LAYERS).end
         for holding in message.experts
     )
@@ -113,6 +113,8 @@ def _files_to_wire(holding: FileHolding) -> pb.FileHolding:
         held=set_to_wire(holding.held),
         quota_bytes=holding.quota_bytes,
         claimed=set_to_wire(holding.claimed),
+        is_copy=holding.is_copy,
+        coming=set_to_wire(holding.coming),
     )
 
 
@@ -127,6 +129,8 @@ def _files_from_wire(message: pb.FileHolding) -> FileHolding:
         held=set_from_wire(message.held, count),
         quota_bytes=message.quota_bytes,
         claimed=set_from_wire(message.claimed, count),
+        is_copy=message.is_copy,
+        coming=set_from_wire(message.coming, count),
     )
 
 
@@ -142,6 +146,8 @@ def _experts_to_wire(holding: ExpertHolding) -> pb.ExpertHolding:
         allowed=set_to_wire(holding.allowed),
         streamed=holding.streamed,
         whole_layers=set_to_wire(holding.whole_layers),
+        resident=holding.resident,
+        ram_bytes=holding.ram_bytes,
     )
 
 
@@ -164,4 +170,6 @@ def _experts_from_wire(message: pb.ExpertHolding) -> ExpertHolding:
         allowed=set_from_wire(message.allowed, count),
         streamed=message.streamed,
         whole_layers=set_from_wire(message.whole_layers, limits.MAX_LAYERS),
+        resident=message.resident,
+        ram_bytes=message.ram_bytes,
     )

@@ -4,6 +4,7 @@ There is no worker thread. A call that finds the cores free runs on its own thre
 chatter pays for no hand-off. Otherwise it waits, and each pass ends by waking the next one's owner.
 """
 
+import math
 import threading
 import time
 from collections import deque
@@ -69,10 +70,11 @@ class Batcher:
         self._calls: dict[Hashable, int] = {}  # likewise
         self._last_chatter: Hashable = None
         self._company_until = 0.0
+        self.called_at = -math.inf
 
     def run(self, chatter: Hashable, call: ExpertCall) -> TimedSums:
         """Run a call whose sizes agree, or raise `Overloaded` at once."""
-        began = time.monotonic()
+        self.called_at = began = time.monotonic()
         with self._lock:
             self._admit(chatter, len(call.rows), began)
         try:

@@ -1,12 +1,13 @@
 """The role that runs experts and whole layers, for an origin and for a compute donor alike."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import grpc
+from prometheus_client import Gauge
 
 from lumabri import kernels
 from lumabri.bitset import Bitset
@@ -32,7 +33,7 @@ from lumabri.routine import Routine
 from lumabri.settings import Settings
 from lumabri.store.folder import Folder
 from lumabri.store.mirror import Mirror
-from lumabri.store.source import Store
+from lumabri.store.source import Extent, Store
 from lumabri.tracker.holdings import ExpertHolding, Service
 from lumabri.trust.version import Version
 from lumabri.v1.expert_pb2_grpc import add_ExpertServicer_to_server
@@ -42,9 +43,16 @@ log = logging.getLogger(__name__)
 
 _HOLD_FEWER = "hold fewer experts, with --hold"
 
+_HELD = Gauge("lumabri_executor_experts", "Experts that this executor runs.")
+_RESIDENT = Gauge("lumabri_executor_experts_in_ram", "How many of those it has RAM for.")
+_RAM = Gauge("lumabri_executor_ram_bytes", "The weights that it keeps in RAM.")
+
 
 class Executor:
-    """A `Role`. It offers an expert only once it has loaded all of its share."""
+    """A `Role`. It offers an expert only once it has loaded all of its share.
+
+    `bring` is given the weights of each new share, and fetches them into the store.
+    """
 
     service = Service.EXECUTOR
 
@@ -55,9 +63,11 @@ class Executor:
         holding: HoldOptions,
         settings: Settings,
         earlier_keys: Collection[bytes] = (),
+        bring: Callable[[Sequence[Extent]], None] | None = None,
     ) -> None:
         kernels.configure(settings.isa, settings.threads)
         self.version = version
+        self._bring = bring or (lambda extents: store.fetch(*extents))
         self.pack = pack = Pack(store)
         layout = pack.experts
         self._disk = DonorDisk(store, settings, earlier_keys) if isinstance(store, Mirror) else None
@@ -155,9 +165,10 @@ class Executor:
 
         layout, wanted = self.pack.experts, self._by_layer(share - self._offer.held)
         if self._disk:
-            extents = [layout.extent(layer, e) for layer in wanted for e in wanted[layer]]
+            extents = [layout.extent(*divmod(number, layout.count)) for number in share]
             extents += map(self.pack.dense_extent, self._whole_layers(share).offered)
-            self._disk.fetch(extents, _HOLD_FEWER)
+            self._disk.make_room(extents, _HOLD_FEWER)
+            self._bring(extents)
             self._disk.drop_old_versions()
         for layer, experts in wanted.items() if self._preloads else ():
             self.experts.load(layer, list(experts))
@@ -181,7 +192,20 @@ class Executor:
         self._spans.offer(*whole)
         self._service.held = self._by_layer(held)
         streamed = self._streams_experts or whole.offered != whole.resident
-        self._offer = replace(self._offer, held=held, whole_layers=whole.offered, streamed=streamed)
+        resident = min(len(held), self._budget.resident + self._in_vram)
+        ram_bytes = self.pack.experts.most_bytes(held)[resident]
+        ram_bytes += sum(self.pack.dense_extent(layer).size for layer in whole.resident)
+        self._offer = replace(
+            self._offer,
+            held=held,
+            whole_layers=whole.offered,
+            streamed=streamed,
+            resident=resident,
+            ram_bytes=ram_bytes,
+        )
+        _HELD.set(len(held))
+        _RESIDENT.set(resident)
+        _RAM.set(ram_bytes)
         self._changed()
 
     def _whole_layers(self, held: Bitset) -> WholeLayers:
