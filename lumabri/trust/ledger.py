@@ -8,6 +8,8 @@ from lumabri.errors import BadInput
 from lumabri.trust.keys import SecretKey
 from lumabri.trust.version import Version, add_version, read_versions
 
+_REMEDY = "the line is damaged, so delete it, and it is written again when its model is next used"
+
 
 class Ledger:
     """The highest serial so far of each name under each key."""
@@ -17,7 +19,7 @@ class Ledger:
 
     def versions(self) -> list[Version]:
         with disk_errors(self.path):
-            return read_versions(self.path) if self.path.exists() else []
+            return read_versions(self.path, _REMEDY) if self.path.exists() else []
 
     def latest(self, name: str, key: bytes) -> Version | None:
         return next((v for v in self.versions() if (v.name, v.operator_key) == (name, key)), None)

@@ -66,9 +66,12 @@ def newest(versions: Iterable[Version], ring: Ring) -> Version | None:
     )
 
 
-def read_versions(path: Path) -> list[Version]:
-    """Read and check a file that has one `Version.line` for each version."""
-    return list(_read_by_line(path).values())
+def read_versions(path: Path, remedy: str | None = None) -> list[Version]:
+    """Read and check a file that has one `Version.line` for each version.
+
+    `remedy` is for a bad line, in a file that does not come from `lumabri sign`.
+    """
+    return list(_read_by_line(path, remedy).values())
 
 
 def add_version(path: Path, version: Version) -> None:
@@ -92,16 +95,18 @@ def check_name(name: str) -> None:
         )
 
 
-def _read_by_line(path: Path) -> dict[int, Version]:
+def _read_by_line(path: Path, remedy: str | None = None) -> dict[int, Version]:
     versions = {}
     for number, line in read_lines(path):
         if not (match := _LINE.fullmatch(line)):
-            raise BadInput(f"{path}, line {number}: not a signature; make one with `lumabri sign`")
+            advice = remedy or "make one with `lumabri sign`"
+            raise BadInput(f"{path}, line {number}: not a signature; {advice}")
         name, root, serial, key, signature = match.groups()
         raw = bytes.fromhex
         versions[number] = Version(name, raw(root), int(serial), raw(key), raw(signature))
         if not versions[number].is_genuine():
-            raise BadInput(f"{path}, line {number}: the signature is wrong; sign the model again")
+            advice = remedy or "sign the model again"
+            raise BadInput(f"{path}, line {number}: the signature is wrong; {advice}")
     return versions
 
 

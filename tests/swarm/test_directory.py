@@ -10,6 +10,7 @@ from lumabri.errors import Unavailable
 from lumabri.rpc.address import Address
 from lumabri.rpc.status import Denied
 from lumabri.swarm.coverage import Coverage, take_census
+from lumabri.swarm.peers.known_peers import KnownPeers
 from lumabri.swarm.peers.listing import Listing, Peer, read_peer
 from lumabri.tracker import wire
 from lumabri.tracker.holdings import Offer, Service
@@ -151,7 +152,9 @@ def test_the_list_of_all_models_is_asked_for_only_on_demand(nodes, monkeypatch):
 def test_a_tracker_that_claims_to_restart_at_every_reply_cannot_pile_up_peers(nodes, monkeypatch):
     monkeypatch.setattr("lumabri.swarm.peers.listing.MAX_PEERS", 2)
     monkeypatch.setattr("lumabri.routine.Routine.start", lambda *_: None)
-    listing = Listing(SimpleNamespace(address=Address("origin", 1)), "tiny", threading.Condition())
+    tracker = SimpleNamespace(address=Address("origin", 1))
+    known = KnownPeers(nodes.settings().home, tracker.address, "tiny")
+    listing = Listing(tracker, "tiny", threading.Condition(), known)
     for n in range(1, 10):
         listing._read(pb.LocateReply(refilling=n, peers=[pb.Peer(key=n.to_bytes(32))]), "127.0.0.1")
     assert [int.from_bytes(peer.key) for peer in listing.peers] == [7, 8, 9]

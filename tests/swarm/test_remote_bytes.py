@@ -164,7 +164,7 @@ def test_a_bad_manifest_is_refused_before_anything_is_written(market, tmp_path, 
     market.stall().role.manifest = SimpleNamespace(root=market.version.root, encoded=encoded)
     with pytest.raises((BadInput, Unavailable), match=cause):
         market.open(home="victim")
-    assert {path.name for path in (tmp_path / "victim").iterdir()} <= {"known_hosts"}
+    assert {path.name for path in (tmp_path / "victim").iterdir()} <= {"known_hosts", "known_peers"}
 
 
 def test_a_file_changed_under_the_server_is_a_loud_error(market, caplog):

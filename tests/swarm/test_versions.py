@@ -77,7 +77,7 @@ def test_a_key_outside_the_ring_is_refused_even_if_once_trusted(market, tmp_path
         for name in ("model", None):
             with pytest.raises(BadInput, match=f"no key that you trust.*{OLD.public.hex()}"):
                 market.read(home=home, name=name, pubkey=ring(NEW))
-    assert {path.name for path in (tmp_path / "fresh").iterdir()} <= {"known_hosts"}
+    assert {path.name for path in (tmp_path / "fresh").iterdir()} <= {"known_hosts", "known_peers"}
 
 
 def test_a_wrong_signature_from_a_lying_tracker_is_refused(market, tmp_path, monkeypatch):
@@ -86,7 +86,10 @@ def test_a_wrong_signature_from_a_lying_tracker_is_refused(market, tmp_path, mon
     for pubkey in (None, ring(OLD)):
         with pytest.raises(LumabriError, match="no model"):
             market.read(pubkey=pubkey)
-    assert {path.name for path in (tmp_path / "chatter").iterdir()} <= {"known_hosts"}
+    assert {path.name for path in (tmp_path / "chatter").iterdir()} <= {
+        "known_hosts",
+        "known_peers",
+    }
 
 
 def test_choosing_among_models(market):

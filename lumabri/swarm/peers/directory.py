@@ -14,6 +14,7 @@ from lumabri.rpc.invitation import parse_trackers
 from lumabri.rpc.status import most_telling
 from lumabri.settings import Settings
 from lumabri.swarm.peers.bans import Bans
+from lumabri.swarm.peers.known_peers import KnownPeers
 from lumabri.swarm.peers.listing import Listing, Peer
 from lumabri.tracker.client import TrackerClient
 from lumabri.tracker.holdings import Service
@@ -63,9 +64,9 @@ class Directory:
         The result is the same object for as long as nothing changes.
         """
         with self._news:
-            if not any(listing.has_ended(1) for listing in self._listings.get(name, ())):
-                self._ask(name)
-            listings = self._listings[name]
+            listings = self._listings_of(name)
+            if not any(each.has_ended(1) for each in listings) and not self._recall(listings):
+                self._await(dict.fromkeys(listings, 1))
             # A tracker that is lost counts only if all are.
             lists = [each.peers for each in [x for x in listings if not x.error] or listings]
             if name not in self._merged or self._merged[name][0] != lists:
@@ -77,6 +78,22 @@ class Directory:
         if len(outages := self._ask(name)) == len(self._trackers):
             raise most_telling(outages.values())
         return outages
+
+    def hurry(self, name: str) -> None:
+        """Have the trackers asked now, and do not wait for them."""
+        for listing in self._listings.get(name, ()):
+            listing.hurry()
+
+    def outage(self, name: str) -> LumabriError | None:
+        """Why no tracker answered when it was last asked about this model, if none did."""
+        listings = self._listings.get(name, [])
+        errors = [error for listing in listings if (error := listing.error)]
+        return most_telling(errors) if errors and len(errors) == len(listings) else None
+
+    def silences(self, name: str) -> list[float | None]:
+        """For each tracker, None if it answers, or else when it last did, which is 0 for never."""
+        listings = self._listings.get(name, ())
+        return [each.heard_at if each.error or not each.heard_at else None for each in listings]
 
     def connect(self, peer: Peer, service: Service) -> Link:
         """Try the peer's own addresses, and then the relays."""
@@ -112,28 +129,41 @@ class Directory:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _listings_of(self, name: str) -> list[Listing]:
+        """The caller holds `_news`."""
+        if name not in self._listings:
+            if name:
+                check_name(name)
+            self._listings[name] = [
+                Listing(each, name, self._news, KnownPeers(self.settings.home, each.address, name))
+                for each in self._trackers.values()
+            ]
+        return self._listings[name]
+
+    def _recall(self, listings: list[Listing]) -> bool:
+        """Trackers that have just failed to list the models are not waited for a second time."""
+        is_off = isinstance(self.outage(""), Unavailable)
+        return is_off and sum(listing.recall() for listing in listings) > 0
+
     def _ask(self, name: str) -> dict[Address, LumabriError]:
         """Wait for fresh answers, and return the errors of the trackers that gave none."""
-        if name:
-            check_name(name)
         with self._news:
-            if name in self._listings:
-                rounds = {listing: listing.hurry() for listing in self._listings[name]}
-            else:
-                rounds = {Listing(each, name, self._news): 1 for each in self._trackers.values()}
-                self._listings[name] = list(rounds)
+            is_new = name not in self._listings
+            listings = self._listings_of(name)
+            return self._await({each: 1 if is_new else each.hurry() for each in listings})
 
-            def ended() -> list[Listing]:
-                return [listing for listing, number in rounds.items() if listing.has_ended(number)]
+    def _await(self, rounds: dict[Listing, int]) -> dict[Address, LumabriError]:
+        def ended() -> list[Listing]:
+            return [listing for listing, number in rounds.items() if listing.has_ended(number)]
 
-            def all_ended() -> bool:
-                return len(ended()) == len(rounds)
+        def all_ended() -> bool:
+            return len(ended()) == len(rounds)
 
-            self._news.wait_for(lambda: all_ended() or any(not each.error for each in ended()))
-            self._news.wait_for(all_ended, _STRAGGLER_S)
-            late = Unavailable("the tracker is slow to answer; check that it is running")
-            outcomes = (each.error if each in ended() else late for each in rounds)
-            return {a: error for a, error in zip(self.addresses, outcomes, strict=True) if error}
+        self._news.wait_for(lambda: all_ended() or any(not each.error for each in ended()))
+        self._news.wait_for(all_ended, _STRAGGLER_S)
+        late = Unavailable("the tracker is slow to answer; check that it is running")
+        outcomes = (each.error if each in ended() else late for each in rounds)
+        return {a: error for a, error in zip(self.addresses, outcomes, strict=True) if error}
 
 
 def _merge(lists: list[tuple[Peer, ...]]) -> tuple[Peer, ...]:

@@ -4,12 +4,17 @@ import itertools
 import logging
 import math
 import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
-from lumabri.errors import BadInput, LumabriError
+from lumabri.errors import BadInput, LumabriError, Unavailable
 from lumabri.limits import MAX_MODELS, MAX_PEERS
 from lumabri.routine import Routine
 from lumabri.rpc.address import Address, may_steer
+from lumabri.swarm.peers.known_peers import KnownPeers
 from lumabri.telemetry import Notice
 from lumabri.tracker import wire
 from lumabri.tracker.client import CALL_TIMEOUT_S, TrackerClient
@@ -24,6 +29,7 @@ from lumabri.v1.tracker_pb2_grpc import TrackerStub
 
 _RETRY_S = 1.0
 _REFRESH_S = (0.2, 60.0)
+_SAVE_S = 5.0  # In a large swarm something has always changed.
 
 log = logging.getLogger(__name__)
 
@@ -87,21 +93,30 @@ def read_peer(entry: pb.Peer, tracker: Address, tracker_ip: str) -> Peer:
 class Listing:
     """`versions` and `peers` are the last that were heard, and outlast the tracker.
 
-    With no name it is of all models, and asks again only when hurried.
+    If the tracker is off from the start, `peers` are those that an earlier process heard of. With
+    no name it is of all models, and asks again only when hurried.
     """
 
-    def __init__(self, tracker: TrackerClient, name: str, news: threading.Condition) -> None:
+    def __init__(
+        self, tracker: TrackerClient, name: str, news: threading.Condition, known: KnownPeers
+    ) -> None:
         self.versions: tuple[Version, ...] = ()
         self.peers: tuple[Peer, ...] = ()
         self.guest_names: tuple[str, ...] = ()
         self.error: LumabriError | None = None
+        self.heard_at = 0.0  # This is on the monotonic clock, and 0 until the tracker answers.
         self._rounds_begun = self._rounds_ended = 0
         self._tracker, self._name, self._news = tracker, name, news
         self._revision = self._refilling = 0
         self._awaited: tuple[Peer, ...] = ()  # not yet back at a tracker that restarted
         self._listed: dict[bytes, tuple[bytes, Peer]] = {}  # by key: as it was sent, and as read
+        self._tracker_ip = ""
         self._pause_s = _RETRY_S
         self._forgery = Notice(log)
+        self._known, self._saving = known, threading.Lock()
+        self._unsaved: Callable[[], None] | None = None
+        self._save_at = 0.0
+        self._has_recalled = False
         self._routine = Routine("listing")
         self._routine.start(self._take_round)
 
@@ -114,8 +129,21 @@ class Listing:
     def has_ended(self, round_number: int) -> bool:
         return self._rounds_ended >= round_number or self._routine.stopped
 
+    def recall(self) -> bool:
+        """Take up the peers on disk, unless the tracker has been heard. Returns whether any are."""
+        with self._news:
+            if self._name and not (self.heard_at or self._has_recalled):
+                self._has_recalled = True
+                tracker_ip, entries = self._known.read()
+                for entry in entries:
+                    entry.relayed = False  # The relay is the tracker.
+                    with suppress(BadInput):
+                        self.peers += (read_peer(entry, self._tracker.address, tracker_ip),)
+            return bool(self.peers)
+
     def close(self) -> None:
         self._routine.stop()
+        self._save()
 
     def _take_round(self) -> float:
         self._rounds_begun += 1
@@ -123,10 +151,21 @@ class Listing:
             self._pause_s, self.error = self._locate(), None
         except LumabriError as error:
             self._pause_s, self.error = max(self._pause_s, _RETRY_S), error
+            if isinstance(error, Unavailable):  # A refusal, or a changed key, is no outage.
+                self.recall()
         with self._news:
             self._rounds_ended += 1
             self._news.notify_all()
+        if time.monotonic() > self._save_at:
+            self._save()
         return self._pause_s if self._name else math.inf
+
+    def _save(self) -> None:
+        with self._saving:
+            save, self._unsaved = self._unsaved, None
+            if save:
+                save()
+                self._save_at = time.monotonic() + _SAVE_S
 
     def _locate(self) -> float:
         request = pb.LocateRequest(
@@ -134,6 +173,8 @@ class Listing:
         )
         with self._tracker.calling() as link:
             reply = link.call(TrackerStub(link.channel).Locate, request, CALL_TIMEOUT_S)
+        with self._news:
+            self.heard_at = time.monotonic()
         if reply.revision != self._revision:
             self._read(reply, link.address.host)
             self._revision = 0 if self._awaited else reply.revision
@@ -157,15 +198,20 @@ class Listing:
         self.versions = tuple(v for v in dict.fromkeys(versions) if self._name in ("", v.name))
         if (listed := (*self._awaited, *peers.values())) != self.peers:
             self.peers = listed
+        if self._name:
+            entries = (pb.Peer.FromString(sent) for sent, _ in self._listed.values())
+            is_whole = not reply.refilling
+            self._unsaved = partial(self._known.record, tracker_ip, entries, is_whole=is_whole)
 
     def _read_peers(self, reply: pb.LocateReply, tracker_ip: str) -> dict[bytes, Peer]:
         """All that the tracker now lists. Unchanged entries are not read again."""
         listed = dict(self._listed) if reply.partial else {}
         for key in reply.gone:
             listed.pop(key, None)
+        has_moved, self._tracker_ip = tracker_ip != self._tracker_ip, tracker_ip
         for entry in reply.peers[:MAX_PEERS]:
-            sent = tracker_ip.encode() + entry.SerializeToString(deterministic=True)
-            if (known := self._listed.get(entry.key)) and known[0] == sent:
+            sent = entry.SerializeToString(deterministic=True)
+            if (known := self._listed.get(entry.key)) and known[0] == sent and not has_moved:
                 listed[entry.key] = known
                 continue
             try:

@@ -1,11 +1,10 @@
 """Whom to ask for bytes: the nearest maintainers that have them, and never a liar again."""
 
 import logging
-import math
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from lumabri.errors import LumabriError, Unavailable
 from lumabri.rpc.dialer import Link
 from lumabri.rpc.status import Overloaded, error_of
 from lumabri.swarm.peers.backoff import Fault
-from lumabri.swarm.peers.contact import Contact
+from lumabri.swarm.peers.contact import Connection, Contact
 from lumabri.swarm.peers.table import PeerTable
 from lumabri.swarm.peers.waiting import (
     CALL_PATIENCE_S,
@@ -33,7 +32,7 @@ log = logging.getLogger(__name__)
 
 _COMPARED = 8  # This many of a piece's maintainers are dialled.
 _IDLE_LINKS = 32
-_RETRY_S = 0.5
+_DIAL_LOOK_S = 0.5
 
 
 class Lie(Exception):
@@ -71,40 +70,34 @@ class Maintainers:
     ) -> Iterator[bytes]:
         """Run `download` on those who hold any of `pieces`, in turn, until it yields something.
 
-        Raises `Unavailable` within a bounded time.
+        Each is tried once. Then for a few seconds, any that appears or has rested is tried too.
         """
-        give_up_at, failure, table = math.inf, "", self._table
-        while True:
-            since, maintainers, ticket = time.monotonic(), self._offering(pieces), object()
-            if is_telling and self._discreet:
-                maintainers = [contact for contact in maintainers if contact.standing.may_compute]
-            while chosen := self._take(maintainers, since, ticket):
-                answered = False
-                for part in self._download(
-                    *chosen, ticket, download, is_last=len(maintainers) == 1
-                ):
+        table, ticket = self._table, object()
+
+        def candidates() -> list[Contact]:
+            is_secret = is_telling and self._discreet
+            return [c for c in self._offering(pieces) if c.standing.may_compute or not is_secret]
+
+        def rested() -> list[Contact]:
+            fit = (c for c in candidates() if not c.is_banned(Service.MAINTAINER))
+            return [contact for contact in fit if not contact.bytes_backoff.resting]
+
+        def try_each(maintainers: list[Contact]) -> Generator[bytes, None, bool]:
+            since, answered, is_last = time.monotonic(), False, len(maintainers) == 1
+            while not answered and (chosen := self._take(maintainers, since, ticket)):
+                for part in self._download(*chosen, ticket, download, is_last=is_last):
                     answered = True
                     yield part
-                if answered:
-                    return
-            failure = next((contact.bytes_backoff.reason for contact in maintainers), failure)
-            # A round of frozen peers has taken as long as a repair would, so only a newcomer helps.
-            was_slow = time.monotonic() > since + MOVE_PATIENCE_S
-            is_hopeless = was_slow and set(self._offering(pieces)) <= set(maintainers)
-            is_last_round = is_hopeless or time.monotonic() > give_up_at
-            if not is_last_round:
-                table.wait(lambda: False, lambda: _RETRY_S)
-            if is_last_round or table.closed:
-                raise Unavailable(
-                    f"no peer can serve {what} of {table.version.name}; start its origin, or a "
-                    f"donor that holds it{f' ({failure})' if failure else ''}"
-                )
-            # Patience starts here, since a frozen peer may have taken long and others have come.
-            give_up_at = min(give_up_at, time.monotonic() + CALL_PATIENCE_S)
-            try:
-                table.directory.refresh(table.version.name)
-            except Unavailable as outage:
-                failure = str(outage)
+            return answered
+
+        if (yield from try_each(candidates())):
+            return
+        table.directory.hurry(table.version.name)
+        give_up_at = time.monotonic() + CALL_PATIENCE_S
+        while (left_s := give_up_at - time.monotonic()) > 0 and table.wait(rested, lambda: left_s):
+            if (yield from try_each(rested())):
+                return
+        raise self._shortage(what, candidates())
 
     def would_tell(self, pieces: Bitset) -> bool:
         """Whether asking for these pieces would tell something to a peer that must not know it."""
@@ -122,6 +115,16 @@ class Maintainers:
     def close(self) -> None:
         self._table.close()
 
+    def _shortage(self, what: str, tried: list[Contact]) -> Unavailable:
+        name = self._table.version.name
+        reasons = (contact.bytes_backoff.reason for contact in tried)
+        cause = self._table.directory.outage(name) or next(reasons, "")
+        return Unavailable(
+            f"no peer can serve {what} of {name}; start its origin, or a donor that holds it"
+            f"{f' ({cause})' if cause else ''}. While they run, `lumabri pull` fetches the whole "
+            "model for working offline"
+        )
+
     def _offering(self, pieces: Bitset) -> list[Contact]:
         self._table.refresh()
         maintainers = [
@@ -138,6 +141,7 @@ class Maintainers:
                 if not (best := self._best(maintainers, since)):
                     return None
                 for contact in best[:_COMPARED]:
+                    _hang_up_if_lost(contact.maintainer)
                     if not (contact.maintainer.link or contact.maintainer.dialling):
                         contact.maintainer.dialling = True
                         threading.Thread(target=self._dial, args=[contact], daemon=True).start()
@@ -145,12 +149,12 @@ class Maintainers:
                     contact, link = min(ready, key=lambda pair: _turnaround_s(pair[0]))
                     contact.maintainer.users.add(ticket)
                     return contact, link
-            self._table.wait(partial(_any_dial_ended, best[:_COMPARED]), lambda: _RETRY_S)
+            self._table.wait(partial(_any_dial_ended, best[:_COMPARED]), lambda: _DIAL_LOOK_S)
         return None
 
     def _best(self, maintainers: list[Contact], since: float) -> list[Contact]:
         def rank(contact: Contact) -> tuple[bool, ...]:
-            is_origin = not (contact.files and contact.files.is_donor)
+            is_origin = contact.files is None or contact.files.is_origin
             return contact.bytes_backoff.resting, self._spare_origin and is_origin
 
         untried = (contact for contact in maintainers if contact.bytes_backoff.failed_at < since)
@@ -165,7 +169,7 @@ class Maintainers:
             self._table.connect(contact, Service.MAINTAINER)
             contact.speed.connect_s = time.monotonic() - started
         except LumabriError as error:
-            contact.bytes_backoff.fail(Fault.DOWN, str(error))
+            contact.bytes_backoff.fail(_outage_since(started), str(error))
         finally:
             contact.maintainer.dialling = False
             self._table.notify()
@@ -180,7 +184,7 @@ class Maintainers:
         is_last: bool,
     ) -> Iterator[bytes]:
         who, started, parts = f"peer {contact.listing.name}", time.monotonic(), 0
-        patience_s = LAST_PATIENCE_S if is_last else MOVE_PATIENCE_S
+        patience_s, heard_at = LAST_PATIENCE_S if is_last else MOVE_PATIENCE_S, started
 
         def read(call: Any, size_bytes: int) -> Iterator[Chunk]:
             return Wait(who, link, size_bytes).messages(call, lambda: patience_s)
@@ -190,6 +194,7 @@ class Maintainers:
             for part in download(Source(MaintainerStub(link.channel), pieces, read)):
                 parts += 1
                 yield part
+                heard_at = time.monotonic()
             if parts:
                 contact.bytes_backoff.recover()
             else:
@@ -198,7 +203,7 @@ class Maintainers:
             _drop(contact, f"{who} sent {str(lie) or 'bytes that the operator did not sign'}")
         except grpc.RpcError as failure:
             error = error_of(failure, who)
-            fault = Fault.LATE if isinstance(error, Overloaded) else Fault.DOWN
+            fault = Fault.LATE if isinstance(error, Overloaded) else _outage_since(heard_at)
             contact.bytes_backoff.fail(fault, str(error))
         except Stalled as stall:
             contact.bytes_backoff.fail(Fault.STALLED, str(stall))
@@ -224,6 +229,17 @@ def _turnaround_s(contact: Contact) -> float:
     return (contact.speed.block.value or contact.speed.connect_s) * (
         len(contact.maintainer.users) + 1
     )
+
+
+def _outage_since(heard_at: float) -> Fault:
+    """A peer that took long to fail is frozen or far away, and would take as long again."""
+    return Fault.STALLED if time.monotonic() > heard_at + CALL_PATIENCE_S else Fault.DOWN
+
+
+def _hang_up_if_lost(connection: Connection) -> None:
+    """Peers are dialled all at once, whereas downloads would find them silent one by one."""
+    if connection.link and connection.link.is_lost and not connection.users:
+        connection.hang_up()
 
 
 def _any_dial_ended(contacts: list[Contact]) -> bool:

@@ -40,7 +40,8 @@ class Trust:
             name = name or self._only_name(())
             if not name or not (version := self._best(name, ())):
                 raise
-            log.warning("using the copy of %s on this disk, because %s", name, outage)
+            known = " and the peers last heard of" * bool(self._directory.peers(name))
+            log.warning("using the copy of %s on this disk%s, because %s", name, known, outage)
             return version
 
         if not (name := name or self._only_name(offered)):
@@ -70,7 +71,7 @@ class Trust:
         return version
 
     def follow(self, version: Version) -> Version:
-        """What a running donor should hold in place of `version`, by its ring as it is now.
+        """What a running server should use in place of `version`, by its ring as it is now.
 
         If that is only another signature of the same files, it has been accepted on return.
         """
@@ -119,6 +120,11 @@ class Trust:
                 in (self._ring or known.get(version.name, (version.operator_key,)))
             }
         )
+
+    def used_before(self, name: str) -> list[Version]:
+        """The accepted version of that model at these trackers, or with no name, of each."""
+        names = (each for each in self._operators.rings(self._trackers) if name in ("", each))
+        return [version for each in sorted(names) if (version := self._best(each, ()))]
 
     def _ring_of(self, name: str) -> Ring:
         return self._ring or self._operators.rings(self._trackers).get(name, ())
