@@ -14,7 +14,7 @@ from lumabri.machine import keep_two_heaps
 from lumabri.terminal import inert
 
 VERBS = (
-    "chat", "serve", "api", "verify", "run", "demo", "pack", "needs", "fixture",
+    "chat", "serve", "api", "pull", "verify", "run", "demo", "pack", "needs", "fixture",
     "key", "sign", "peer-key", "invite", "vouch", "status", "doctor", "cache",
 )  # fmt: skip
 _OWN_FLAGS = ("-h", "--help", "--version")
