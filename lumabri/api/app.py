@@ -25,6 +25,7 @@ from lumabri.api.guard import AccessGuard
 from lumabri.api.keys import Keys
 from lumabri.api.records import RecordRequests
 from lumabri.errors import BadInput, LumabriError
+from lumabri.swarm.metrics import ViewMetrics
 from lumabri.telemetry import Counts
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,9 @@ def create_app(core: Core, keys: Keys, origins: Collection[str]) -> ASGIApp:
         _BUDGET.set(memory["budget_bytes"])
         _TAKEN.set(memory["taken_bytes"])
         _OPEN.set(len(core.models.open_names))
-        return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
+        views = await asyncio.to_thread(core.models.swarm_views)
+        text = generate_latest() + generate_latest(ViewMetrics(views))
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/swarm")
     async def show_swarm(model: str = "") -> Json:

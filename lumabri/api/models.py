@@ -12,9 +12,12 @@ from lumabri.api.errors import ApiError
 from lumabri.api.open_model import OpenModel
 from lumabri.api.sources import Source
 from lumabri.engine.pack import Pack, is_expert_file
-from lumabri.errors import Unavailable
+from lumabri.errors import LumabriError, Unavailable
 from lumabri.limits import MAX_OPEN_MODELS
+from lumabri.routine import Routine
 from lumabri.settings import Settings
+from lumabri.swarm.view import SwarmView
+from lumabri.telemetry import Notice
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +37,8 @@ class Models:
         self._opening = threading.Lock()  # One model opens at a time.
         self._changed = threading.Condition()  # It guards `_open`, and each model's `users`.
         self._open: dict[str, OpenModel] = {}  # The least recently used is first.
+        self._outdated: list[OpenModel] = []  # These finish their replies, and take no more.
+        self._following, self._cannot_follow = Routine("versions"), Notice(log)
 
     def start(self) -> None:
         self.names = self._first_names = self._source.first_names()
@@ -42,6 +47,8 @@ class Models:
                 pass
         if not self.refresh():
             raise Unavailable("the swarm offers no model just now; try again shortly")
+        if self._source.is_swarm:
+            self._following.start(self._follow_versions)
 
     def refresh(self) -> list[str]:
         """Ask what is on offer. A model that is open stays listed, since it may still answer."""
@@ -79,6 +86,14 @@ class Models:
     def open_names(self) -> list[str]:
         return list(self._open.copy())
 
+    def swarm_views(self) -> list[SwarmView]:
+        views = []
+        for name in self.open_names:
+            with self.use_if_open(name, is_request=False) as opened:
+                if opened and opened.model.swarm:
+                    views.append(opened.model.swarm.view())
+        return views
+
     @contextmanager
     def use_if_open(self, name: str, *, is_request: bool = True) -> Iterator[OpenModel | None]:
         """It stays open meanwhile."""
@@ -106,9 +121,32 @@ class Models:
             self._let_go(opened)
 
     def close(self) -> None:
-        for opened in self._open.copy().values():
+        self._following.stop()
+        for opened in (*self._open.copy().values(), *self._outdated):
             opened.close()
         self._source.close()
+
+    def _follow_versions(self) -> None:
+        """Requests go to the old version until the new one is open."""
+        for name, opened in self._open.copy().items():
+            try:
+                if (swarm := opened.model.swarm) and swarm.is_outdated():
+                    self._replace(name, opened)
+            except LumabriError as error:
+                if not self._following.stopped:
+                    self._cannot_follow.say(f"cannot open the new version of {name} yet: {error}")
+        for opened in [each for each in self._outdated if not each.users]:
+            self._outdated.remove(opened)
+            opened.close()
+
+    def _replace(self, name: str, old: OpenModel) -> None:
+        with self._opening:
+            if self._open.get(name) is old:
+                new = self._load(name)  # This closes the old one first, if both cannot fit.
+                with self._changed:
+                    self._outdated += [old] * (self._open.get(name) is old)
+                    self._open[name] = new
+                log.info("moved to a new version of %s", name)
 
     def _let_go(self, opened: OpenModel) -> None:
         with self._changed:
@@ -140,7 +178,7 @@ class Models:
         return OpenModel(model, weight_bytes)
 
     def _open_bytes(self) -> int:
-        return sum(opened.weight_bytes for opened in self._open.copy().values())
+        return sum(each.weight_bytes for each in (*self._open.copy().values(), *self._outdated))
 
     def _weights_room_bytes(self) -> int:
         if self._settings.ram_bytes is not None:

@@ -3,7 +3,10 @@
 import os
 import select
 import sys
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from textwrap import wrap
 
 from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
@@ -12,7 +15,7 @@ from rich.text import Text
 from lumabri.chat.canvas import Canvas, render
 from lumabri.chat.keyboard import unechoed
 from lumabri.chat.report import count
-from lumabri.swarm.view import LayerView, LegView, PeerView, SwarmView
+from lumabri.swarm.view import LayerView, LegView, PeerView, SwarmView, gigabytes
 
 _REFRESH_S = 0.5
 _CELL_WIDTH = 3
@@ -21,6 +24,8 @@ _SPARE = ("██", "green", "has a spare")
 _ONCE = ("▆▆", "cyan", "covered once")
 _PARTLY = ("▃▃", "yellow", "partly covered")
 _UNCOVERED = ("__", "red", "no peer")
+_HEALTH_COLOURS = {"ok": "green", "degraded": "yellow", "offline": "yellow", "down": "red"}
+_IDLERS_SHOWN = 4
 
 
 def _cell(layer: LayerView) -> tuple[str, str, str]:
@@ -50,45 +55,61 @@ def _route(legs: Sequence[LegView]) -> Iterator[Text]:
         yield Text.assemble(("Layers ", "dim"), ", ".join(words), no_wrap=True, overflow="ellipsis")
 
 
+def _label(peer: PeerView) -> str:
+    return f"{peer.number} {peer.name}" if peer.name else str(peer.number)
+
+
 def _table(peers: Sequence[PeerView], width: int) -> Table:
+    """A narrow screen loses the last columns."""
     columns: dict[str, Callable[[PeerView], str]] = {
-        "Peer": lambda peer: str(peer.number),
-        "Roles": lambda peer: "+".join(peer.roles),
-        "Trust": lambda peer: peer.standing,
-        "Path": lambda peer: peer.path or "-",
-        "Latency": lambda peer: "-" if peer.latency_ms is None else f"{peer.latency_ms:.1f} ms",
+        "Peer": _label,
         "Status": lambda peer: peer.status,
-        "Experts": lambda peer: f"{peer.experts:,}",
+        "Call": lambda peer: "-" if peer.call_ms is None else f"{peer.call_ms:.1f} ms",
+        "RAM": lambda peer: gigabytes(peer.ram_bytes),
+        "Disk": lambda peer: gigabytes(peer.disk_bytes),
+        "Trust": lambda peer: peer.standing,
         "Calls": lambda peer: f"{peer.calls:,}",
+        "Path": lambda peer: peer.path or "-",
+        "Experts": lambda peer: f"{peer.experts:,}",
+        "Roles": lambda peer: "+".join(peer.roles),
     }
-    headers = list(columns)[: max(2, width // 10)]  # A narrow screen loses the last ones.
-    words = ("Roles", "Trust", "Path", "Status")
+    cells = {name: [Text(cell(peer)) for peer in peers] for name, cell in columns.items()}
+    widths = (2 + max([len(name), *(cell.cell_len for cell in cells[name])]) for name in cells)
+    headers = list(cells)[: max(2, bisect_right(list(accumulate(widths)), width + 2))]
+    words = ("Peer", "Roles", "Trust", "Path", "Status")
     table = Table(
         *(Column(name, justify="left" if name in words else "right") for name in headers),
         box=None,
         pad_edge=False,
         header_style="dim",
     )
-    for peer in peers:
-        table.add_row(*(Text(columns[name](peer)) for name in headers))
+    for row in zip(*(cells[name] for name in headers), strict=True):
+        table.add_row(*row)
     return table
+
+
+def _remarks(view: SwarmView) -> list[str]:
+    idlers = [peer for peer in view.peers if peer.idle][:_IDLERS_SHOWN]
+    return [*(f"Peer {_label(peer)} is idle: {peer.idle}." for peer in idlers), *view.problems]
 
 
 def picture(view: SwarmView, width: int, height: int | None = None) -> RenderableType:
     """Where `height` lines cannot list every peer, the busiest are shown."""
     covered = sum(layer.covered for layer in view.layers)
     experts = sum(layer.experts for layer in view.layers)
-    facts = f" · {count(len(view.peers), 'peer')} · {covered:,} of {experts:,} experts covered"
-    coverage = [Text(), *_route(view.route), *_map(view.layers, width)]
-    room = len(view.peers) if height is None else max(1, height - len(coverage) - 5)
+    facts = f" · {count(len(view.peers), 'peer')} · {covered:,} of {experts:,} experts covered · "
+    health = view.health, _HEALTH_COLOURS[view.health]
+    head = [Text.assemble((view.model, "bold"), facts, health), Text(view.summary), Text()]
+    foot = [*map(Text, _remarks(view)), Text(), *_route(view.route), *_map(view.layers, width)]
+    taken = sum(len(wrap(text.plain, width)) or 1 for text in (*head, *foot) if not text.no_wrap)
+    room = len(view.peers) if height is None else max(1, height - taken - 3)
     busiest = sorted(view.peers, key=lambda peer: -peer.calls)[:room]
     hidden = len(view.peers) - len(busiest)
     return Group(
-        Text.assemble((view.model, "bold"), facts),
-        Text(),
+        *head,
         _table(sorted(busiest, key=lambda peer: peer.number), width),
         *([Text(f"and {hidden:,} more", "dim")] if hidden else []),
-        *coverage,
+        *foot,
     )
 
 

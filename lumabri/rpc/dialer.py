@@ -79,6 +79,11 @@ class Link:
         return self._tunnel is not None
 
     @property
+    def is_lost(self) -> bool:
+        """Whether its connection has ended or been cut, which shows even while no call is made."""
+        return self._watch.is_lost
+
+    @property
     def moved_at(self) -> float:
         """When payload last crossed in either direction, on the monotonic clock.
 

@@ -98,6 +98,7 @@ class Watch:
     def __init__(self, address: Address, patience_s: float) -> None:
         self.address, self._patience_s = address, patience_s
         self.has_cut = False
+        self._has_opened = self._is_gone = self._is_mute = False
         self._meter = Meter(address)
         self._moved_at = self._checked_at = time.monotonic()
         self._silent_s = 0.0
@@ -111,17 +112,22 @@ class Watch:
         was_paused = self._watching and now - self._checked_at > MAX_GAP_S
         return now if was_paused else self._moved_at
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether its connection has ended, or nothing has come since the last was cut."""
+        return self._is_gone or self._is_mute
+
     def note_payload(self) -> None:
         self._moved_at = time.monotonic()
 
     @contextmanager
     def allowing(self, extra_s: float) -> Iterator[None]:
-        """Be more patient for a while."""
+        """Be more patient while the link opens."""
         self._patience_s += extra_s
         try:
             yield
         finally:
-            self._silent_s = 0.0
+            self._silent_s, self._has_opened = 0.0, True
             self._patience_s -= extra_s
 
     def close(self) -> None:
@@ -135,6 +141,10 @@ class Watch:
         if gap_s > MAX_GAP_S or (traffic and (traffic.receiving or traffic.sending)):
             self._moved_at = now
         self._checked_at = now
+        # A reading can miss a new connection, so the first one that has none is confirmed.
+        is_gone = self._has_opened and traffic is None
+        self._is_gone = is_gone and (self._is_gone or not sockets.is_connected(self.address))
+        self._is_mute &= not (traffic and traffic.heard)
         if traffic is None or traffic.heard or traffic.sending:
             self._silent_s = 0.0
             return
@@ -142,7 +152,7 @@ class Watch:
         allowance_s = min(_ROUND_TRIPS_ALLOWED * traffic.round_trip_s, _MAX_ALLOWANCE_S)
         if self._silent_s >= self._patience_s + allowance_s:
             self._silent_s = 0.0
-            self.has_cut = True
+            self.has_cut = self._is_mute = True
             sockets.cut(self.address)
 
 

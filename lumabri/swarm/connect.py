@@ -1,7 +1,7 @@
 """Joins a swarm as a chatter: experts stay on peers, and whole layers too where that wins."""
 
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lumabri.engine.fingerprint import fingerprint_of
 from lumabri.engine.pack import Pack
@@ -18,12 +18,13 @@ from lumabri.swarm.peers.executors import Executors
 from lumabri.swarm.peers.prober import Prober
 from lumabri.swarm.peers.table import PeerTable
 from lumabri.swarm.peers.waiting import REPAIR_S
-from lumabri.swarm.snapshot import snapshot
+from lumabri.swarm.snapshot import Snapshot, Viewpoint
 from lumabri.swarm.spans.estimator import Estimator
 from lumabri.swarm.spans.plan import ALONE
 from lumabri.swarm.spans.routing import RoutePlanner
 from lumabri.swarm.view import SwarmView
-from lumabri.swarm.weights.files import open_model
+from lumabri.swarm.weights.files import SwarmMirror, open_model
+from lumabri.swarm.weights.versions import Trust
 from lumabri.telemetry import Progress, Tally, no_progress
 
 MODES = ("auto", "remote", "local")
@@ -42,11 +43,19 @@ class Swarm:
     directory: Directory
     table: PeerTable
     uses_spans: bool
+    _experts_mode: str
+    _mirror: SwarmMirror
+    _trust: Trust
     _opened: ExitStack
 
     def view(self) -> SwarmView:
-        route = self.layers.route if self.uses_spans else ()
-        return snapshot(self.table, self.pack.experts, route)
+        chatter = Viewpoint(self.layers.route, self._experts_mode, self._mirror.has)
+        view = Snapshot(self.table, self.pack, self._mirror.manifest, chatter).view()
+        return view if self.uses_spans else replace(view, route=())
+
+    def is_outdated(self) -> bool:
+        """Whether the swarm offers a newer trusted version, which opening it again would take."""
+        return self._trust.follow(self.table.version).root != self.table.version.root
 
     def close(self) -> None:
         self._opened.close()
@@ -86,8 +95,8 @@ def open_swarm(
         routing = RoutePlanner(pack, executors, estimator, local)
         layers = stack.enter_context(closing(SwarmLayers(routing, runner, settings.verify, tally)))
         stack.callback(table.close)  # This runs first, and ends the calls that the rest await.
-        name, opened = mirror.version.name, stack.pop_all()
-        return Swarm(name, pack, runner, layers, tally, directory, table, uses_spans, opened)
+        shown = mirror.version.name, pack, runner, layers, tally, directory, table, uses_spans
+        return Swarm(*shown, experts, mirror, Trust(directory, settings), stack.pop_all())
 
 
 def _await_probes(prober: Prober, table: PeerTable, estimator: Estimator) -> None:

@@ -32,7 +32,7 @@ class Member:
 
 @dataclass(frozen=True)
 class Census:
-    """The fields are those of `lumabri status --json`."""
+    """These are among the fields of `lumabri status --json`."""
 
     name: str
     root: str
@@ -55,12 +55,11 @@ def take_census(version: Version, peers: Sequence[Peer]) -> Census:
         if experts:
             expert_claims.append((len(experts.layers) * experts.per_layer, experts.held))
         if files or experts:
+            direct = (str(endpoint.address) for endpoint in peer.endpoints if not endpoint.relayed)
             members.append(
                 Member(
                     key=peer.key.hex(),
-                    addresses=[
-                        str(endpoint.address) for endpoint in peer.endpoints if not endpoint.relayed
-                    ],
+                    addresses=list(dict.fromkeys(direct)),
                     relayed=any(endpoint.relayed for endpoint in peer.endpoints),
                     pieces=len(files.held) if files else 0,
                     experts=len(experts.held) if experts else 0,

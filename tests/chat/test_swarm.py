@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import pytest
 from rich.console import Console
@@ -14,15 +15,24 @@ def show(peers, layers, width, height=None, route=()):
 
 
 def peer(number, calls):
-    return PeerView(number, ("disk", "compute"), "ready", 30.25, "relay", 384, calls, "member")
+    basics = number, ("disk", "compute"), "ready", 1.1, "relay", 384, calls, "member"
+    return PeerView(*basics, ram_bytes=1_250_000_000, disk_bytes=150 * 10**9, call_ms=50.25)
 
 
 def test_each_kind_of_coverage_has_its_own_shape():
     coverage = [(8, 2), (8, 1), (3, 0), (0, 0)]
-    lines = show([peer(1, 7)], [LayerView(n, 8, *c) for n, c in enumerate(coverage, 3)], 80)
-    assert lines[0] == "[red]m\ufffd · 1 peer · 19 of 32 experts covered"
-    assert " ".join(lines[3].split()) == "1 disk+compute member relay 30.2 ms ready 384 7"
+    lines = show([peer(1, 7)], [LayerView(n, 8, *c) for n, c in enumerate(coverage, 3)], 100)
+    assert lines[0] == "[red]m\ufffd · 1 peer · 19 of 32 experts covered · down"
+    row = "1 ready 50.2 ms 1.25 GB 150 GB member 7 relay 384 disk+compute"
+    assert " ".join(lines[4].split()) == row
     assert lines[-2:] == ["██ ▆▆ ▃▃ __", " 3  4  5  6"]
+
+
+def test_a_name_stays_text_and_an_idle_peer_has_its_reason():
+    named = replace(peer(2, 0), name="[red]attic", idle="peer 1 is quicker")
+    lines = show([peer(1, 7), named], [LayerView(0, 8, 8, 2)], 80)
+    assert lines[5].startswith("2 [red]attic  ready")
+    assert lines[6] == "Peer 2 [red]attic is idle: peer 1 is quicker."
 
 
 def test_the_route_takes_one_line_once_it_has_a_span():
@@ -40,7 +50,7 @@ def test_a_large_swarm_shows_its_busiest_peers_and_every_layer(width):
     lines = show(peers, [LayerView(n, 896, 896, 1) for n in range(93)], width, 30)
     text = "\n".join(lines)
     assert len(lines) <= 30
-    assert "1500  disk+compute" in text
+    assert "1500  ready" in text
     hidden = int(re.search(r"and ([\d,]+) more", text)[1].replace(",", ""))
-    assert text.count("disk+compute") + hidden == 2000
+    assert text.count("ready") + hidden == 2000
     assert text.count("▆▆") == 93 + 1  # and the legend's

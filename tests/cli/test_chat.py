@@ -166,7 +166,7 @@ def test_a_swarm_chat_shows_its_peers_and_switches_models(origin):
         assert re.search(r"Round trips .*Peers' compute .*Local", chat.enter("/stats"), re.DOTALL)
         chat.type("/swarm\r")
         chat.wait_for("press any key")
-        assert re.search(r"\d +disk\+compute +vouched +direct +[\d.]+ ms", chat.text)
+        assert re.search(r"1 +ready +[\d.]+ ms .* vouched +[\d,]+ +direct", chat.text)
         assert "▆▆ covered once" in chat.text
         assert origin.key.hex()[:8] not in chat.text
         chat.type("q")

@@ -37,8 +37,8 @@ def test_each_peer_runs_half_and_neither_outlives_the_chat(checkpoint):
         demo.type("/swarm\r")
         demo.wait_for("press any key")
         total = int(re.search(r"(\d+) of \1 experts covered", demo.text)[1])
-        peers = re.findall(r"compute +\w+ +direct .* (\d+) +([\d,]+)$", demo.text, re.MULTILINE)
-        assert [(int(held), calls != "0") for held, calls in peers] == [(total // 2, True)] * 2
+        peers = re.findall(r"ready .* ([\d,]+) +direct +(\d+)", demo.text)
+        assert [(int(held), calls != "0") for calls, held in peers] == [(total // 2, True)] * 2
         servers = demo.servers()
         demo.type("q")
         demo.wait_for_prompt()

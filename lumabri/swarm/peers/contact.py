@@ -9,7 +9,7 @@ from typing import Any
 from lumabri.bitset import Bitset
 from lumabri.rpc.address import Scope, scope
 from lumabri.rpc.dialer import Link
-from lumabri.swarm.peers.backoff import Backoff, Fault
+from lumabri.swarm.peers.backoff import Backoff
 from lumabri.swarm.peers.bans import Bans
 from lumabri.swarm.peers.listing import Peer
 from lumabri.swarm.peers.speed import Speed
@@ -128,14 +128,16 @@ class Contact:
         return status.is_promising
 
     @property
+    def hindrance(self) -> str:
+        """Why it is not used."""
+        status = self.status
+        if status is Status.UNTRUSTED:
+            return self.standing.value
+        return self.experts_backoff.reason if status is Status.REFUSED else status.value
+
+    @property
     def excuse(self) -> str:
-        """Why it is not used, for an error message."""
-        why = self.status.value
-        if self.status is Status.UNTRUSTED:
-            why = self.standing.value
-        elif self.experts_backoff.fault is Fault.REFUSED:
-            why = self.experts_backoff.reason
-        return f"{self.name}: {why}"
+        return f"{self.name}: {self.hindrance}"
 
     @property
     def awaited_s(self) -> float:

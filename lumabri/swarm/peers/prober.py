@@ -58,6 +58,9 @@ class Prober:
             self._contacts, self._shortlisted_at = table.contacts, time.monotonic()
             self._wanted = self._shortlist()
             table.notify()
+        for contact in self._wanted:  # An idle chatter makes no call that would show this.
+            if contact.status is Status.READY and (link := contact.executor.link) and link.is_lost:
+                set_aside(contact, Unavailable(f"lost the connection to {contact.name}"))
         room = _PROBES_AT_ONCE - sum(contact.executor.dialling for contact in self._wanted)
         for contact in [contact for contact in self._wanted if self._is_due(contact)][:room]:
             contact.executor.dialling = True
@@ -103,7 +106,8 @@ class Prober:
             return False
         if backoff.fault:
             return not backoff.resting
-        is_quiet = now > self._executors.used_at + _QUIET_S and contact.probed and contact.is_listed
+        has_lease = contact.is_listed and not self._table.directory.outage(self._table.version.name)
+        is_quiet = now > self._executors.used_at + _QUIET_S and contact.probed and has_lease
         return contact.probe_at <= now and not is_quiet
 
     def _probe(self, contact: Contact) -> None:
