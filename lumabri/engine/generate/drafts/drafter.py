@@ -33,7 +33,7 @@ class Drafter(Protocol):
         """None means that it spent the call catching up with the conversation."""
 
     def read_ahead(self, ids: Sequence[int]) -> bool:
-        """Read a little of a prompt that peers are busy with. Returns whether there was any left."""
+        """Read a little of a prompt that peers are busy with. Returns whether any was left."""
 
     def score(self, is_right: bool | None) -> None:
         """A token was drawn. It is None if this drafter had not guessed at it."""
