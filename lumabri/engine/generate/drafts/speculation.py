@@ -10,7 +10,7 @@ from lumabri.engine.generate.drafts.drafter import Drafter, Outlook
 
 # Where guesses can follow in passes of their own, a token waits this share of a pass for some to
 # ride with it, and each of those passes is held back this share to fill it.
-_TOKEN_DELAY, _GUESS_DELAY = 0.05, 0.25
+_TOKEN_DELAY, _GUESS_DELAY = 0.05, 0.4
 
 
 class Traffic(NamedTuple):
