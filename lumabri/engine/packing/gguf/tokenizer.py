@@ -99,7 +99,7 @@ def conversation_files(metadata: Metadata) -> dict[str, bytes]:
 class _Vocabulary:
     def __init__(self, keys: Metadata) -> None:
         self.keys, self.tokens = keys, keys.items("tokens", str)
-        kinds = keys.items("token_type", int, [TokenType.NORMAL] * len(self.tokens))
+        kinds = keys.items("token_type", int, [int(TokenType.NORMAL)] * len(self.tokens))
         if len(kinds) != len(self.tokens):
             raise keys.unsupported("token_type")
         self._kinds = kinds
