@@ -128,3 +128,17 @@ def test_layers_without_experts_go_with_their_neighbours():
     first = whole_layers(pack, {2: Bitset([0, 1]), 4: Bitset([0])}, room, limits)
     assert first.offered == Bitset([0, 1, 2])
     assert whole_layers(pack, {4: Bitset([0, 1])}, room, limits).offered == Bitset([3, 4, 5])
+
+
+@pytest.mark.parametrize(
+    ("holding", "capacity", "resident"),
+    [
+        (HoldOptions(), 24, 6),  # any six, since eight take a GB each
+        (HoldOptions(hold="auto", layers=(2, 3)), 16, 16),
+        (HoldOptions(hold="auto", stride=(2, 0)), 10, 10),  # 4 * 1 + 4 * 0.5 + 2 * 0.25 GB
+    ],
+)
+def test_experts_that_differ_in_size_fit_whichever_are_chosen(holding, capacity, resident):
+    smaller = {2: SimpleNamespace(size_bytes=GB // 2), 3: SimpleNamespace(size_bytes=GB // 4)}
+    layout = ExpertLayout((1, 2, 3), 8, 2, LAYOUT.shape, smaller)
+    assert budget(holding, layout, DONOR, {})[1:3] == (capacity, resident)
