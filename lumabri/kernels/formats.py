@@ -12,11 +12,11 @@ from lumabri.kernels.library import ffi, native, pointer
 
 LANES = 16
 BLOCK = 32
-SPAN = 8  # the blocks that share a scale, in a format with factors
+SUPERBLOCK = 8  # the blocks that share a scale, in a format with factors
 
 
 class Factors(Enum):
-    """The small integers by which each block, or each half of one, multiplies its span's scale."""
+    """The small integers by which each block, or half of one, multiplies a shared scale."""
 
     NONE = auto()
     BYTE = auto()
@@ -57,9 +57,8 @@ class Format:
         return self.entry_cols > 1
 
     @property
-    def span(self) -> int:
-        """How many blocks share a scale."""
-        return 1 if self.factors == Factors.NONE else SPAN
+    def blocks_per_scale(self) -> int:
+        return 1 if self.factors == Factors.NONE else SUPERBLOCK
 
     @property
     def number(self) -> int:

@@ -19,7 +19,7 @@ class Quantized(NamedTuple):
 
     format: Format
     codes: NDArray[Any]  # unsigned: one for each column, or for each entry of a grid
-    scales: NDArray[Any]  # for each span: f16, or in MXFP4 an exponent's byte
+    scales: NDArray[Any]  # for each superblock: f16, or in MXFP4 an exponent's byte
     mins: NDArray[np.float16] | None = None
     factors: NDArray[np.uint8] | None = None  # `Factors.size_bytes` for each block
     min_factors: NDArray[np.uint8] | None = None
@@ -50,7 +50,9 @@ class Quantized(NamedTuple):
             factors = np.stack([stored & 15, stored >> 4], axis=-1).reshape(len(stored), -1)
             factors = 2 * factors + 1 if kind == Factors.TWO_ODD_NIBBLES else factors
         parts = 1 if kind == Factors.BYTE else 2
-        scales = np.repeat(scales, self.format.span * parts, axis=1)[:, : factors.shape[1]]
+        scales = np.repeat(scales, self.format.blocks_per_scale * parts, axis=1)[
+            :, : factors.shape[1]
+        ]
         return np.repeat(scales * factors, BLOCK // parts, axis=1)
 
 

@@ -28,9 +28,9 @@ def blocks_of(count: int) -> int:
 @cache
 def head_bytes(format: Format, cols: int) -> int:
     """Of a panel: all that comes before its tiles."""
-    span_bytes, block_bytes, _ = _lane_bytes(format)
-    spans = -(-blocks_of(cols) // format.span)
-    return -(-LANES * (spans * span_bytes + blocks_of(cols) * block_bytes) // 64) * 64
+    scale_bytes, block_bytes, _ = _lane_bytes(format)
+    superblocks = -(-blocks_of(cols) // format.blocks_per_scale)
+    return -(-LANES * (superblocks * scale_bytes + blocks_of(cols) * block_bytes) // 64) * 64
 
 
 def panel_bytes(format: Format, cols: int) -> int:
@@ -42,13 +42,13 @@ def matrix_bytes(format: Format, rows: int, cols: int) -> int:
 
 
 def _lane_bytes(format: Format) -> tuple[int, int, int]:
-    """What one row has in the head for each span and for each block, and in each tile."""
+    """What one row has in the head for each superblock and for each block, and in each tile."""
     sets = 1 + format.has_mins
-    span_bytes = sets * {Format.F32: 0, Format.MXFP4: 1}.get(format, 2)
+    scale_bytes = sets * {Format.F32: 0, Format.MXFP4: 1}.get(format, 2)
     block_bytes = sets * format.factors.size_bytes
     if format.is_grid:
-        return span_bytes, block_bytes + (format.bits > 8), BLOCK // format.entry_cols + BLOCK // 8
-    return span_bytes, block_bytes, BLOCK * format.bits // 8
+        return scale_bytes, block_bytes + (format.bits > 8), BLOCK // format.entry_cols + BLOCK // 8
+    return scale_bytes, block_bytes, BLOCK * format.bits // 8
 
 
 def pad(array: NDArray[Any], *multiples: int) -> NDArray[Any]:
@@ -73,7 +73,7 @@ def tile_codes(format: Format, codes: Bytes, scales: NDArray[Any]) -> Bytes:
 def lay_out(rows: Quantized) -> Bytes:
     """As [panels, panel_bytes]."""
     format = rows.format
-    by_span, by_block = [rows.scales, rows.mins], [rows.factors, rows.min_factors]
+    by_superblock, by_block = [rows.scales, rows.mins], [rows.factors, rows.min_factors]
     if rows.signs is None:
         codes = pad(rows.codes, 1, BLOCK)
         if format == Format.Q4 and (missing := -len(codes) % BLOCK):  # its code for zero is not 0
@@ -98,7 +98,7 @@ def lay_out(rows: Quantized) -> Bytes:
         parts += [field.reshape(count, records, -1) for field in turned]
         return np.concatenate(parts, axis=2).reshape(count, -1)
 
-    head = np.hstack([section(by_span, rows.scales.shape[1]), section(by_block, blocks)])
+    head = np.hstack([section(by_superblock, rows.scales.shape[1]), section(by_block, blocks)])
     return np.hstack([pad(head, 1, 64), section(in_tiles, blocks)])
 
 
@@ -106,8 +106,8 @@ def untile(format: Format, panels: Bytes, cols: int, rows: NDArray[np.integer]) 
     """The values that the chosen rows of [panels, panel_bytes] stand for."""
     panel, lane = np.divmod(rows, LANES)
     blocks, count = blocks_of(cols), len(rows)
-    spans = -(-blocks // format.span)
-    span_bytes, block_bytes, _ = _lane_bytes(format)
+    superblocks = -(-blocks // format.blocks_per_scale)
+    scale_bytes, block_bytes, _ = _lane_bytes(format)
 
     def section(start: int, end: int | None, records: int, *fields: tuple[Any, int]) -> list[Any]:
         """The fields of the chosen rows, given each one's type and its items in a record."""
@@ -124,9 +124,9 @@ def untile(format: Format, panels: Bytes, cols: int, rows: NDArray[np.integer]) 
         values: Floats = section(tiles_at, None, blocks, (np.float32, BLOCK))[0]
         return values[:, :cols]
 
-    blocks_at = spans * LANES * span_bytes
+    blocks_at = superblocks * LANES * scale_bytes
     scale = np.uint8 if format == Format.MXFP4 else np.float16
-    scales, mins = section(0, blocks_at, spans, (scale, 1), (scale, int(format.has_mins)))
+    scales, mins = section(0, blocks_at, superblocks, (scale, 1), (scale, int(format.has_mins)))
     factors = min_factors = tops = signs = None
     if size := format.factors.size_bytes:
         sizes = size, size * format.has_mins, int(format.bits > 8)

@@ -47,7 +47,9 @@ def random_rows(format, rows, cols, largest=False):
         levels = levels * (1 - 2 * signs.astype(int))
 
     def scales_and_factors():
-        scales = random.normal(size=(rows, -(-blocks // format.span))).astype(np.float16)
+        scales = random.normal(size=(rows, -(-blocks // format.blocks_per_scale))).astype(
+            np.float16
+        )
         scales[0] *= np.float16(2.0**-16)  # subnormal
         if format.factors == Factors.NONE:
             return scales, None, scales.astype(np.float32)
@@ -55,8 +57,8 @@ def random_rows(format, rows, cols, largest=False):
         nibbles = np.dstack([stored % 16, stored // 16]).reshape(rows, -1)
         kinds = {Factors.TWO_NIBBLES: nibbles, Factors.TWO_ODD_NIBBLES: 2 * nibbles + 1}
         factors = kinds.get(format.factors, stored.view(np.int8))
-        span = np.arange(factors.shape[1]) * blocks // factors.shape[1] // 8
-        return scales, stored, scales[:, span].astype(np.float32) * factors / format.divisor
+        superblock = np.arange(factors.shape[1]) * blocks // factors.shape[1] // 8
+        return scales, stored, scales[:, superblock].astype(np.float32) * factors / format.divisor
 
     scales, factors, by_part = scales_and_factors()
     mins, min_factors, mins_by_part = scales_and_factors() if format.has_mins else [None] * 3

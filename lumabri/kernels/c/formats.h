@@ -1,11 +1,12 @@
 /* How each format stores a matrix. formats.py has the same table, and says what a weight is worth.
  *
  * A matrix is padded with zeros to multiples of 32, and stored as panels of 16 rows. A row is a
- * lane. A block is 32 columns, and a span is the blocks that share a scale. A panel holds:
+ * lane. A block is 32 columns. A superblock shares a scale: it is 8 blocks in a format with factors,
+ * and else one. A panel holds:
  *
  *   a head, padded to 64 bytes
- *     for each span    [16 rows] f16 scales, or E8M0 exponents in mxfp4; then any mins, likewise
- *     for each block   [1 or 2][16 rows] bytes of factors; then any factors of the mins; then, in a
+ *     each superblock  [16 rows] f16 scales, or E8M0 exponents in mxfp4; then any mins, likewise
+ *     each block       [1 or 2][16 rows] bytes of factors; then any factors of the mins; then, in a
  *                      grid of over 256 entries, [16 rows] bytes with the top bits of each index
  *   a tile for each block
  *     f32              [32 columns][16 rows] f32
@@ -19,7 +20,7 @@
 #include "kernels.h"
 #include "scalar.h"
 
-enum { STEPS = BLOCK / 4, SPAN = 8 };
+enum { STEPS = BLOCK / 4, SUPERBLOCK = 8 };
 
 typedef enum { NO_FACTORS, BYTE, TWO_BYTES, TWO_NIBBLES, TWO_ODD_NIBBLES } factor_kind;
 
@@ -64,11 +65,11 @@ INLINE traits traits_of(lk_format format) {
 
 INLINE int is_kept(lk_format format) { return format > LK_MXFP4; }
 INLINE int is_grid(traits t) { return t.entry_cols > 1; }
-INLINE int span_of(traits t) { return t.factors ? SPAN : 1; }
+INLINE int blocks_per_scale(traits t) { return t.factors ? SUPERBLOCK : 1; }
 INLINE int factor_bytes(traits t) { return LANES * (t.factors == TWO_BYTES ? 2 : t.factors != NO_FACTORS); }
 
-/* What the head has for each span, and for each block. */
-INLINE size_t span_record_bytes(lk_format format) {
+/* What the head has for each superblock, and for each block. */
+INLINE size_t scale_record_bytes(lk_format format) {
     return LANES * (format == LK_F32 ? 0 : format == LK_MXFP4 ? 1 : 2 << traits_of(format).has_mins);
 }
 
@@ -76,12 +77,12 @@ INLINE size_t block_record_bytes(traits t) {
     return (factor_bytes(t) << t.has_mins) + (is_grid(t) && t.bits > 8 ? LANES : 0);
 }
 
-INLINE size_t span_records_bytes(lk_format format, int blocks) {
-    return ceil_div(blocks, span_of(traits_of(format))) * span_record_bytes(format);
+INLINE size_t scale_records_bytes(lk_format format, int blocks) {
+    return ceil_div(blocks, blocks_per_scale(traits_of(format))) * scale_record_bytes(format);
 }
 
 INLINE size_t head_bytes(lk_format format, int blocks) {
-    size_t used = span_records_bytes(format, blocks) + blocks * block_record_bytes(traits_of(format));
+    size_t used = scale_records_bytes(format, blocks) + blocks * block_record_bytes(traits_of(format));
     return (used + 63) / 64 * 64;
 }
 

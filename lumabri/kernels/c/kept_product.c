@@ -50,14 +50,14 @@ INLINE void join_indices(traits t, const uint8_t *restrict low, const uint8_t *r
 
 INLINE block block_of(lk_coding coding, const uint8_t *panel, int blocks, int b, uint16_t *indices) {
     traits t = traits_of(coding.format);
-    const uint8_t *span = panel + (unsigned)b / span_of(t) * span_record_bytes(coding.format);
-    const uint8_t *factors = panel + span_records_bytes(coding.format, blocks) + b * block_record_bytes(t);
+    const uint8_t *scales = panel + (unsigned)b / blocks_per_scale(t) * scale_record_bytes(coding.format);
+    const uint8_t *factors = panel + scale_records_bytes(coding.format, blocks) + b * block_record_bytes(t);
     block w = {.tile = panel + head_bytes(coding.format, blocks) + b * tile_bytes(coding.format),
                .codebook = coding.codebook, .indices = indices};
     if (is_grid(t)) join_indices(t, w.tile, factors + factor_bytes(t), indices);
     UNROLLED for (int part = 0; part < parts_of(t); part++) {
-        w.scales[part] = part_scales(t, span, factors, part);
-        if (t.has_mins) w.mins[part] = part_scales(t, span + 2 * LANES, factors + factor_bytes(t), part);
+        w.scales[part] = part_scales(t, scales, factors, part);
+        if (t.has_mins) w.mins[part] = part_scales(t, scales + 2 * LANES, factors + factor_bytes(t), part);
     }
     return w;
 }
@@ -68,7 +68,7 @@ INLINE quad from_plane(const uint8_t *plane, int bits, int step, int to) {
     return load_field(plane + 64 * (step / steps), bits * (step % steps) - to, ((1 << bits) - 1) << to);
 }
 
-/* A step's levels, plus the offset. */
+/* A step's levels, plus the offset. Those of a table take all 8 bits, and so stay signed. */
 INLINE quad levels(traits t, const block *w, int step) {
     if (is_table(t)) return load_nibbles(w->tile + 64 * (step / 2), w->codebook, step % 2);
     if (is_grid(t)) {
@@ -86,6 +86,7 @@ INLINE quad levels(traits t, const block *w, int step) {
 INLINE floats add_block(traits t, const block *w, const quad *unpacked, const input_block *x, floats sums) {
     int steps = STEPS / parts_of(t);
     UNROLLED for (int part = 0; part < parts_of(t); part++) {
+        int carry_steps = is_table(t) ? steps : min_int(steps, 128 >> t.level_bits);
         ints signed_dots = dot_start(x->correction);
         tally small_dots = tally_start();
         UNROLLED for (int done = 0; done < steps; done++) {
@@ -93,7 +94,7 @@ INLINE floats add_block(traits t, const block *w, const quad *unpacked, const in
             quad weights = unpacked ? unpacked[step] : levels(t, w, step);
             const int8_t *four = x->wire.codes + 4 * step;
             if (is_table(t)) signed_dots = dot(signed_dots, weights, four);
-            else small_dots = tally_dot(small_dots, weights, four, (done + 1) % min_int(steps, 128 >> t.level_bits) == 0);
+            else small_dots = tally_dot(small_dots, weights, four, (done + 1) % carry_steps == 0);
         }
         floats dots = to_floats(is_table(t) ? signed_dots : tally_total(small_dots));
         floats inputs = splat(parts_of(t) == 2 ? x->half_sums[part] : x->half_sums[0] + x->half_sums[1]);
@@ -111,7 +112,8 @@ INLINE floats add_block(traits t, const block *w, const quad *unpacked, const in
 /* Each block's turn asks for its share of the next strip. */
 INLINE void look_ahead(lk_format format, const uint8_t *next, int b) {
     traits t = traits_of(format);
-    size_t share = 2 * (span_record_bytes(format) / span_of(t) + block_record_bytes(t) + tile_bytes(format));
+    size_t in_head = scale_record_bytes(format) / blocks_per_scale(t) + block_record_bytes(t);
+    size_t share = 2 * (in_head + tile_bytes(format));
     UNROLLED for (size_t at = 0; at < share; at += 64) __builtin_prefetch(next + b * share + at);
 }
 
@@ -169,7 +171,7 @@ INLINE void many_inputs(lk_coding coding, const uint8_t *strip, const uint8_t *n
     lk_coding coding, const uint8_t *strip, const uint8_t *next, int blocks, \
         const uint8_t *const inputs[], int count, float *out, size_t out_stride
 
-#ifdef ISA_scalar /* one copy serves all formats */
+#ifdef COMPACT
 
 void kept_strip_product(PARAMETERS) {
     many_inputs(coding, strip, next, blocks, inputs, count, out, out_stride);

@@ -42,7 +42,7 @@ static void answer(exam *e, const char *kernel) { *e->next++ = (lk_answer){kerne
 static uint8_t *random_matrix(exam *e, lk_format format, int rows, int cols, uint8_t *at) {
     int blocks = ceil_div(cols, BLOCK);
     for (int panel = 0; panel < 2 * ceil_div(rows, BLOCK); panel++) {
-        size_t scales = span_records_bytes(format, blocks);
+        size_t scales = scale_records_bytes(format, blocks);
         for (size_t i = 0; i < scales; i += format == LK_MXFP4 ? 1 : 2) {
             if (format == LK_MXFP4) at[i] = (uint8_t)(120 + draw(e) % 4);
             else *(uint16_t *)(at + i) = to_half(uniform(e) / 512);
@@ -78,9 +78,9 @@ static lk_coding random_coding(exam *e, lk_format format) {
     return (lk_coding){format, e->codebook};
 }
 
-/* Kept formats need more than a span of columns, and treat two inputs as they do any more. */
+/* Kept formats need more than a superblock of columns, and treat two inputs as they do any more. */
 static void check_matmul(exam *e, lk_format format) {
-    int cols = is_kept(format) ? SPAN * BLOCK + 8 : WIDTH, most_rows = is_kept(format) ? 2 : ROWS;
+    int cols = is_kept(format) ? SUPERBLOCK * BLOCK + 8 : WIDTH, most_rows = is_kept(format) ? 2 : ROWS;
     lk_matrix matrix = {e->weights, is_kept(format) ? BLOCK : INNER, cols, random_coding(e, format), NULL};
     random_matrix(e, format, matrix.rows, cols, e->weights);
     for (int rows = 1; rows <= most_rows; rows++)

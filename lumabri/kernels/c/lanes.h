@@ -47,9 +47,10 @@ INLINE ints tally_total(tally sum) { return sum; }
 #define ROLLED _Pragma("GCC unroll 1")
 #endif
 
-/* Register blocks are loops over constants, which must unroll for their arrays to vanish. Portable
- * lanes stay in memory whatever is done, and unrolling them takes a compiler minutes. */
-#ifdef ISA_scalar
+/* Register blocks are loops over constants, which must unroll for their arrays to vanish, and each
+ * case of a product gets a copy of its own. Portable or emulated lanes stay in memory whatever is
+ * done, and all that would take a compiler minutes, so their builds are COMPACT. */
+#ifdef COMPACT
 #undef UNROLLED
 #define UNROLLED ROLLED
 #endif

@@ -1,5 +1,6 @@
 /* The lanes in portable C. This file is the meaning of the others. */
 
+#define COMPACT
 #define WIDE_REGISTERS 0
 #define LANEWISE(type, value)                               \
     type result;                                            \

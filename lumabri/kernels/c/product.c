@@ -119,7 +119,7 @@ INLINE void strip_of(lk_format format, const uint8_t *strip, const uint8_t *next
     if (n <= INPUTS && size == n)                                                              \
         register_block(format, min_int(n, INPUTS), strip + p * bytes / 2, blocks, inputs + first, \
                        out + first * out_stride + p * LANES, out_stride, &ahead);
-#ifdef ISA_scalar /* one copy serves all sizes */
+#ifdef COMPACT
             GROUP_OF(min_int(size, INPUTS))
 #else
             GROUP_OF(1) GROUP_OF(2) GROUP_OF(3) GROUP_OF(4) GROUP_OF(5) GROUP_OF(6)
