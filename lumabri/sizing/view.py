@@ -29,7 +29,7 @@ class SimulatedTable(PeerTable):
             holding = donors.holding(donor)
             contact = _ReadyContact(len(self.contacts), Peer(key, (), (), (holding,)), None)  # type: ignore[arg-type]
             contact.offer(None, holding)
-            compute_s = donor.experts_s(layout.top_k * layout.shape.size_bytes)
+            compute_s = donor.experts_s(layout.top_k * layout.mean_bytes)
             elapsed_s = link.path_s(layout.shape.row_bytes, 4 * layout.shape.width) + compute_s
             contact.speed.record_call(layout.top_k, elapsed_s, compute_s)
             self.contacts[contact.id] = contact
