@@ -57,3 +57,10 @@ def test_a_pass_leaves_its_input_and_an_earlier_output_alone(pack):
     returned = first.tobytes()
     runner.run({"hidden": first}, [Feed(state, 2)])
     assert (carry["hidden"].tobytes(), first.tobytes()) == (given, returned)
+
+
+@pytest.mark.parametrize("family_pack_dir", ["llama"], indirect=True)
+def test_a_layer_without_experts_is_fused_too(family_pack_dir, monkeypatch):
+    pack = open_pack(family_pack_dir)
+    assert fuse(layer := pack.layer(0), None) is not layer
+    check_fusing_changes_no_bit(pack, monkeypatch)

@@ -137,7 +137,7 @@ def refuses(ours, pack):
 
 
 def test_a_release_that_adds_a_kernel_splits_no_swarm(zoo, release):
-    packs = [zoo.pack(family) for family in CONFIGS]
+    packs = [zoo.pack(family) for family in DESIGNS]
     ours = [fingerprint_of(pack) for pack in packs]
     check = """static void check_novel(exam *e) {
         random_matrix(e, LK_Q4, 2 * INNER, WIDTH, e->weights), e->out[3] = 1, note_out(e, 9);

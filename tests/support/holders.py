@@ -10,7 +10,6 @@ import pytest
 
 from lumabri import kernels
 from lumabri.engine.fixture import write_fixture
-from lumabri.engine.fixture.tiny import CONFIGS
 from lumabri.engine.generate.drafts import budget
 from lumabri.engine.generate.generation import Generator
 from lumabri.engine.generate.sampler import Sampling
@@ -30,6 +29,7 @@ from lumabri.tracker.holdings import Service
 from lumabri.v1.span_pb2_grpc import add_SpanServicer_to_server
 from tests.support.delay import DelayLine
 from tests.support.drafts import ScriptedDrafts
+from tests.support.families import DESIGNS
 from tests.support.models import local_generator, open_pack
 from tests.support.swarm import free_port, wait_until
 
@@ -211,7 +211,7 @@ class Holders(ExitStack):
         return tokens_of(local_generator(self.pack, speculate=False), **options).logits_sha256
 
 
-@pytest.fixture(scope="session", params=CONFIGS)
+@pytest.fixture(scope="session", params=DESIGNS)
 def family_pack_dir(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     return ensure_pack(str(write_fixture(folder / "checkpoint", request.param)), "q8", folder)
