@@ -91,7 +91,8 @@ fuzz: build
 
 # make passes MODEL=DIR on to the tests.
 test-engines: build
-	EVERY_CASE=1 $(PYTEST) tests/families tests/engine/text
+	EVERY_CASE=1 $(PYTEST) tests/families tests/engine/text tests/engine/test_layers.py \
+		tests/engine/test_fusion.py tests/swarm/test_span_families.py
 
 test-cas: build
 	$(PYTEST) tests/store tests/cli/test_cache.py

@@ -53,7 +53,7 @@ class DecoderEnds:
         logits = self.head(self.norm(carry["hidden"]))
         logits /= np.float32(self.logit_divisor)
         if self.logit_cap:
-            return tanh(logits / np.float32(self.logit_cap)) * np.float32(self.logit_cap)
+            logits = tanh(logits / np.float32(self.logit_cap)) * np.float32(self.logit_cap)
         return logits
 
 

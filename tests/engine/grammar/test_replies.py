@@ -251,6 +251,25 @@ def test_a_value_that_may_be_a_string_or_a_list_is_valid_as_it_is_read(benches):
     assert [bench.takes(grammar, call % text) for text in texts] == [True] * 4 + [False]
 
 
+def test_gemma_writes_nested_values_in_its_own_notation(benches):
+    stops = {"type": "array", "items": {"$ref": "#/$defs/Stop"}, "maxItems": 2}
+    properties = {"stops": {"anyOf": [stops, {"type": "null"}]}, "a b": {"type": "boolean"}}
+    bench, tools = (
+        benches["Gemma-4"],
+        [tool("f", {"properties": properties, "$defs": {"Stop": CITY}})],
+    )
+    grammar, stop = bench.grammar(tools), '{city:<|"|>a,b:"c"<|"|>}'
+
+    def call(*stops):
+        return f'<|tool_call>call:f{{<|"|>a b<|"|>:true,stops:[{",".join(stops)}]}}<tool_call|>'
+
+    assert [bench.takes(grammar, call(*[stop] * count)) for count in range(4)] == [1, 1, 1, 0]
+    assert not bench.takes(grammar, call("{city:1}"))
+    ids = bench.format.vocabulary.encode_prompt(call(stop))
+    [found] = calls_of(read(bench.format, ids, tools=tools))
+    assert json.loads(found.arguments) == {"a b": True, "stops": [{"city": 'a,b:"c"'}]}
+
+
 @pytest.mark.parametrize("name", TAGGED)
 def test_further_arguments_follow_their_schema(benches, name):
     bench, schema = benches[name], CITY | {"additionalProperties": {"enum": ["1", 2]}}

@@ -63,16 +63,18 @@ def _tool(tool: Tool) -> Tool:
 def _is_shown(schema: Any) -> bool:
     if not isinstance(schema, dict) or not isinstance(kind := schema.get("type"), str):
         return False
-    match kind, {k: v for k, v in _telling(schema).items() if k not in ("type", "nullable")}:
-        case "string", {"enum": list(), **rest}:
-            return not rest
-        case "array", {"items": items, **rest}:
-            return not rest and _is_shown(items)
-        case "object", {"properties": dict(properties), **rest}:
-            is_simple = isinstance(rest.pop("required", []), list) and not rest
-            return is_simple and all(map(_is_shown, properties.values()))
-        case _, rest:
-            return not rest and (kind != "object" or schema.keys() <= {"type", "description"})
+    keywords = _telling(schema).keys() - {"type", "nullable"}
+    match schema:
+        case {"type": "string", "enum": list()}:
+            return keywords == {"enum"}
+        case {"type": "array", "items": items}:
+            return keywords == {"items"} and _is_shown(items)
+        case {"type": "object", "properties": dict(properties)}:
+            is_simple = keywords <= {"properties", "required"}
+            has_list = isinstance(schema.get("required", []), list)
+            return is_simple and has_list and all(map(_is_shown, properties.values()))
+    # The template takes the other keywords of an object that has no properties for properties.
+    return not keywords and (kind != "object" or schema.keys() <= {"type", "description"})
 
 
 def _described(schema: Any) -> dict[str, Any]:

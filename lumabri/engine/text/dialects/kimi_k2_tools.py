@@ -64,7 +64,7 @@ class _Notation:
             case {"enum": values}:
                 return " | ".join(f'"{v}"' if isinstance(v, str) else str(v) for v in values)
             case {"type": list(kinds)}:
-                return " | ".join(_NAMES.get(kind, kind) for kind in kinds)
+                return " | ".join(_NAMES.get(kind, str(kind)) for kind in kinds)
             case {"type": "object"}:
                 return self.object(schema, indent)
             case {"type": "array"}:
