@@ -156,6 +156,13 @@ def test_an_update_replaces_the_pack_once_the_new_one_is_whole(hub, make, retrai
     assert list(pack.parent.iterdir()) == [pack]
 
 
+def test_an_update_keeps_the_stored_format(hub, make, retrained, tmp_path):
+    pack = ensure_pack("maker/tiny", "q4", tmp_path / "home")
+    commit = hub.publish(retrained[0])
+    assert make(update=True) == pack
+    assert read_provenance(pack).commit == commit
+
+
 def test_a_new_readme_is_no_reason_to_pack_again(hub, make, checkpoint, tmp_path, caplog):
     stamp = (make() / "pack.json").stat().st_ino
     hub.publish(edited := shutil.copytree(checkpoint, tmp_path / "edited"))
@@ -190,8 +197,10 @@ ensure_pack("hf://maker/tiny", None, None, out=pathlib.Path({str(tmp_path / "out
     assert files(tmp_path / "out") == files(pack_dir)
 
 
-@pytest.mark.parametrize("obstacle", ["xet", "limit"])
+@pytest.mark.system
+@pytest.mark.parametrize("obstacle", ["xet", "HEAD", "GET"])
 def test_ctrl_c_ends_a_download_that_never_would(hub, tmp_path, obstacle):
+    """Xet stalls; or a rate limit meets a shard's download, or the reading of its header."""
     stuck, over = threading.Event(), threading.Event()
 
     def stall(file):
@@ -200,7 +209,7 @@ def test_ctrl_c_ends_a_download_that_never_would(hub, tmp_path, obstacle):
             over.wait()
 
     def limit(method, path):
-        return method == "HEAD" and path.endswith(".safetensors") and not stuck.set()
+        return method == obstacle and path.endswith(".safetensors") and not stuck.set()
 
     if obstacle == "xet":
         hub.uses_xet, hub.before_body = True, stall

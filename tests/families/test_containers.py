@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import lumabri
+from lumabri.engine.pack.tensor_file import DTYPES, make_header
+from lumabri.engine.packing import ensure_pack
 from lumabri.engine.packing.colibri.conversation import missing_files
 from lumabri.engine.packing.needs import needs_of
 from lumabri.errors import BadInput
@@ -80,6 +82,25 @@ def test_a_format_that_is_not_read_is_named(zoo, tmp_path):
         packed(write_checkpoint(tmp_path / "e8", config, tensors), "q8")
 
 
+@pytest.mark.system
+@pytest.mark.parametrize("family", CONTAINERS)
+def test_no_type_or_size_of_a_tensor_ends_in_a_traceback(zoo, tmp_path, family):
+    container, _ = write_container(zoo.checkpoint(family), tmp_path / "container")
+    (file,), tensors = container.glob("*.safetensors"), read_tensors(container)
+    random, names, refused = np.random.default_rng(0), sorted(tensors), 0
+    for number in range(24):
+        name, kind = random.choice(names), random.choice(["U8", "I8", "F32", "BF16", "I64"])
+        shape = [(0,), (), (tensors[name].size,), tensors[name].shape][number % 4]
+        changed = tensors | {name: Raw.of(kind, np.ones(shape, DTYPES[kind]))}
+        header = make_header({name: (raw.kind, raw.shape) for name, raw in changed.items()})
+        file.write_bytes(header + b"".join(map(bytes, changed.values())))
+        try:
+            ensure_pack(str(container), None, tmp_path, out=tmp_path / str(number))
+        except BadInput:
+            refused += 1
+    assert refused > 12
+
+
 @pytest.mark.parametrize(
     ("family", "name"), [("glm_moe_dsa", "GLM-5.2"), ("qwen3_5_moe", "Qwen3.6")]
 )
@@ -101,13 +122,8 @@ def test_a_containers_own_template_is_left_alone():
     assert not missing_files("glm_moe_dsa", {"chat_template.jinja": b"mine"})
 
 
-@pytest.mark.parametrize(
-    "family",
-    [
-        pytest.param(family, marks=() if family == "glm_moe_dsa" else pytest.mark.system)
-        for family in (*CONTAINERS, "deepseek_v4")
-    ],
-)
+@pytest.mark.system
+@pytest.mark.parametrize("family", [*CONTAINERS, "deepseek_v4"])
 def test_serve_then_chat_with_or_without_engines(zoo, swarm, tmp_path, family):
     folder = zoo.checkpoint(family)  # DeepSeek's engine reads the publisher's own.
     if family in CONTAINERS:

@@ -67,11 +67,13 @@ def ensure_pack(
         check_quant(folder, quant)
         _keep_up(folder, home, progress, check)
         return folder
+    if update and not quant:  # Whichever is stored, so that an update never starts another pack.
+        quant = next((name for name in QUANTS if _stored(source, name, home).exists()), None)
     quant = (quant or "q8").lower()
     if quant not in QUANTS:
         raise BadInput(f"there is no format {quant!r}; use one of: {', '.join(QUANTS)}")
     if out is None:
-        out = home / "packs" / f"v{PACK_VERSION}" / f"{_label(source)}-{quant}"
+        out = _stored(source, quant, home)
         if out.exists():
             if update and _update(open_shards(source, progress, discard), quant, out, progress):
                 return out
@@ -206,6 +208,10 @@ def _open_folder(source: str) -> FolderShards:
     if (folder / DESCRIPTION_FILE).is_file():
         raise BadInput(f"{source} is a pack already; use or copy it as it is, or give a checkpoint")
     return FolderShards(folder)
+
+
+def _stored(source: str, quant: str, home: Path) -> Path:
+    return home / "packs" / f"v{PACK_VERSION}" / f"{_label(source)}-{quant}"
 
 
 def _label(source: str) -> str:

@@ -1,9 +1,10 @@
 """A checkpoint on the Hugging Face hub, downloaded one file at a time."""
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import huggingface_hub
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
@@ -18,12 +19,12 @@ from lumabri.engine.packing.hub_listing import (
     note_revision,
 )
 from lumabri.engine.packing.provenance import Provenance
-from lumabri.engine.packing.shards import gguf_parts, is_licence, read_part
+from lumabri.engine.packing.shards import gguf_parts, is_licence, read_part, stopped, wait_for
 from lumabri.engine.packing.writer import free_bytes
-from lumabri.errors import LumabriError
 from lumabri.telemetry import Progress
 
-_WAKE_S = 0.1  # Python sees a Ctrl-C that lands on another thread only when the main one wakes.
+T = TypeVar("T")
+
 _GRACE_S = 2  # for a stopped download to delete its partial file
 
 
@@ -62,40 +63,17 @@ class HubShards:
         return self._cached(file) is not None
 
     def get(self, file: str) -> Path:
-        """The client may sleep for minutes on a rate limit, so it runs where it can be left."""
         if cached := self._cached(file):
             return cached
         with self._lock:
-            if not (download := self._downloads.get(file)):
-                self._downloads[file] = download = Future[Path]()
-                threading.Thread(target=self._download, args=(file, download), daemon=True).start()
-        try:
-            while not (self._stopped or wait([download], _WAKE_S).done):
-                pass
-        except BaseException:
-            self.stop()
-            raise
-        self._check_not_stopped()
-        return download.result()
+            if file not in self._downloads:
+                self._downloads[file] = self._begin(lambda: self._download(file))
+        return self._result(self._downloads[file])
 
     def read(self, file: str, offset: int, size_bytes: int) -> bytes:
         if cached := self._cached(file):
             return read_part(cached, offset, size_bytes)
-        url = huggingface_hub.hf_hub_url(self._id.repo, file, revision=self.version)
-        headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + size_bytes - 1}"}
-        with (
-            hub_errors_explained(self._id),
-            http_stream_backoff("GET", url, headers=headers, timeout=TIMEOUT_S) as response,
-        ):
-            hf_raise_for_status(response)
-            # A mirror may ignore the range, and send the file from its start.
-            data, unwanted = bytearray(), 0 if response.status_code == 206 else offset
-            for chunk in response.iter_bytes():
-                data += chunk[unwanted:]
-                unwanted = max(0, unwanted - len(chunk))
-                if len(data) >= size_bytes:
-                    break
-        return bytes(data[:size_bytes])
+        return self._result(self._begin(lambda: self._read_range(file, offset, size_bytes)))
 
     def is_temporary(self, file: str) -> bool:
         return self._scratch is not None and self._cached(file) in (None, self._scratch / file)
@@ -114,24 +92,51 @@ class HubShards:
         path = huggingface_hub.try_to_load_from_cache(self._id.repo, file, revision=self.version)
         return Path(path) if isinstance(path, str) else None
 
-    def _download(self, file: str, download: Future[Path]) -> None:
-        try:
-            with hub_errors_explained(self._id):
-                path = huggingface_hub.hf_hub_download(
-                    self._id.repo,
-                    file,
-                    revision=self.version,
-                    local_dir=self._scratch,
-                    tqdm_class=self._bar(file),
-                )
-            self._arrived(file, self.sizes[file])  # The cache may have had it from another commit.
-            download.set_result(Path(path))
-        except BaseException as error:
-            download.set_exception(error)
+    def _begin(self, request: Callable[[], T]) -> Future[T]:
+        """The client may sleep for minutes on a rate limit, so it runs where it can be left."""
+        future = Future[T]()
 
-    def _check_not_stopped(self) -> None:
-        if self._stopped:
-            raise LumabriError("the download was stopped; start again to resume it")
+        def run() -> None:
+            try:
+                with hub_errors_explained(self._id):
+                    future.set_result(request())
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return future
+
+    def _result(self, future: Future[T]) -> T:
+        try:
+            return wait_for(future, lambda: self._stopped)
+        except (KeyboardInterrupt, SystemExit):
+            self.stop()
+            raise
+
+    def _download(self, file: str) -> Path:
+        path = huggingface_hub.hf_hub_download(
+            self._id.repo,
+            file,
+            revision=self.version,
+            local_dir=self._scratch,
+            tqdm_class=self._bar(file),
+        )
+        self._arrived(file, self.sizes[file])  # The cache may have had it from another commit.
+        return Path(path)
+
+    def _read_range(self, file: str, offset: int, size_bytes: int) -> bytes:
+        url = huggingface_hub.hf_hub_url(self._id.repo, file, revision=self.version)
+        headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + size_bytes - 1}"}
+        with http_stream_backoff("GET", url, headers=headers, timeout=TIMEOUT_S) as response:
+            hf_raise_for_status(response)
+            # A mirror may ignore the range, and send the file from its start.
+            data, unwanted = bytearray(), 0 if response.status_code == 206 else offset
+            for chunk in response.iter_bytes():
+                data += chunk[unwanted:]
+                unwanted = max(0, unwanted - len(chunk))
+                if len(data) >= size_bytes:
+                    break
+        return bytes(data[:size_bytes])
 
     def _arrived(self, file: str, size_bytes: int) -> None:
         with self._lock:
@@ -166,8 +171,9 @@ class HubShards:
                 """The client calls this of any bar that has `update_transfer`."""
 
             def _report(self) -> None:
-                if threading.current_thread() is downloader:  # Xet's own would print the error.
-                    shards._check_not_stopped()
+                # One of Xet's own threads would only print the error.
+                if shards._stopped and threading.current_thread() is downloader:
+                    raise stopped()
                 shards._arrived(file, max(self._written_bytes, self._received_bytes))
 
         return Bar

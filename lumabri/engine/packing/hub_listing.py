@@ -20,7 +20,8 @@ from lumabri.engine.packing.hub_id import HubId
 from lumabri.engine.packing.shards import is_packed, is_weights
 from lumabri.errors import BadInput, LumabriError, Unavailable
 
-TIMEOUT_S = 30
+# A mirror that fetches a file before it answers needs the client's own timeouts raised.
+TIMEOUT_S = max(30, constants.HF_HUB_ETAG_TIMEOUT, constants.HF_HUB_DOWNLOAD_TIMEOUT)
 
 log = logging.getLogger(__name__)
 

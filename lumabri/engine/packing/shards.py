@@ -3,14 +3,19 @@
 import fnmatch
 import hashlib
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from lumabri.disk import disk_errors
 from lumabri.engine.packing.gguf.parts import choose, is_gguf, parts_of
 from lumabri.engine.packing.provenance import Provenance
-from lumabri.errors import BadInput
+from lumabri.errors import BadInput, LumabriError
+
+T = TypeVar("T")
+
+_WAKE_S = 0.1
 
 # What a conversation needs, and the licence that the weights travel under.
 _LICENCES = ("LICENSE*", "NOTICE*")
@@ -139,6 +144,18 @@ def path_of(shards: Shards, file: str) -> Path:
             "give a whole Hugging Face checkpoint with safetensors weights"
         )
     return shards.get(file)
+
+
+def wait_for(future: Future[T], is_stopped: Callable[[], bool] = lambda: False) -> T:
+    """Wakes often, as Python sees a Ctrl-C that lands on another thread only when this one runs."""
+    while not wait([future], _WAKE_S).done:
+        if is_stopped():
+            raise stopped()
+    return future.result()
+
+
+def stopped() -> LumabriError:
+    return LumabriError("the download was stopped; start again to resume it")
 
 
 def read_part(path: Path, offset: int, size_bytes: int) -> bytes:

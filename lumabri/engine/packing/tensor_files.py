@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from lumabri.disk import disk_errors, write_whole
 from lumabri.engine.pack.tensor_file import DTYPES, TensorEntry, make_header, read_header
-from lumabri.engine.packing.shards import INDEX_FILE, Shards, matches, path_of, read_json
+from lumabri.engine.packing.shards import INDEX_FILE, Shards, matches, path_of, read_json, wait_for
 from lumabri.errors import BadInput
 
 _ONLY_SHARD = "model.safetensors"
@@ -30,11 +30,15 @@ class TensorFiles:
         self._listed: dict[str, dict[str, TensorEntry]] = {}
         self._on_disk: dict[str, dict[str, TensorEntry]] = {}  # A shard there may have been cut.
         self._faults: dict[str, BadInput] = {}
-        threads = ThreadPoolExecutor(8)
-        try:
-            list(threads.map(self._list, files))
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+        with ThreadPoolExecutor(8) as threads:
+            try:
+                listings = [threads.submit(self._list, file) for file in files]
+                for listing in listings:
+                    wait_for(listing)
+            except BaseException:
+                shards.stop()
+                threads.shutdown(cancel_futures=True)
+                raise
         if self._faults and not index:
             raise self._faults[min(self._faults)]
         self.places = {name: file for name, file in index.items() if file in self._faults}
