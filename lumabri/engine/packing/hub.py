@@ -7,7 +7,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import huggingface_hub
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    http_stream_backoff,
+)
 from huggingface_hub.utils._xet import abort_xet_session
 from huggingface_hub.utils.tqdm import tqdm
 
@@ -37,11 +41,12 @@ class HubShards:
 
     def __init__(self, hub_id: HubId, progress: Progress, discard: bool = False) -> None:
         self._id, self._progress, self._discard = hub_id, progress, discard
-        self.version, self.sizes, digest = list_revision(hub_id)
-        self.name = str(hub_id) if digest else f"the cached copy of {hub_id}"
+        listing = list_revision(hub_id)
+        self.version, self.sizes = listing.commit, listing.sizes
+        self.name = str(hub_id) if listing.contents else f"the cached copy of {hub_id}"
         if parts := gguf_parts(self.sizes, hub_id.selector, self.name):
             self.sizes = {f: size for f, size in self.sizes.items() if f in parts or is_licence(f)}
-        self.provenance = Provenance(str(hub_id), self.version, digest)
+        self.provenance = Provenance(str(hub_id), self.version, listing.digest_of(self.sizes))
         self._scratch: Path | None = None
         self._expected_bytes = 0
         self._arrived_bytes: dict[str, int] = {}
@@ -83,7 +88,8 @@ class HubShards:
             self._stopped = True
             unfinished = [download for download in self._downloads.values() if not download.done()]
         if unfinished:
-            abort_xet_session()  # The client does this itself only in the thread that has Ctrl-C.
+            # The client does this itself only in the thread that has Ctrl-C.
+            abort_xet_session()  # type: ignore[no-untyped-call]
             wait(unfinished, _GRACE_S)
 
     def _cached(self, file: str) -> Path | None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,7 +13,11 @@ import huggingface_hub
 from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.hf_api import RepoSibling
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    http_backoff,
+)
 
 from lumabri.disk import write_whole
 from lumabri.engine.packing.hub_id import HubId
@@ -29,7 +33,14 @@ log = logging.getLogger(__name__)
 class Listing(NamedTuple):
     commit: str
     sizes: dict[str, int]
-    files_digest: str  # of the files that can go into a pack; empty if the cache had to be listed
+    contents: dict[str, str] | None  # what tells each file's versions apart; not from the cache
+
+    def digest_of(self, files: Iterable[str]) -> str:
+        """Of those that can go into a pack. Empty if it cannot be told."""
+        if self.contents is None:
+            return ""
+        packed = sorted((f, self.contents[f]) for f in files if is_packed(f) or is_weights(f))
+        return hashlib.sha256(ascii(packed).encode()).hexdigest()
 
 
 def list_revision(hub_id: HubId) -> Listing:
@@ -42,7 +53,7 @@ def list_revision(hub_id: HubId) -> Listing:
     log.warning("the hub is out of reach, so %s is its cached commit %.12s", hub_id, snapshot.name)
     files = (path for path in sorted(snapshot.rglob("*")) if path.is_file())
     sizes = {path.relative_to(snapshot).as_posix(): path.stat().st_size for path in files}
-    return Listing(snapshot.name, sizes, "")
+    return Listing(snapshot.name, sizes, None)
 
 
 def snapshot_of(repo: str, commit: str) -> Path:
@@ -124,9 +135,7 @@ def _ask_the_hub(hub_id: HubId) -> Listing:
 
     with ThreadPoolExecutor(8) as threads:
         sizes = dict(threads.map(name_and_size, files))
-    packed = (f for f in files if is_packed(f.rfilename) or is_weights(f.rfilename))
-    contents = sorted((file.rfilename, file.blob_id or commit) for file in packed)
-    return Listing(commit, sizes, hashlib.sha256(ascii(contents).encode()).hexdigest())
+    return Listing(commit, sizes, {file.rfilename: file.blob_id or commit for file in files})
 
 
 def _cached_revision(hub_id: HubId) -> Path | None:

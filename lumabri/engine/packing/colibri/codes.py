@@ -47,6 +47,7 @@ class CodedMatrix(NamedTuple):
     def _integers(self, rows: NDArray[np.uint8]) -> NDArray[np.int8]:
         if self.bits == 8:
             return rows.view(np.int8)
+        fields: NDArray[Any]
         if self.bits == 3:  # A group has its codes' low two bits, and then their top bits.
             groups = rows.reshape(-1, _INT3_BYTES)
             fields = _fields(groups[:, :16], 2) | _fields(groups[:, 16:], 1) << 2
@@ -83,5 +84,6 @@ def _merged_layouts(width: int, inner: int) -> Iterator[Sequence[CodedMatrix]]:
 
 def _fields(rows: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
     """The lowest bits of a byte come first."""
-    fields = rows[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    fields: NDArray[Any] = (rows[..., None] >> shifts) & ((1 << bits) - 1)
     return fields.reshape(len(rows), -1)
