@@ -1,16 +1,12 @@
 """The routes: each API's, the state of the server and its swarm, and the page."""
 
 import asyncio
-import base64
-import hashlib
 import logging
 import re
 from collections.abc import Collection
 from dataclasses import asdict
-from importlib.resources import files
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST, Gauge, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -23,6 +19,7 @@ from lumabri.api.core import Core
 from lumabri.api.errors import ApiError
 from lumabri.api.guard import AccessGuard
 from lumabri.api.keys import Keys
+from lumabri.api.page import page_routes
 from lumabri.api.records import RecordRequests
 from lumabri.errors import BadInput, LumabriError
 from lumabri.swarm.metrics import ViewMetrics
@@ -46,9 +43,7 @@ def create_app(core: Core, keys: Keys, origins: Collection[str]) -> ASGIApp:
     for kind in (LumabriError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
 
-    page = files("lumabri.api").joinpath("page.html").read_text(encoding="utf-8")
-
-    for router in all_routes(core):
+    for router in (*all_routes(core), page_routes()):
         app.include_router(router)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
@@ -70,10 +65,6 @@ def create_app(core: Core, keys: Keys, origins: Collection[str]) -> ASGIApp:
     @app.get("/swarm")
     async def show_swarm(model: str = "") -> Json:
         return await _describe_swarm(core, model)
-
-    @app.get("/")
-    async def show_page() -> Response:
-        return HTMLResponse(page, headers={"Content-Security-Policy": _policy(page)})
 
     # These go around the whole app, so that they see its answer to a bug too.
     with_origins = CORSMiddleware(app, origins, ["*"], ["*"], allow_private_network=True)
@@ -97,15 +88,6 @@ async def _describe_swarm(core: Core, name: str) -> Json:
             "counts": asdict(opened.model.tally.read() if opened else Counts()),
             "swarm": swarm and asdict(await asyncio.to_thread(swarm.view)),
         }
-
-
-def _policy(page: str) -> str:
-    """The page may run its own script and style and talk to us. Nobody may frame it."""
-    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]
-    for tag, body in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL):
-        digest = base64.b64encode(hashlib.sha256(body.encode()).digest()).decode()
-        rules.append(f"{tag}-src 'sha256-{digest}'")
-    return "; ".join(rules)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from lumabri.api.apis import conventions_of
 from lumabri.api.errors import ApiError
 from lumabri.api.keys import Keys
+from lumabri.api.page import is_page
 
 
 def is_loopback(host: str) -> bool:
@@ -25,7 +26,7 @@ def identify(path: str, headers: Headers, keys: Keys, origins: Collection[str]) 
     # A site can point its own name at 127.0.0.1, and so count as the same origin.
     if not keys and not is_loopback(re.sub(r":\d+$", "", host).strip("[]")):
         raise ApiError(403, "this host name is not served; use localhost, or set an API key")
-    if path == "/":  # The page holds no secret, may be linked to, and asks for the key itself.
+    if is_page(path):  # The page holds no secret, may be linked to, and asks for the key itself.
         return ""
     origin = headers.get("origin")
     foreign = origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}")
