@@ -6,6 +6,7 @@ from lumabri.engine.footprint import Footprint
 from lumabri.engine.model import Model, Options
 from lumabri.engine.prompts import Prompt
 from lumabri.engine.reply import Reply
+from lumabri.telemetry import Progress
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,13 @@ class Choices:
     def longest_prompt(self) -> int:
         return max(len(prompt.ids) for prompt in self.prompts)
 
-    def start(self, index: int, model: Model, length: int, cache_key: str) -> Reply:
+    def start(
+        self, index: int, model: Model, length: int, cache_key: str, progress: Progress
+    ) -> Reply:
         """The reply is what it would be alone, and has at most `length` tokens with its prompt."""
         prompt, options = self.prompts[index // self.each], self.options.copy()
         options.update({"max_new": self._most_new(prompt, length), "cache_key": cache_key})
+        options["progress"] = progress
         if (seed := options.get("seed")) is not None:
             options["seed"] = seed + index % self.each
         return model.reply(prompt, **options)

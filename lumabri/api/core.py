@@ -129,9 +129,8 @@ class Core:
         opened, items = order.reservation.model, exchange.items(first)
         if order.keeps_one_call:
             items = first_calls(items)
-        output = Output(
-            opened.model.name, opened.fingerprint, order.reservation.choices.prompt_tokens, items
-        )
+        tokens = order.reservation.choices.prompt_tokens
+        output = Output(opened.model.name, opened.fingerprint, tokens, items, exchange.progress)
         if order.stream:
             return stream_response(order.writer, output)
         return await whole_response(order.writer, output)

@@ -10,11 +10,13 @@ from fastapi import Request
 
 from lumabri.api.budget import MemoryBudget, Reservation
 from lumabri.api.errors import ApiError
+from lumabri.api.progress import ReplyProgress
 from lumabri.api.records import Record
 from lumabri.api.translation import Item
 from lumabri.engine.reply import Reply, Summary
 from lumabri.engine.reply_thread import Cancellation, ReplyThread
 from lumabri.engine.text.events import Event, ToolCall
+from lumabri.telemetry import no_progress
 
 
 class Exchange:
@@ -29,6 +31,7 @@ class Exchange:
         self._replies_ended = asyncio.Event()
         self._has_failed = False
         self._record: Record = request.scope["record"]
+        self.progress = ReplyProgress(reservation.model.model.tally)
         self.over = asyncio.create_task(self._watch(request))
         budget.enqueue(reservation, self._start_threads)
 
@@ -80,8 +83,11 @@ class Exchange:
     def _open_reply(self, index: int, cancellation: Cancellation) -> Reply:
         reservation = self._reservation
         model, length = reservation.model.model, reservation.whole_length
-        reply = reservation.choices.start(index, model, length, self._user)
+        progress = self.progress.note if index == 0 else no_progress
+        reply = reservation.choices.start(index, model, length, self._user, progress)
         reply.keep_within(reservation.room)
+        if index == 0:
+            self.progress.follow(reply)
         return reply
 
     def _deliver(self, index: int, item: Item | BaseException) -> None:

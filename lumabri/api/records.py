@@ -13,7 +13,8 @@ from lumabri.engine.reply import Summary
 
 log = logging.getLogger(__name__)
 
-_POLLED = ("/health", "/metrics", "/swarm")  # They are logged only if they fail.
+# These are logged only if they fail.
+_QUIET = ("/health", "/metrics", "/swarm", "/page/{name:path}")
 _CLIENT_LEFT = 499  # This is nginx's status for a client that left before the headers.
 _BUCKETS_S = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800)
 
@@ -85,7 +86,7 @@ def _record(scope: Scope, status: int, elapsed_s: float) -> None:
     route = getattr(scope.get("route"), "path", "other")  # A client must not make up labels.
     _REQUESTS.labels(route, status).inc()
     _DURATION.labels(route).observe(elapsed_s)
-    if route in _POLLED and status == 200:
+    if route in _QUIET and status == 200:
         return
     line = f"{scope['method']:.10} {quote(scope['path'][:100])} {status} {elapsed_s:.2f} s"
     if client := scope.get("client"):

@@ -13,6 +13,7 @@ from fastapi.responses import JSONResponse
 from lumabri.api.bodies import Json
 from lumabri.api.errors import ApiError
 from lumabri.api.openai.requests import GenerationRequest
+from lumabri.api.progress import ReplyProgress
 from lumabri.engine.reply import Summary
 from lumabri.engine.text.events import Event
 
@@ -27,6 +28,7 @@ class Output:
     fingerprint: str
     prompt_tokens: int
     choices: AsyncIterator[tuple[int, Item]]  # Each item comes with the index of its reply.
+    progress: ReplyProgress | None = None
 
     @property
     def items(self) -> AsyncIterator[Item]:

@@ -12,7 +12,7 @@ from lumabri.api.errors import ApiError
 _WITHOUT_EFFECT = frozenset({
     "user", "metadata", "safety_identifier", "store", "service_tier", "prediction", "verbosity",
     "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control",
-    "cache_prompt", "id_slot", "timings_per_token", "return_progress", "keep_alive", "ttl",
+    "cache_prompt", "id_slot", "timings_per_token", "keep_alive", "ttl",
     "priority", "request_id", "session_id", "chat_id", "usage",
 })  # fmt: skip
 

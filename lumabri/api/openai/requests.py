@@ -49,6 +49,7 @@ class Style:
     include_usage: bool
     token_ids: bool
     n: int
+    progress: bool
     logprobs: bool = False
 
 
@@ -72,6 +73,7 @@ class GenerationRequest(Shape, ABC):
     min_p: _Share | None = None
     repetition_penalty: Annotated[float, Field(gt=0)] | None = None
     return_token_ids: bool = False
+    return_progress: bool = False
 
     @classmethod
     def of(cls, value: Any, where: str = "") -> Self:
@@ -99,7 +101,9 @@ class GenerationRequest(Shape, ABC):
 
     def style(self) -> Style:
         include_usage = _StreamOptions.of(self.stream_options, "stream_options").include_usage
-        return Style(self.stream, include_usage, self.return_token_ids, self.n)
+        return Style(
+            self.stream, include_usage, self.return_token_ids, self.n, self.return_progress
+        )
 
     def _options(self, max_new: int | None, logprobs: int | None) -> Options:
         shared = self.model_dump(include=Options.__annotations__.keys() - {"logprobs", "stop"})

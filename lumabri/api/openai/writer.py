@@ -54,7 +54,13 @@ class _ChoiceWriter(Writer):
     async def stream(self, output: Output) -> AsyncIterator[str]:
         self._name_model(output)
         pending = defaultdict[int, list[Event]](list)  # Scores wait for the text of their tokens.
-        async for index, item in output.choices:
+        progress = output.progress if self.style.progress else None
+        async for coming in progress.among(output.choices) if progress else output.choices:
+            if isinstance(coming, dict):
+                nothing = {"index": 0, **self.choice(0, []), "finish_reason": None}
+                yield _data(self._wrap([nothing]) | coming)
+                continue
+            index, item = coming
             if isinstance(item, Summary):
                 last = self._finish(index, pending.pop(index, []), item)
                 summary = last.pop("lumabri")
