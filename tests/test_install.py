@@ -96,6 +96,13 @@ def test_the_wheel_does_what_the_readme_says_with_no_compiler(wheels, use, check
             assert api.chat().usage.completion_tokens > 0
 
 
+def test_a_wheel_has_the_whole_page_with_its_licences(wheels):
+    page = run("git", "ls-files", "lumabri/api/page", cwd=REPOSITORY).splitlines()
+    assert "lumabri/api/page/vendor/licenses/markdown-it.txt" in page
+    with zipfile.ZipFile(wheels[MACOS]) as archive:
+        assert set(page) - set(archive.namelist()) == set()
+
+
 @pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
 def test_a_linux_wheel_needs_no_more_than_its_tag_says(wheels, machine, tmp_path):
     wheel = wheels[f"{MANYLINUX}_{machine}"]

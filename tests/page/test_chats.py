@@ -144,14 +144,14 @@ def test_the_model_the_system_message_and_sampling_reach_the_server_and_are_kept
     expect(page.locator("#model-facts")).to_have_text("q8 · 80 tokens of context")
     page.get_by_label("Model", exact=True).select_option("second")
     button(page, "Settings").click()
-    settings = {"System message": "Be brief", "Temperature": "0", "Most tokens": "2", "Seed": "7"}
+    settings = {"System message": "Be brief", "Temperature": "0", "Max tokens": "2", "Seed": "7"}
     for label, text in settings.items():
         page.get_by_label(label).fill(text)
     button(page, "Save").click()
     page.reload()
     ask(page, "Hi")
     expect(shown(page)).to_have_text(["Hi", "aa"])
-    expect(page.locator(".reply > footer")).to_contain_text("seed 7")
+    expect(page.locator(".reply small")).to_have_attribute("title", "Seed 7")
     expect(page.locator(".reply .badge")).to_have_text("Computed here")
     assert (bodies[0]["model"], bodies[0]["temperature"]) == ("second", 0)
     assert bodies[0]["messages"][0] == {"role": "system", "content": "Be brief"}

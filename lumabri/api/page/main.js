@@ -27,7 +27,7 @@ let polls = 0;
 
 const isLocked = () => trouble?.code === "invalid_api_key";
 const card = () => (state?.model.id === chat.record.model ? state.model : null);
-const canReason = () => Boolean(card()?.capabilities?.includes("thinking"));
+const canReason = () => card()?.capabilities?.includes("thinking") ?? true; // until it is known
 const storedChats = () =>
   [...chats.values()]
     .filter(({ isStored }) => isStored)

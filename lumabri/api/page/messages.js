@@ -86,7 +86,6 @@ function footer({ summary, ending, model }, isLast, namesModel) {
     ENDINGS[ending],
     namesModel && model,
     summary?.decode_tok_s && `${summary.decode_tok_s.toFixed(1)} tokens/s`,
-    summary && `seed ${summary.seed}`,
   );
   return make(
     "footer",
@@ -94,7 +93,7 @@ function footer({ summary, ending, model }, isLast, namesModel) {
     button("copy-answer", "Copy"),
     isLast && button("retry", "Retry"),
     summary && checks(summary),
-    make("small", {}, facts),
+    make("small", { title: summary && `Seed ${summary.seed}` }, facts),
   );
 }
 

@@ -6,7 +6,7 @@ export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? 
 
 export function size(bytes) {
   if (bytes === 0) return "0 GB";
-  return bytes < 1e9 ? `${(bytes / 1e6).toFixed(1)} MB` : `${(bytes / 1e9).toFixed(1)} GB`;
+  return bytes < 1e8 ? `${(bytes / 1e6).toFixed(1)} MB` : `${(bytes / 1e9).toFixed(2)} GB`;
 }
 
 /** The server's messages begin in lower case, and have no full stop. */
