@@ -128,6 +128,7 @@ INLINE void look_just_ahead(lk_format format, const uint8_t *panel, const uint8_
     UNROLLED for (size_t at = 0; at < tile; at += 64) __builtin_prefetch(soon + at);
 }
 
+__attribute__((unused)) /* by the scalar build */
 INLINE void lone_input(lk_coding coding, const uint8_t *strip, const uint8_t *next, int blocks,
                        const input_block *x, float *out) {
     size_t panel_bytes = strip_bytes(coding.format, blocks) / 2;
