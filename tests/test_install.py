@@ -10,6 +10,7 @@ import sys
 import sysconfig
 import zipfile
 from importlib.resources import files
+from pathlib import Path
 
 import pytest
 
@@ -142,12 +143,18 @@ def test_the_macos_wheel_asks_only_for_what_macos_has(wheels, tmp_path):
 def test_make_install(use, checkpoint, tmp_path):
     """To be quick, it builds the plainest kernels, and borrows our own dependencies."""
     repository, prefix = copy_repository(tmp_path / "repository"), tmp_path / "installed"
-    quick = {"ISAS": "scalar", "OPTIMIZE": "-O0", "PIP_NO_DEPS": "1", "PYTHONPATH": ""}
+    run(sys.executable, "-m", "venv", "--without-pip", prefix / "lib/lumabri")
+    packages = next(prefix.glob("lib/lumabri/lib/python*/site-packages"))
+    (borrowed := tmp_path / "borrowed").mkdir()
+    for path in Path(sysconfig.get_path("platlib")).iterdir():
+        if not re.match("pip|setuptools|.*lumabri", path.name):
+            (borrowed / path.name).symlink_to(path)
+    (packages / "borrowed.pth").write_text(str(borrowed))
+
+    quick = {"ISAS": "scalar", "OPTIMIZE": "-O0", "PYTHONPATH": ""}
     variables = f"PREFIX={prefix}", f"PYTHON={sys.executable}"
     run("make", "install", *variables, cwd=repository, env=os.environ | quick)
     shutil.rmtree(repository)
-    packages = next(prefix.glob("lib/lumabri/lib/python*/site-packages"))
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("platlib"))
 
     use(prefix / "bin")
     for program in REPOSITORY.glob("cmd/*"):

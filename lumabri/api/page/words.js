@@ -5,8 +5,8 @@ export const number = (value) => value.toLocaleString("en");
 export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 export function size(bytes) {
-  if (bytes === 0) return "0 GB";
-  return bytes < 1e8 ? `${(bytes / 1e6).toFixed(1)} MB` : `${(bytes / 1e9).toFixed(2)} GB`;
+  const digits = (value, most) => value.toLocaleString("en", { maximumSignificantDigits: most });
+  return bytes && bytes < 1e7 ? `${digits(bytes / 1e6, 2)} MB` : `${digits(bytes / 1e9, 3)} GB`;
 }
 
 /** The server's messages begin in lower case, and have no full stop. */
