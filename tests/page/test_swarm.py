@@ -16,7 +16,7 @@ pytestmark = pytest.mark.system
 def test_the_swarm_is_shown_as_it_grows_loses_a_peer_and_dies(browser, swarm, pack_dir, tmp_path):
     private = {"LUMABRI_TOKEN": "ours"}
     origin = swarm.serve("--model", pack_dir, "--no-exec", env=private)
-    flags = "--tracker", origin.invitation, "--experts", "remote", "--spans", "off"
+    flags = "--tracker", origin.invitation, "--experts", "remote", "--spans", "never"
     slowly = {"LUMABRI_SPECULATE": 0}
     with serve_api(tmp_path / "api", *flags, env=slowly) as api, visit(browser, api.url) as page:
         expect(page.locator("#map .gap")).to_have_count(4)
