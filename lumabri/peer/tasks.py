@@ -10,9 +10,9 @@ from lumabri.peer.compute.budget import HoldOptions
 from lumabri.peer.compute.compute_donor import ComputeDonor
 from lumabri.peer.compute.executor import Executor
 from lumabri.peer.files.disk_donor import DiskDonor
+from lumabri.peer.files.mirror_sharing import MirrorSharing
 from lumabri.peer.files.model_flag import default_name, model_folder
 from lumabri.peer.files.publisher import Publisher, operator_key_path
-from lumabri.peer.files.shared_mirror import MirrorSharing
 from lumabri.peer.node import Node
 from lumabri.peer.role import Role
 from lumabri.routine import keep_trying

@@ -6,7 +6,8 @@ import pytest
 
 from lumabri.bitset import Bitset
 from lumabri.errors import Unavailable
-from lumabri.peer.files.shared_mirror import MirrorSharing, SharedMirror, own_turn
+from lumabri.peer.files.mirror_sharing import MirrorSharing
+from lumabri.peer.shared_mirror import SharedMirror, own_turn
 from lumabri.store.source import Extent
 from lumabri.telemetry import no_progress
 from tests.support.chatter import Chatter
@@ -53,8 +54,8 @@ def test_a_donor_serves_its_share_and_not_what_a_chat_has_fetched(market):
 
 
 def test_a_peer_that_only_says_it_will_fetch_holds_nobody_up(market, pack_dir, monkeypatch):
-    monkeypatch.setattr("lumabri.peer.files.shared_mirror._PATIENCE_S", 0.1)
-    monkeypatch.setattr("lumabri.peer.files.shared_mirror._TURN_BYTES", 1)
+    monkeypatch.setattr("lumabri.peer.shared_mirror._PATIENCE_S", 0.1)
+    monkeypatch.setattr("lumabri.peer.shared_mirror._TURN_BYTES", 1)
     folder = market.folder(pack_dir)
     everything = Bitset.below(folder.manifest.block_count)
     for _ in range(3):

@@ -30,7 +30,7 @@ def market(tmp_path):
 
 
 def started(market, task, **settings):
-    *_, role = task.roles(market.settings(threads=1, **settings), no_progress, market)
+    *_, role = task.roles(None, market.settings(threads=1, **settings), no_progress, market)
     market.enter_context(closing(role)).start(lambda: None)
     return role
 

@@ -16,7 +16,7 @@ from lumabri.errors import BadInput
 from lumabri.peer.compute.budget import HoldOptions
 from lumabri.peer.compute.executor import Executor
 from lumabri.peer.donor_disk import DONOR_USER
-from lumabri.peer.files.shared_mirror import SharedMirror
+from lumabri.peer.shared_mirror import SharedMirror
 from lumabri.routine import Routine
 from lumabri.settings import Settings
 from lumabri.swarm.peers.directory import Directory

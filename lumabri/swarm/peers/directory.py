@@ -106,6 +106,7 @@ class Directory:
         for endpoint in endpoints:
             try:
                 if endpoint.relayed:
+                    self._require_tracker(endpoint.address)
                     return self._dialer.relayed(self._trackers[endpoint.address].link, target)
                 return self._dialer.direct(endpoint.address, target, timeout_s)
             except LumabriError as error:
@@ -128,6 +129,13 @@ class Directory:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _require_tracker(self, address: Address) -> None:
+        """Listings find out when a lost tracker is back, so no dial needs to wait for it."""
+        index = self.addresses.index(address)
+        errors = [each[index].error for name, each in self._listings.copy().items() if name]
+        if errors and all(type(error) is Unavailable for error in errors):
+            raise Unavailable(str(errors[0]))
 
     def _listings_of(self, name: str) -> list[Listing]:
         """The caller holds `_news`."""

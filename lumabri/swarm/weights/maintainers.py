@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import grpc
 
@@ -59,6 +60,8 @@ class Maintainers:
     ) -> None:
         self._table, self._spare_origin, self._discreet = table, spare_origin, discreet
         self._choosing = threading.Lock()
+        # Their last dial failed slowly. While they rest they are dialled, but not waited for.
+        self._mute: WeakSet[Contact] = WeakSet()
 
     def ask(
         self,
@@ -72,7 +75,7 @@ class Maintainers:
 
         Each is tried once. Then for a few seconds, any that appears or has rested is tried too.
         """
-        table, ticket = self._table, object()
+        table, ticket, began = self._table, object(), time.monotonic()
 
         def candidates() -> list[Contact]:
             is_secret = is_telling and self._discreet
@@ -80,7 +83,7 @@ class Maintainers:
 
         def rested() -> list[Contact]:
             fit = (c for c in candidates() if not c.is_banned(Service.MAINTAINER))
-            return [contact for contact in fit if not contact.bytes_backoff.resting]
+            return [c for c in fit if not c.bytes_backoff.resting or _has_come_back(c, began)]
 
         def try_each(maintainers: list[Contact]) -> Generator[bytes, None, bool]:
             since, answered, is_last = time.monotonic(), False, len(maintainers) == 1
@@ -149,6 +152,8 @@ class Maintainers:
                     contact, link = min(ready, key=lambda pair: _turnaround_s(pair[0]))
                     contact.maintainer.users.add(ticket)
                     return contact, link
+                if all(c in self._mute and c.bytes_backoff.resting for c in best):
+                    return None
             self._table.wait(partial(_any_dial_ended, best[:_COMPARED]), lambda: _DIAL_LOOK_S)
         return None
 
@@ -168,8 +173,11 @@ class Maintainers:
         try:
             self._table.connect(contact, Service.MAINTAINER)
             contact.speed.connect_s = time.monotonic() - started
+            self._mute.discard(contact)
         except LumabriError as error:
-            contact.bytes_backoff.fail(_outage_since(started), str(error))
+            is_mute = time.monotonic() > started + CALL_PATIENCE_S
+            (self._mute.add if is_mute else self._mute.discard)(contact)
+            contact.bytes_backoff.fail(Fault.STALLED if is_mute else Fault.DOWN, str(error))
         finally:
             contact.maintainer.dialling = False
             self._table.notify()
@@ -184,7 +192,7 @@ class Maintainers:
         is_last: bool,
     ) -> Iterator[bytes]:
         who, started, parts = f"peer {contact.listing.name}", time.monotonic(), 0
-        patience_s, heard_at = LAST_PATIENCE_S if is_last else MOVE_PATIENCE_S, started
+        patience_s = LAST_PATIENCE_S if is_last else MOVE_PATIENCE_S
 
         def read(call: Any, size_bytes: int) -> Iterator[Chunk]:
             return Wait(who, link, size_bytes).messages(call, lambda: patience_s)
@@ -194,7 +202,6 @@ class Maintainers:
             for part in download(Source(MaintainerStub(link.channel), pieces, read)):
                 parts += 1
                 yield part
-                heard_at = time.monotonic()
             if parts:
                 contact.bytes_backoff.recover()
             else:
@@ -203,7 +210,7 @@ class Maintainers:
             _drop(contact, f"{who} sent {str(lie) or 'bytes that the operator did not sign'}")
         except grpc.RpcError as failure:
             error = error_of(failure, who)
-            fault = Fault.LATE if isinstance(error, Overloaded) else _outage_since(heard_at)
+            fault = Fault.LATE if isinstance(error, Overloaded) else Fault.DOWN
             contact.bytes_backoff.fail(fault, str(error))
         except Stalled as stall:
             contact.bytes_backoff.fail(Fault.STALLED, str(stall))
@@ -231,9 +238,8 @@ def _turnaround_s(contact: Contact) -> float:
     )
 
 
-def _outage_since(heard_at: float) -> Fault:
-    """A peer that took long to fail is frozen or far away, and would take as long again."""
-    return Fault.STALLED if time.monotonic() > heard_at + CALL_PATIENCE_S else Fault.DOWN
+def _has_come_back(contact: Contact, since: float) -> bool:
+    return contact.maintainer.link is not None and contact.bytes_backoff.failed_at < since
 
 
 def _hang_up_if_lost(connection: Connection) -> None:

@@ -7,7 +7,6 @@ that all can work out. That one takes it from the origin, and the others take it
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-import grpc
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,14 +14,12 @@ from lumabri.bitset import Bitset
 from lumabri.engine.pack.layout import DESCRIPTION_FILE
 from lumabri.errors import Unavailable
 from lumabri.limits import MIB
-from lumabri.peer.files.maintainer import Maintainer
-from lumabri.settings import Settings
 from lumabri.store.blocks import blocks_of
 from lumabri.store.pieces import Pieces
 from lumabri.store.source import Extent
 from lumabri.swarm.weights.files import SwarmMirror
 from lumabri.telemetry import Progress
-from lumabri.tracker.holdings import FileHolding, Service
+from lumabri.tracker.holdings import FileHolding
 
 _BATCH_BYTES, _LEAST_BATCHES = 256 * MIB, 16
 _TURN_BYTES = 8 * MIB  # Neighbouring pieces share a lot, so that they come in one call.
@@ -135,31 +132,3 @@ def own_turn(key: bytes, wanted: Bitset, rivals: Mapping[bytes, Bitset], run: in
         if contested := wanted & theirs:
             lost |= contested & Bitset.from_mask(lots(rival) < own)
     return wanted - lost
-
-
-class MirrorSharing:
-    """The `Role` that serves a compute donor's `current` mirror, which stays the donor's."""
-
-    service = Service.MAINTAINER
-
-    def __init__(self, current: Callable[[], SharedMirror], settings: Settings) -> None:
-        self._current, self._settings = current, settings
-
-    def attach(self, server: grpc.Server) -> None:
-        Maintainer(self._current, self._settings).attach(server)
-
-    def start(self, changed: Callable[[], None]) -> None:
-        """The donor reports the changes."""
-
-    def holdings(self) -> list[FileHolding]:
-        holding = self._current().holding()
-        return [holding] if holding.held or holding.coming else []
-
-    def assign(self, root: bytes, share: Bitset) -> None:
-        """It follows the donor's share of experts."""
-
-    def ready(self) -> bool:
-        return True
-
-    def close(self) -> None:
-        """The donor closes the mirror."""
