@@ -28,6 +28,7 @@ from lumabri.swarm.view import (
 )
 from lumabri.trust.manifest import Manifest
 
+_SILENT = (Status.DOWN, Status.STALLED)  # A frozen peer may be found to be either.
 _PEERS_NAMED = 3
 _LEND = "start a donor with `lumabri serve --join INVITATION --hold auto`"
 
@@ -84,8 +85,8 @@ class Snapshot:
 
     def _answers(self, contact: Contact) -> bool:
         """What a call has shown comes before a tracker's word, and a lost tracker has no word."""
-        if contact.held and (contact.status.is_alive or contact.status is Status.DOWN):
-            return contact.status.is_alive
+        if contact.held and (contact.status.takes_calls or contact.status in _SILENT):
+            return contact.status.takes_calls
         return self._has_tracker and contact.is_listed
 
     def _is_usable(self, contact: Contact) -> bool:
@@ -239,7 +240,7 @@ class Snapshot:
         elif any(tracker.status != "up" for tracker in self._trackers):
             yield "One of the trackers does not answer; `lumabri status` says which."
         executors = (contact for contact in self._contacts if contact.held)
-        if silent := [c for c in executors if c.status in (Status.DOWN, Status.STALLED)]:
+        if silent := [c for c in executors if c.status in _SILENT]:
             names = ", ".join(str(contact.number) for contact in silent[:_PEERS_NAMED])
             who = f"peer{'s' * (len(silent) > 1)} {names}{', …' * (len(silent) > _PEERS_NAMED)}"
             yield f"No answer comes from {who}; check the machine, and that its server runs."

@@ -60,6 +60,7 @@ def test_no_lie_gets_out_because_the_origin_is_gone(household, pack_dir):
     assert liar.key.hex() in (home / "banned_peers").read_text()
 
 
+@pytest.mark.system
 def test_after_pull_a_new_question_is_answered_with_every_server_dead(household, pack_dir):
     origin = household.serve("--model", pack_dir)
     flags, home = ("--tracker", origin.invitation), household.new_home()

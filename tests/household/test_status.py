@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from lumabri.swarm.peers.backoff import Fault
 from lumabri.swarm.peers.speed import Speed
 from tests.support.api import serve_api
 from tests.support.chatter import Chatter
@@ -57,6 +58,10 @@ def test_compute_time_is_part_of_a_call_and_a_reason_to_idle(swarm, pack_dir, mo
         quick, slow = chatter.swarm.view().peers
         assert (slow.status, slow.latency_ms, round(slow.call_ms)) == ("ready", 1, 50)
         assert (quick.idle, slow.idle) == (None, "peer 1 has the same experts, and takes 2.0 ms")
+
+        for server in (origin, donor):
+            chatter.contact(server).experts_backoff.fail(Fault.STALLED, "it sat on a call")
+        assert chatter.swarm.view().summary.startswith("No peer answers")
 
 
 def _gauges(api):
