@@ -22,7 +22,9 @@ class Matrix:
     ) -> None:
         require(panels.nbytes == matrix_bytes(format, rows, cols))
         require(below is None or below.cols == cols)
-        self.format, self.rows, self.cols = format, rows + (below.rows if below else 0), cols
+        self.format = format
+        self.rows: int = rows + (below.rows if below else 0)
+        self.cols: int = cols
         self._panels, self._below = panels, below
 
     def __call__(self, x: Floats) -> Floats:

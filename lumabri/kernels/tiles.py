@@ -164,7 +164,7 @@ def _planes(bits: int) -> list[tuple[int, int]]:
 def _to_plane(codes: Bytes, bits: int) -> NDArray[np.uint32]:
     """The lowest `bits` of each code. A word has four columns from each of `8 / bits` steps."""
     quads = np.ascontiguousarray(codes).view(np.uint32) & ((1 << bits) - 1) * _EACH_BYTE
-    words = quads[:, :: _STEPS // bits].copy()
+    words: NDArray[Any] = quads[:, :: _STEPS // bits].copy()
     for step in range(1, _STEPS // bits):
         words |= quads[:, step :: _STEPS // bits] << step * bits
     return words

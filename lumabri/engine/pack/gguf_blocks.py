@@ -26,7 +26,7 @@ def format_of(kind: GGMLQuantizationType) -> Format | None:
     if not format.entry_cols:
         return format
     if not format.is_grid:
-        return format.with_codebook(np.int8(quants.IQ4_NL.kvalues).tobytes())
+        return format.with_codebook(np.array(quants.IQ4_NL.kvalues, np.int8).tobytes())
     grid_type = getattr(quants, kind.name)
     grid_type.init_grid()
     grid = grid_type.grid.astype(np.int8).tobytes()
@@ -56,7 +56,7 @@ def _cut(blocks: Bytes, *sizes: int) -> list[Bytes]:
 def _unpack(packed: Bytes, bits: int, run: int = 1) -> Bytes:
     """Each `run` of bytes gives the lowest `bits` of all its bytes, then the next, and so on."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    fields: Bytes = packed.reshape(len(packed), -1, 1, run) >> shifts & (1 << bits) - 1
+    fields: NDArray[Any] = packed.reshape(len(packed), -1, 1, run) >> shifts & (1 << bits) - 1
     return fields.reshape(len(packed), -1)
 
 

@@ -37,8 +37,8 @@ INLINE floats part_scales(traits t, const uint8_t *halves, const uint8_t *stored
 
 INLINE void join_indices(traits t, const uint8_t *restrict low, const uint8_t *restrict tops,
                          uint16_t *restrict indices) {
-    int extra = t.bits - 8;
-    UNROLLED for (int entry = 0; entry < BLOCK / t.entry_cols; entry++) {
+    int extra = t.bits - 8, entries = BLOCK / t.entry_cols;
+    UNROLLED for (int entry = 0; entry < entries; entry++) {
 #pragma omp simd
         for (int i = 0; i < LANES; i++) {
             uint16_t top = extra ? (uint16_t)(tops[i] << (8 - extra * entry)) : 0;
