@@ -9,10 +9,14 @@ import pytest
 
 from lumabri.engine.packing import ensure_pack
 from lumabri.engine.packing.gguf.header import read_header
+from lumabri.engine.packing.packer import open_source
 from lumabri.engine.packing.shards import FolderShards
+from lumabri.engine.packing.storage import widen
 from lumabri.engine.text.vocabulary import Decoder
+from lumabri.engine.weights import Tensor
 from tests.support import ggufs, llama_cpp
 from tests.support.divergence import make_base, our_kl
+from tests.support.families import Raw, packed, read_tensors, write_checkpoint
 from tests.support.models import GRANITE, open_pack
 from tests.support.swarm import Swarm
 
@@ -43,6 +47,37 @@ def _built():
 def test_the_converter_on_every_family(flags, tmp_path):
     for checkpoint, file in ggufs.convert(tmp_path, ggufs.FAMILIES, *flags).values():
         ggufs.assert_same_model(file, checkpoint)
+
+
+# Where a family has its draft head's layer, the layer to copy there, and the head's own tensors.
+HEADS = {
+    "glm4_moe": ("model.layers.4.", 3, "model.layers.4.", "eh_proj enorm hnorm shared_head.norm"),
+    "qwen3_next": ("mtp.layers.0.", 1, "mtp.", "fc pre_fc_norm_embedding pre_fc_norm_hidden norm"),
+}
+
+
+def test_a_draft_head_has_its_published_names(tmp_path):
+    heads, random = {}, np.random.default_rng(0)
+
+    def write(folder, family):
+        (layer, like, prefix, names), plain = HEADS[family], folder.with_suffix(".plain")
+        tensors, old = read_tensors(ggufs.write_small(plain, family)), f"model.layers.{like}."
+        head = {n.replace(old, layer): raw for n, raw in tensors.items() if n.startswith(old)}
+        for name, shape in zip(names.split(), [(32, 64), 32, 32, 32], strict=True):
+            values = random.integers(-64, 64, shape).astype(np.float32) / 64
+            head[f"{prefix}{name}.weight"] = Raw.of("F32", values)
+        config = json.loads((plain / "config.json").read_text()) | {"num_nextn_predict_layers": 1}
+        heads[family] = head
+        shutil.copy(plain / "tokenizer.json", write_checkpoint(folder, config, tensors | head))
+        return folder
+
+    for family, (_, file) in ggufs.convert(tmp_path, HEADS, write=write).items():
+        source = open_source(FolderShards(file))
+        assert source.config["num_nextn_predict_layers"] == 1
+        for name, raw in heads[family].items():
+            read = source.rows if raw.ndim == 2 else source.array
+            assert np.array_equal(read(Tensor(name, raw.shape)), widen(raw.kind, np.asarray(raw)))
+        assert open_pack(packed(file, None)).layer_count == source.config["num_hidden_layers"]
 
 
 @pytest.mark.parametrize(

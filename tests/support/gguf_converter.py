@@ -27,8 +27,7 @@ for folder, out, tokenizer, *flags in json.loads(jobs):
         model.__init__ = partialmethod(model.__init__, hparams=config)
     model.set_vocab = TextModel._set_vocab_gpt2
     model.get_vocab_base_pre = lambda self, _, name=tokenizer: name
-    if model.supports_mtp_export:
-        flags.append("--no-mtp")
+    model.no_mtp = not config.get("num_nextn_predict_layers")
     sys.argv = ["convert", folder, "--outtype", "bf16", "--outfile", out, *flags]
     try:
         convert_hf_to_gguf.main()

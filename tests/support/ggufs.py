@@ -87,9 +87,9 @@ def _small(config):
     }
 
 
-def convert(folder, families, *flags):
+def convert(folder, families, *flags, write=write_small):
     """Run llama.cpp's converter. Gives each family's checkpoint and GGUF file."""
-    made = {f: (write_small(folder / f, f), folder / f"{f}.gguf") for f in families}
+    made = {f: (write(folder / f, f), folder / f"{f}.gguf") for f in families}
     jobs = [[*map(str, made[f]), _TOKENIZERS.get(f, "gpt-2"), *flags] for f in families]
     script = Path(__file__).with_name("gguf_converter.py")
     subprocess.run([llama_cpp.PYTHON, "-P", script, llama_cpp.SOURCE, json.dumps(jobs)], check=True)

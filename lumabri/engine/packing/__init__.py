@@ -199,7 +199,9 @@ def _open_folder(source: str) -> FolderShards:
     folder = typed_path(source)
     if is_gguf(folder.name) and not folder.is_dir():
         if not folder.is_file():
-            raise BadInput(f"there is no file {source}; check the path")
+            raise BadInput(
+                f"there is no file {source}; check the path, or write ORG/NAME:FILE.gguf for the hub"
+            )
     elif not folder.is_dir():
         raise BadInput(
             f"there is no folder {source}; "
