@@ -19,13 +19,13 @@ CHUNKS = 4
 def main() -> None:
     llama_cpp.ensure_built()
     with tempfile.TemporaryDirectory() as scratch:
-        tokens, reference = make_base("F16", base := Path(scratch, "base"), CHUNKS)
+        tokens, reference = make_base(llama_cpp.gguf("F16"), base := Path(scratch, "base"), CHUNKS)
         print("| Weights | Mean KL | Size, MB |\n|---|---|---|")
         for quant, peer_quant in llama_cpp.EQUIVALENT.items():
             pack = ensure_pack(GRANITE, quant, LASTING_HOME)
             size_mb = sum(file.stat().st_size for file in pack.iterdir()) / 1e6
             print(f"| Lumabri `{quant}` | {our_kl(pack, tokens, reference):.4f} | {size_mb:.0f} |")
-            report = perplexity(peer_quant, base, "--kl-divergence")
+            report = perplexity(llama_cpp.gguf(peer_quant), base, "--kl-divergence")
             kl = float(re.search(r"Mean +KLD: +([\d.]+)", report)[1])
             size_mb = llama_cpp.gguf(peer_quant).stat().st_size / 1e6
             print(f"| llama.cpp {peer_quant} | {kl:.4f} | {size_mb:.0f} |")

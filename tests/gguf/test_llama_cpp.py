@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import unicodedata
 
+import numpy as np
 import pytest
 
 from lumabri.engine.packing import ensure_pack
@@ -15,7 +16,7 @@ from lumabri.engine.packing.storage import widen
 from lumabri.engine.text.vocabulary import Decoder
 from lumabri.engine.weights import Tensor
 from tests.support import ggufs, llama_cpp
-from tests.support.divergence import make_base, our_kl
+from tests.support.divergence import on_same_file
 from tests.support.families import Raw, packed, read_tensors, write_checkpoint
 from tests.support.models import GRANITE, open_pack
 from tests.support.swarm import Swarm
@@ -112,10 +113,10 @@ def prompt_ids():
 def test_granite(quant, prompt_ids, tmp_path):
     file, home = llama_cpp.ensure_quantised(quant), tmp_path / "home"
     pack = ensure_pack(str(file), None, home)
-    formats = ggufs.assert_keeps_values(file, open_pack(pack))
+    ggufs.assert_keeps_values(file, open_pack(pack))
     size = sum(path.stat().st_size for path in pack.iterdir()) / file.stat().st_size
-    kl = our_kl(pack, *make_base(quant, tmp_path / "base", chunks=2))
-    print(f"\n| {quant} | {size:.3f} | {kl:.4f} | {' '.join(sorted(f.name for f in formats))} |")
+    apart, ours, theirs = on_same_file(file, pack, tmp_path)
+    print(f"\n| {quant} | {size:.2f} | {ours:.4f} | {theirs:.4f} | {apart:.4f} |")
 
     with Swarm(tmp_path / "swarm") as swarm:
         origin = swarm.serve("--model", file, home=home)
@@ -128,4 +129,4 @@ def test_granite(quant, prompt_ids, tmp_path):
     assert local["prompt_ids"] == prompt_ids
     assert (remote["logits_sha256"], remote["expert_bytes_fetched"]) == (local["logits_sha256"], 0)
     assert size <= 1.15
-    assert kl <= 0.005
+    assert ours <= 0.005

@@ -16,18 +16,18 @@ from tests.support.models import local_generator, open_pack
 CHUNK = 512
 
 
-def perplexity(quant: str, base: Path, *arguments: object) -> str:
-    command = [llama_cpp.tool("llama-perplexity"), "-m", llama_cpp.gguf(quant), "-c", CHUNK]
+def perplexity(file: Path, base: Path, *arguments: object) -> str:
+    command = [llama_cpp.tool("llama-perplexity"), "-m", file, "-c", CHUNK]
     command += ["-t", kernels.describe().threads, "--kl-divergence-base", base, *arguments]
     done = subprocess.run([*map(str, command)], capture_output=True, text=True, check=True)
     return done.stdout + done.stderr
 
 
-def make_base(quant: str, path: Path, chunks: int) -> tuple[np.ndarray, np.ndarray]:
+def make_base(file: Path, path: Path, chunks: int) -> tuple[np.ndarray, np.ndarray]:
     """The tokens [chunks, 512] and log-probabilities [chunks, 255, vocab] that llama.cpp saves."""
     text = path.with_suffix(".txt")
     text.write_text(" ".join((topics["objects"] + topics["execmodel"]).split()))
-    perplexity(quant, path, "-f", text, "--chunks", chunks)
+    perplexity(file, path, "-f", text, "--chunks", chunks)
     data = path.read_bytes()
     length, vocab, chunks = np.frombuffer(data, "<i4", 3, offset=8)
     tokens = np.frombuffer(data, "<i4", chunks * length, offset=20).reshape(chunks, -1)
@@ -36,11 +36,30 @@ def make_base(quant: str, path: Path, chunks: int) -> tuple[np.ndarray, np.ndarr
     return tokens, rows["levels"][..., :vocab] * rows["step"][..., None] + rows["least"][..., None]
 
 
-def our_kl(pack: Path, tokens: np.ndarray, reference: np.ndarray) -> float:
+def our_logprobs(pack: Path, tokens: np.ndarray) -> np.ndarray:
+    generator = local_generator(open_pack(pack))
+    return np.stack([kernels.log_softmax(generator.logits(ids)[CHUNK // 2 : -1]) for ids in tokens])
+
+
+def mean_kl(reference: np.ndarray, logprobs: np.ndarray) -> float:
     """As llama-perplexity does, this leaves out tokens whose log-probability is under -16."""
-    generator, means = local_generator(open_pack(pack)), []
-    for ids, expected in zip(tokens, reference, strict=True):
-        ours = kernels.log_softmax(generator.logits(ids)[CHUNK // 2 : -1])
-        terms = np.exp(expected) * (expected - ours) * (expected > -16)
-        means.append(terms.sum(axis=1, dtype=float).mean())
-    return float(np.mean(means))
+    terms = np.exp(reference) * (reference - logprobs) * (reference > -16)
+    return float(terms.sum(axis=-1, dtype=float).mean())
+
+
+def our_kl(pack: Path, tokens: np.ndarray, reference: np.ndarray) -> float:
+    return mean_kl(reference, our_logprobs(pack, tokens))
+
+
+def on_same_file(file: Path, pack: Path, scratch: Path) -> tuple[float, float, float]:
+    """Our KL from llama.cpp, and then ours and its own from the file's values run in F16.
+
+    With quantised weights each engine rounds its activations to 8 bits, in a way of its own.
+    """
+    quantize = llama_cpp.tool("llama-quantize")
+    command = [quantize, "--allow-requantize", file, wide := scratch / "wide.gguf", "F16"]
+    subprocess.run(command, capture_output=True, check=True)
+    tokens, unrounded = make_base(wide, scratch / "base", chunks=2)
+    wide.unlink()
+    theirs, ours = make_base(file, scratch / "base", chunks=2)[1], our_logprobs(pack, tokens)
+    return mean_kl(theirs, ours), mean_kl(unrounded, ours), mean_kl(unrounded, theirs)

@@ -14,6 +14,7 @@ source, jobs = sys.argv[1:]
 sys.path[:0] = source, f"{source}/gguf-py"
 
 import convert_hf_to_gguf  # noqa: E402
+import gguf  # noqa: E402
 import transformers  # noqa: E402
 from conversion import TextModel, get_model_class  # noqa: E402
 
@@ -28,6 +29,8 @@ for folder, out, tokenizer, *flags in json.loads(jobs):
     model.set_vocab = TextModel._set_vocab_gpt2
     model.get_vocab_base_pre = lambda self, _, name=tokenizer: name
     model.no_mtp = not config.get("num_nextn_predict_layers")
+    if gguf.MODEL_TENSOR.FFN_GATE_UP_EXP not in gguf.MODEL_TENSORS[model.model_arch]:
+        flags = [flag for flag in flags if flag != "--fuse-gate-up-exps"]  # It would be refused.
     sys.argv = ["convert", folder, "--outtype", "bf16", "--outfile", out, *flags]
     try:
         convert_hf_to_gguf.main()

@@ -200,7 +200,7 @@ def _open_folder(source: str) -> FolderShards:
     if is_gguf(folder.name) and not folder.is_dir():
         if not folder.is_file():
             raise BadInput(
-                f"there is no file {source}; check the path, or write ORG/NAME:FILE.gguf for the hub"
+                f"there is no file {source}; check the path, or for the hub: ORG/NAME:FILE.gguf"
             )
     elif not folder.is_dir():
         raise BadInput(
