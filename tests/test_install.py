@@ -22,6 +22,13 @@ from tests.support.swarm import Swarm, environment
 pytestmark = [pytest.mark.system, pytest.mark.timeout(1200)]
 
 MANYLINUX, MACOS = "manylinux_2_34", "macosx_14_0_arm64"
+PYTHON_CHAT = """
+import lumabri
+
+with lumabri.connect() as model:
+    hello = [{"role": "user", "content": "Hello"}]
+    print(model.chat(hello, max_new=3, logit_bias={64: 100}).read())
+"""
 
 
 def run(*command, **options):
@@ -90,8 +97,8 @@ def test_the_wheel_does_what_the_readme_says_with_no_compiler(wheels, use, check
         read = "sh", "-c", 'cat "$LUMABRI_VROOT/pack.json"'
         assert "granitemoe" in swarm.run("run", "--", *read, env=invited).stdout
 
-        script = re.search(r"```python\n(.*?)```", (REPOSITORY / "README.md").read_text(), re.S)[1]
-        assert run("python", "-c", script, env=environment(tmp_path / "home", invited))
+        printed = run("python", "-c", PYTHON_CHAT, env=environment(tmp_path / "home", invited))
+        assert printed == "aaa\n"
 
         with serve_api(tmp_path / "api", env=invited) as api:
             assert api.chat().usage.completion_tokens > 0
