@@ -7,6 +7,7 @@ import pytest
 from lumabri.errors import BadInput, Unavailable
 from lumabri.rpc.address import Address
 from lumabri.swarm.peers.known_peers import KnownPeers
+from lumabri.swarm.weights.versions import Trust, list_models
 from lumabri.trust.ledger import Ledger
 from lumabri.v1 import tracker_pb2 as pb
 from tests.support.nodes import read, version
@@ -39,6 +40,16 @@ def test_they_are_not_used_when_the_tracker_has_another_key(nodes, visited):
     tracker, _, home, _ = visited
     nodes.tracker(port=tracker.tracker.port)
     assert nodes.directory(tracker, home=home).peers("tiny") == ()
+
+
+def test_the_models_that_were_used_are_listed_with_the_tracker_off(nodes, visited):
+    tracker, _, home, _ = visited
+    directory = nodes.directory(tracker, home=home)
+    with pytest.raises(Unavailable):
+        list_models(directory)
+    for name in ("tiny", "other"):
+        Trust(directory, directory.settings).accept(version(name=name))
+    assert list_models(directory) == ["other", "tiny"]
 
 
 def test_a_damaged_or_newer_file_is_passed_over(tmp_path, caplog):

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
+from lumabri.engine.fixture import write_fixture
 from tests.support.api import serve_api
 from tests.support.rogue import Rogue
-from tests.support.swarm import Swarm, wait_until
+from tests.support.swarm import Swarm, free_port, wait_until
 
 _NO_LAX = {"LUMABRI_TRUSTED_PEERS": None, "LUMABRI_PUBLISHERS": None}
 
@@ -90,3 +91,18 @@ def test_the_offline_error_names_pull_which_also_mends_damage(household, pack_di
 
     failed = household.run("chat", *flags, "--prompt", "A new question", home=visited)
     assert (failed.returncode, "`lumabri pull` fetches" in failed.stderr) == (1, True)
+
+
+@pytest.mark.system
+def test_a_refused_pull_leaves_the_version_that_was_pulled(household, pack_dir, tmp_path):
+    flags, home = ("--port", free_port(), "--model-name", "tiny"), household.new_home()
+    origin = household.serve("--model", pack_dir, *flags)
+    tracker = "--tracker", origin.invitation
+    household.run("pull", *tracker, home=home)
+    origin.stop()
+    newer = write_fixture(tmp_path / "next", seed=1)
+    origin = household.serve("--model", newer, *flags, home=origin.home)
+    refused = household.run("pull", *tracker, home=home, env={"LUMABRI_CACHE_GB": 1e-6})
+    assert "raise LUMABRI_CACHE_GB" in refused.stderr
+    origin.kill()
+    assert household.chat(*tracker, home=home, max_new=1)["bytes_fetched"] == 0

@@ -159,7 +159,14 @@ class Trust:
 
 
 def list_models(directory: Directory) -> list[str]:
-    return Trust(directory, directory.settings).names()
+    """The trusted models on offer or, while no tracker answers, those that this home has used."""
+    trust = Trust(directory, directory.settings)
+    try:
+        return trust.names()
+    except Unavailable:
+        if names := [version.name for version in trust.used_before("")]:
+            return names
+        raise
 
 
 def _warn_of_rivals(first: Version, offered: Sequence[Version]) -> None:
