@@ -47,11 +47,20 @@ def read_config(path: Path, known: Sequence[str]) -> dict[str, str]:
 
 
 def remember(path: Path, answers: Mapping[str, str]) -> None:
-    """Set these lines and leave the rest. An empty answer removes its line."""
+    """Set these lines and leave the rest. An empty answer removes its line.
+
+    An invitation may be hard to get again, so one that is replaced stays as a comment.
+    """
     if not answers:
         return
     with disk_errors(path):
-        lines = [line for line in _lines(path) if _parse(line)[0] not in answers]
+        lines = []
+        for line in _lines(path):
+            name, value = _parse(line)
+            if name not in answers:
+                lines.append(line)
+            elif name == "tracker" and "://" in value and value != answers[name]:
+                lines += [f"# {line}"] * (f"# {line}" not in lines)
         lines += [_spell(name, answer) for name, answer in answers.items() if answer]
         write_whole(path.resolve(), "".join(f"{line}\n" for line in lines).encode(), mode=0o600)
 

@@ -73,15 +73,20 @@ def command(choice: ModelChoice, options: ChatOptions, extras: Extras) -> None:
 
 
 def _as_origin(settings: Settings, way: Way) -> Answers:
+    if way in _STARTS_ORIGIN:
+        origin.refuse_anothers_token(settings)
     answers = {"tracker": own_tracker(settings)}
     if isinstance(settings.pubkey, SavedPubkey) and settings.tracker != answers["tracker"]:
         answers["pubkey"] = ""
     if way is Way.MAKE:
         answers["origin_flags"] = origin.flags_for(origin.ask_model(settings), settings)
         answers["model"] = ""
+        members_stay = origin.ask_whether_members_stay(settings)
         are_all_own = origin.ask_whether_all_are_own(settings)
         if not settings.machine_name:
             answers["machine_name"] = membership.ask_machine_name()
+        if not members_stay:
+            origin.shut_out_members(settings)
         origin.vouch(settings, for_all_members=are_all_own)
     return answers
 

@@ -134,3 +134,10 @@ def test_removing_a_linked_pack_keeps_what_it_links_to(pack, tmp_path):
     before = sorted(moved.iterdir())
     assert cache("remove", pack.name).exit_code == 0
     assert (packs(), sorted(moved.iterdir())) == ({}, before)
+
+
+def test_a_pack_is_spared_although_a_file_was_put_in_it_while_it_is_open(pack):
+    with closing(Folder(pack, Settings.load().home)):
+        (pack / "Desktop.ini").touch()
+        assert "still open" in str(cache("remove", pack.name).exception)
+    assert cache("remove", pack.name).exit_code == 0

@@ -35,6 +35,13 @@ def test_packs_that_are_here_come_first_and_open_without_the_hub(checkpoint, tmp
     assert [ensure_pack(c.source, c.quant, tmp_path) for c in offered] == [granite, q8]
 
 
+def test_a_pack_is_offered_whatever_its_folder_says_of_its_format(checkpoint, tmp_path):
+    pack = ensure_pack(str(checkpoint), "q8", tmp_path)
+    pack = pack.rename(pack.with_name("my-model"))
+    [offered] = candidates(stored_packs(tmp_path), 0, 0)
+    assert ensure_pack(offered.source, offered.quant, tmp_path) == pack
+
+
 @pytest.mark.granite
 def test_the_stated_sizes_are_those_of_needs():
     granite = PUBLISHED[0]

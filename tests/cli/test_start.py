@@ -2,11 +2,13 @@
 
 import pytest
 
+from lumabri.cli.shared.own_swarm import keep_token
 from lumabri.config_file import read_config, remember
 from lumabri.peer.files.publisher import operator_key_path
 from lumabri.rpc.invitation import Invitation
 from lumabri.settings import Settings
-from tests.support.swarm import Swarm, wait_until
+from lumabri.trust.vouched import Vouched
+from tests.support.swarm import Swarm, free_port, wait_until
 from tests.support.terminal import Terminal, is_alive
 
 TOKEN = "not-for-screens"
@@ -97,6 +99,37 @@ def test_there_is_a_picker_for_several_models(swarm, pack_dir, config):
     assert read_config(config, ASKED) == {"role": "chat"}
 
 
+@pytest.mark.system
+@pytest.mark.parametrize("keeps", ["y", "n"])
+def test_a_new_swarm_asks_about_the_members_of_the_last(pack_dir, config, keeps):
+    token, friend = keep_token(Settings.load()), frozenset([bytes(32)])
+    Vouched(friend).save(config.parent)
+    (config.parent / "invitation").write_text(f"lumabri://127.0.0.1:{free_port()}/-/-/{token}")
+    with Terminal() as start:
+        start.answer("Swarm", "1")
+        start.answer("Model", pack_dir)
+        start.answer("Keep the earlier members", keeps)
+        start.answer("Will every machine", "y")
+        start.wait_for("This machine's name")
+        assert keep_token(Settings.load()) == token  # Ctrl-C would still change nothing.
+        start.answer("This machine's name", "desk")
+        start.wait_for_prompt()
+        start.type("\x04")
+        assert start.exit_status() == 0
+    assert (keep_token(Settings.load()) == token) == (keeps == "y")
+    assert Vouched.load(config.parent).peers == (friend if keeps == "y" else frozenset())
+
+
+def test_a_new_swarm_never_shares_the_token_of_one_that_was_joined(config):
+    remember(config, before := {"tracker": "127.0.0.1:1", "token": TOKEN})
+    with Terminal(columns=250) as start:
+        start.answer("Swarm", "2")
+        start.wait_until(lambda: "error: " in start.text or "Model (" in start.text)
+        assert "the token of another swarm" in start.text
+        assert start.exit_status() == 1
+    assert read_config(config, before) == before
+
+
 def test_flags_win_and_scripts_are_never_asked(origin, config, tmp_path):
     remember(config, before := {"tracker": "127.0.0.1:1", "role": "all"})
     flags = ("--tracker", f"@{origin.home}/invitation", "--max-new", 4)
@@ -132,6 +165,13 @@ def test_remembering_keeps_the_rest_of_the_file(config):
     config.write_bytes(b"\xef\xbb\xbf# mine\r\nTracker = old\r\npubkey=old\r\nthreads=2")
     remember(config, {"tracker": "new", "pubkey": ""})
     assert config.read_text() == "# mine\nthreads=2\ntracker=new\n"
+
+
+def test_an_invitation_that_is_replaced_is_not_lost(config):
+    a, b = (f"lumabri://{host}/-/-/secret" for host in "ab")
+    for tracker in (a, a, b, a, b, "@file"):
+        remember(config, {"tracker": tracker})
+    assert config.read_text() == f"# tracker={a}\n# tracker={b}\ntracker=@file\n"
 
 
 @pytest.mark.parametrize("answer", ["@/swarms/club #2", '"quoted"', 'a" #b', " padded "])

@@ -8,6 +8,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from lumabri.cli.shared.showing import why_no_code
 from lumabri.errors import BadInput, LumabriError, Unavailable
 from lumabri.limits import MAX_CODE_GUESSES
 from lumabri.pairing import code as code_module
@@ -199,3 +200,9 @@ def test_a_code_is_read_as_people_type_it(typed):
 def test_a_slip_costs_no_guess(typed):
     with pytest.raises(BadInput, match="8 digits"):
         read_code(typed)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "::1", "localhost", "LocalHost"])
+def test_a_swarm_on_loopback_has_no_code(nodes, host):
+    reason = why_no_code(nodes.settings(discovery=True), [Invitation(Address(host, 7300))])
+    assert reason == "this swarm listens only on loopback"

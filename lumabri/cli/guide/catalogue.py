@@ -63,4 +63,5 @@ def _from_disk(pack: StoredPack) -> Candidate:
     published = (c.source for c in PUBLISHED if c.source == f"hf://{label.replace('--', '/', 1)}")
     source = f"hf://{pack.provenance.hub_id}" if pack.provenance else next(published, None)
     name = default_name(source or _FOLDER_DIGEST.sub("", label).rpartition("--")[2])
-    return Candidate(source or str(pack.folder), pack.quant, name, pack.disk_bytes, is_stored=True)
+    quant = pack.quant if source else None  # It finds a hub id's pack, and a folder needs none.
+    return Candidate(source or str(pack.folder), quant, name, pack.disk_bytes, is_stored=True)

@@ -14,7 +14,9 @@ from rich.filesize import decimal
 from lumabri import kernels
 from lumabri.cli.guide.catalogue import Candidate, candidates, missing_ram_bytes
 from lumabri.cli.guide.questions import ask, picked, say, show_menu
+from lumabri.cli.guide.swarms import own_tracker
 from lumabri.cli.shared.children import ServerProcess
+from lumabri.cli.shared.own_swarm import token_path
 from lumabri.cli.shared.progress import show_progress
 from lumabri.disk import disk_errors, locked
 from lumabri.engine.packing import ensure_pack
@@ -29,6 +31,17 @@ from lumabri.settings import Settings, typed_path
 from lumabri.trust.vouched import Vouched
 
 _PORTS = range(DEFAULT_PORT, DEFAULT_PORT + 100, 10)
+
+
+def refuse_anothers_token(settings: Settings) -> None:
+    """An origin takes the token of the settings, and each swarm's members could join the other."""
+    is_saved = settings.token and not os.environ.get("LUMABRI_TOKEN", "").strip()
+    is_own = settings.token in (each.token for each in own_invitations(settings))
+    if is_saved and not is_own and settings.tracker not in (None, own_tracker(settings)):
+        raise BadInput(
+            f"{settings.home / 'config'} has the token of another swarm, which this one would "
+            "share; remove that line, or give this swarm its own LUMABRI_HOME"
+        )
 
 
 def ask_model(settings: Settings) -> Candidate:
@@ -55,6 +68,25 @@ def ask_model(settings: Settings) -> Candidate:
 
     kernels.configure(settings.isa, settings.threads)
     return ask("Model (a number, a folder or a hub id)", "1" if offered else None, packed)
+
+
+def ask_whether_members_stay(settings: Settings) -> bool:
+    """A home has one token, so a new swarm would take over the last one's members unseen."""
+    if settings.token or not token_path(settings).exists():
+        return True
+    click.echo()
+    say(
+        "This machine has served a swarm before. Whoever was invited to that one is a member of "
+        "this one too. If you answer no, every machine must join again."
+    )
+    return click.confirm("Keep the earlier members?", True)
+
+
+def shut_out_members(settings: Settings) -> None:
+    """The origin makes another token as it starts."""
+    with disk_errors(settings.home), locked(settings.home):
+        token_path(settings).unlink(missing_ok=True)
+        Vouched().save(settings.home)
 
 
 def ask_whether_all_are_own(settings: Settings) -> bool:
@@ -101,7 +133,7 @@ def _describe(candidate: Candidate, width: int, ram_bytes: int) -> str:
     fit = f"wants {decimal(missing_bytes)} more RAM" if missing_bytes else "fits"
     size = decimal(int(candidate.pack_bytes))
     stored = ", on this disk" * candidate.is_stored
-    return f"{candidate.name:<{width}}  {candidate.quant:<3}  {size:>8}  {fit}{stored}"
+    return f"{candidate.name:<{width}}  {candidate.quant or '':<3}  {size:>8}  {fit}{stored}"
 
 
 def _typed(text: str) -> Candidate:

@@ -17,13 +17,17 @@ _HEADER = "# This swarm's secret (format 1). Delete the file and restart to make
 _JOINED_HEADER = "# The swarm that a donor in this home last joined (format 1).\n"
 
 
+def token_path(settings: Settings) -> Path:
+    return settings.home / "token"
+
+
 def keep_token(settings: Settings) -> str:
     """The token of the private swarm that this home serves, made at its first start.
 
     One that the settings give replaces it for good, so that a later start without the variable
     does not let in those whom the change had shut out.
     """
-    path = settings.home / "token"
+    path = token_path(settings)
     make_private(settings.home)
     with disk_errors(path), locked(settings.home):
         if path.exists() and not settings.token:

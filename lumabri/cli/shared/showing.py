@@ -25,7 +25,8 @@ def why_no_code(settings: Settings, invitations: Sequence[Invitation]) -> str | 
         return "LUMABRI_DISCOVERY is off"
     if not settings.encrypt:
         return "LUMABRI_ENCRYPT is off"
-    if scope(invitations[0].address.host) is Scope.MACHINE:
+    host = invitations[0].address.host
+    if scope(host) is Scope.MACHINE or host.lower() == "localhost":
         return "this swarm listens only on loopback"
     if not lan_hosts(settings):
         return "this machine listens on no IPv4 network"

@@ -94,16 +94,26 @@ def _allocated(folder: Path) -> Iterator[int]:
 
 @contextmanager
 def _alone_with(parts: tuple[Path, ...]) -> Iterator[bool]:
-    """Keep others out, if none is in. A writer locks a folder, and a reader its first file."""
-    with ExitStack() as stack:
+    """Keep others out, if none is in. A writer locks a folder, and a reader its first file.
+
+    Another file may have been the first when a reader came, so the rest are tried too.
+    """
+    with ExitStack() as held:
         try:
             for part in parts:
-                first_files = sorted(filter(Path.is_file, part.glob("[!.]*")))[:1]
-                for path in (part, *first_files):
-                    with suppress(FileNotFoundError):
-                        stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
-                        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                files = sorted(filter(Path.is_file, part.glob("[!.]*")))
+                for path in (part, *files[:1]):
+                    _lock(path, held)
+                for path in files[1:]:
+                    with ExitStack() as tried:
+                        _lock(path, tried)
             is_alone = True
         except BlockingIOError:
             is_alone = False
         yield is_alone
+
+
+def _lock(path: Path, stack: ExitStack) -> None:
+    with suppress(FileNotFoundError):
+        stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
