@@ -12,6 +12,7 @@ from lumabri.errors import LumabriError
 from lumabri.store.blocks import check_extent
 from tests.fuzz.mutation import edited, integer, overwritten, rounds, spliced
 from tests.support.families import IDS, every_design
+from tests.support.mixed_pack import write_mixed_pack
 from tests.support.models import local_generator
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, on an overflow
@@ -72,9 +73,17 @@ def tensors(dice, data):
 
 @every_design
 def test_pack(zoo, family, outcomes):
-    files = {path.name: path.read_bytes() for path in zoo.pack_dir(family, "q4").glob("*.*")}
+    damage(zoo.pack_dir(family, "q4"), family, outcomes)
+
+
+def test_pack_of_mixed_formats(tmp_path, outcomes):
+    damage(write_mixed_pack(tmp_path / "pack"), "mixed", outcomes)
+
+
+def damage(folder, seed, outcomes):
+    files = {path.name: path.read_bytes() for path in folder.glob("*.*")}
     names = sorted(name for name in files if name.endswith(".safetensors"))
-    for dice in rounds(50, family):
+    for dice in rounds(50, seed):
         name = dice.choice([DESCRIPTION_FILE, *dice.choices(names, k=2)])
         change = description if name == DESCRIPTION_FILE else tensors
         change = overwritten if is_expert_file(name) else change  # its header is never read
