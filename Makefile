@@ -107,11 +107,12 @@ test-relay-exec: build
 	$(PYTEST) tests/tracker/test_relay.py tests/peer/test_unreachable_donor.py \
 		tests/peer/test_wiretap.py tests/rpc/test_guard.py tests/rpc/test_tls.py
 
-# Remakes tests/references with transformers and mlx-lm, which need an environment of their own.
+# Remakes tests/references with transformers, mlx-lm and mlx-vlm, in an environment of their own.
 REFERENCE_PY ?= build/references/bin/python
 
 references: build $(REFERENCE_PY)
 	$(PY) -m tests.references.make_logits $(REFERENCE_PY)
+	$(PY) -m tests.references.make_heads $(REFERENCE_PY)
 	$(PY) -m tests.references.make_gguf
 	$(REFERENCE_PY) -m tests.references.make_real
 	$(REFERENCE_PY) -m tests.references.conversations
@@ -123,7 +124,7 @@ test-lm-eval: build $(REFERENCE_PY)
 
 build/references/bin/python:
 	$(PYTHON) -m venv build/references
-	$@ -m pip install --quiet torch==2.13.0 transformers accelerate 'mlx[cpu]' mlx-lm 'lm-eval[api]'
+	$@ -m pip install --quiet torch==2.13.0 transformers accelerate 'mlx[cpu]' mlx-lm mlx-vlm 'lm-eval[api]'
 
 # Setting up.
 

@@ -9,6 +9,7 @@ from tests.support.swarm import LAX, NO_MULTICAST, Swarm
 pytest_plugins = [
     "tests.support.models",
     "tests.support.chatter",
+    "tests.support.heads",
     "tests.support.holders",
     "tests.support.nodes",
 ]

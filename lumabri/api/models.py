@@ -11,7 +11,7 @@ from lumabri.api.budget import MemoryBudget
 from lumabri.api.errors import ApiError
 from lumabri.api.open_model import OpenModel
 from lumabri.api.sources import Source
-from lumabri.engine.pack import Pack, is_expert_file
+from lumabri.engine.pack import Pack, is_expert_file, is_head_file
 from lumabri.errors import LumabriError, Unavailable
 from lumabri.limits import MAX_OPEN_MODELS
 from lumabri.routine import Routine
@@ -165,6 +165,7 @@ class Models:
                 size
                 for file, size in pack.store.sizes.items()
                 if self._source.experts_run_here or not is_expert_file(file)
+                if self._settings.draft_mode == "auto" or not is_head_file(file)
             )
             while self._open and self._open_bytes() + weight_bytes > self._weights_room_bytes():
                 self._close_one()

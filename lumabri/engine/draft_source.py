@@ -1,9 +1,12 @@
-"""Opens the model that the `draft` setting names, and checks that it suits the main one."""
+"""Opens what the `draft` setting asks for: the model's own head, or a second model."""
 
+import logging
 from contextlib import ExitStack, closing
 
 from lumabri.engine.generate.drafts.drafter import DraftSource
+from lumabri.engine.generate.drafts.head import DraftHead
 from lumabri.engine.generate.drafts.model import DraftModel
+from lumabri.engine.head_fetch import HeadFetch
 from lumabri.engine.pack import Pack
 from lumabri.engine.packing import ensure_pack, model_name
 from lumabri.engine.run.experts import LocalExperts
@@ -11,9 +14,13 @@ from lumabri.engine.run.layers import LocalLayers
 from lumabri.engine.text.format import ChatFormat
 from lumabri.engine.text.vocabulary import Vocabulary
 from lumabri.errors import BadInput
+from lumabri.machine import spare_ram_bytes
 from lumabri.settings import Settings
 from lumabri.store.folder import Folder
+from lumabri.store.mirror import Mirror
 from lumabri.telemetry import Progress
+
+log = logging.getLogger(__name__)
 
 
 def open_draft_source(
@@ -25,6 +32,8 @@ def open_draft_source(
     stack: ExitStack,
 ) -> DraftSource | None:
     """There is none if guesses come from lookup alone. `stack` closes it."""
+    if settings.draft_mode == "auto" and main.head:
+        return _open_head(main, context, settings, stack)
     if settings.draft_mode != "model":
         return None
     folder = ensure_pack(settings.draft, None, settings.home, progress)
@@ -34,6 +43,33 @@ def open_draft_source(
         _check_vocabulary(model_name(settings.draft), text.vocabulary, vocabulary, tokens)
     experts = stack.enter_context(closing(LocalExperts(pack)))
     return DraftModel(pack, LocalLayers(pack, experts), context, main.vocab_size)
+
+
+def _open_head(pack: Pack, context: int, settings: Settings, stack: ExitStack) -> DraftHead | None:
+    """A head may take half of the spare RAM."""
+    assert pack.head
+    experts = LocalExperts(pack, layout=pack.head.experts) if pack.head.experts else None
+    files, store, head = pack.head_extents(), pack.store, DraftHead(pack, experts, context)
+    size_bytes = sum(file.size for file in files)
+    if 2 * size_bytes > spare_ram_bytes(settings):
+        log.info("the draft head is not used: its %.1f GB do not fit in RAM", size_bytes / 1e9)
+        return None
+    if isinstance(store, Mirror):
+        fetch = stack.enter_context(closing(HeadFetch(store, files, head.load)))
+        if not fetch.fits_on_disk(settings.cache_gb):
+            log.info("the draft head is not used: its %.1f GB do not fit on disk", size_bytes / 1e9)
+            return None
+        fetch.start()
+        return head
+    if settings.ram_bytes is not None and sum(store.sizes.values()) > settings.ram_bytes:
+        log.info("the draft head is not used: the model's experts need all of LUMABRI_RAM_GB")
+        return None
+    try:
+        head.load()
+    except BadInput as error:
+        log.warning("the draft head is not used: %s", error)
+        return None
+    return head
 
 
 def _check_vocabulary(name: str, its: Vocabulary, ours: Vocabulary, tokens: range) -> None:

@@ -50,6 +50,8 @@ def fingerprint_of(pack: Pack) -> Fingerprint:
     answers = "".join(f"{name} {build.answers[name]:x}\n" for name in sorted(kernels_used(pack)))
     first, *others = pack.experts.formats
     answers += f"revision {pack.family.REVISION}\n" if pack.family.REVISION else ""
+    if pack.head and pack.head.design.widens_carry:
+        answers += "the carry has rows for a draft head\n"
     return {
         "family": pack.family_name,
         "numerics": str(kernels.NUMERICS_VERSION),

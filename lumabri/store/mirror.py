@@ -146,6 +146,12 @@ class Mirror:
             done += len(run) * BLOCK_BYTES
             self._progress(f"Fetching {self.version.name}", done, total)
 
+    def fetch_quietly(self, extent: Extent) -> None:
+        """As `fetch`, for a small range that nobody waits for, so it reports no progress."""
+        check_extent(extent, self.sizes)
+        blocks = blocks_of(extent)
+        self._finish(extent.file, blocks, self._start(extent.file, blocks))
+
     def read_ahead(self, extent: Extent) -> None:
         """Start on what follows a range that is about to be read, if the reader seems sequential.
 

@@ -9,7 +9,7 @@ from functools import partial
 
 from lumabri import kernels
 from lumabri.engine.fingerprint import Mismatch, check_fingerprint, fingerprint_of, required
-from lumabri.engine.pack import Pack, is_expert_file, is_pack
+from lumabri.engine.pack import Pack, is_expert_file, is_head_file, is_pack
 from lumabri.errors import LumabriError, Unavailable
 from lumabri.machine import spare_ram_bytes
 from lumabri.rpc import tls
@@ -179,7 +179,8 @@ class _ModelSteps:
 
     def _dense(self) -> list[Extent]:
         sizes = self._mirror.sizes
-        return [Extent(file, 0, size) for file, size in sizes.items() if not is_expert_file(file)]
+        dense = (file for file in sizes if not is_expert_file(file) and not is_head_file(file))
+        return [Extent(file, 0, sizes[file]) for file in dense]
 
     def _reachable(self, peers: list[Peer], service: Service) -> list[Peer]:
         def answers(peer: Peer) -> bool:

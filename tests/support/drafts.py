@@ -16,6 +16,8 @@ class ScriptedDrafter:
         self._text, self._chance, self._guess_s, self._sleep = text, chance, guess_s, sleep
         self._odds = Odds()
 
+    def observe(self, first, rows): ...
+
     def outlook(self, ids, guesses):
         return Outlook(self._odds.chance(0.75), self._guess_s)
 

@@ -66,6 +66,11 @@ class HyperConnection:
         return out
 
 
+def mean_of_streams(streams: Floats) -> Floats:
+    rows, count, _ = streams.shape
+    return blend(np.full((rows, 1, count), 1 / count, np.float32), streams)[:, 0]
+
+
 @dataclass(frozen=True)
 class HyperEnds:
     """Every stream starts as the embedding, and `merge` makes one row of them at the end."""

@@ -13,8 +13,14 @@ from numpy.typing import NDArray
 from lumabri import kernels
 from lumabri.engine import config
 from lumabri.engine.blocks.compressed import CompressedAttention, CompressedConfig
-from lumabri.engine.blocks.decoder import DecoderEnds, layer_norms
-from lumabri.engine.blocks.hyper import HyperConfig, HyperConnection, HyperEnds, StreamReader
+from lumabri.engine.blocks.decoder import Branch, DecoderEnds, layer_norms
+from lumabri.engine.blocks.hyper import (
+    HyperConfig,
+    HyperConnection,
+    HyperEnds,
+    StreamReader,
+    mean_of_streams,
+)
 from lumabri.engine.blocks.mlp import W_NAMES, usual_mlp
 from lumabri.engine.blocks.moe import MoE, separate_expert
 from lumabri.engine.blocks.norm import RMSNorm
@@ -69,6 +75,12 @@ class Model(CompressedConfig, HyperConfig, RopeConfig):
     hidden_act: Literal["silu"] = "silu"
     mlp_bias: Literal[False] = False
     tie_word_embeddings: Literal[False] = False
+    dspark_target_layer_ids: tuple[Count, ...] | None = None
+    dspark_block_size: Count = 0
+    dspark_noise_token_id: Count = 0
+    dspark_markov_rank: Count = 0
+    # Our own key, set by a draft head. The carry takes the mean of each one's streams to the end.
+    averaged_layers: tuple[Count, ...] = ()
 
     @classmethod
     def respell_config(cls, keys: dict[str, Any]) -> None:
@@ -103,7 +115,9 @@ class Model(CompressedConfig, HyperConfig, RopeConfig):
 
     def carry(self, layer: int) -> CarryShapes:
         needed = any(map(self.is_hashed, range(layer, self.num_hidden_layers)))
-        return super().carry(layer) | ({"ids": (np.int32, (1,))} if needed else {})
+        shapes = super().carry(layer) | ({"ids": (np.int32, (1,))} if needed else {})
+        means = sum(n < layer for n in set(self.averaged_layers))
+        return shapes | ({"means": (np.float32, (means, self.hidden_size))} if means else {})
 
     def mixture(self) -> Mixture:
         clamped = Activation(gate_limit=self.swiglu_limit, up_limit=self.swiglu_limit)
@@ -127,16 +141,22 @@ class Model(CompressedConfig, HyperConfig, RopeConfig):
         w, kind = w / "layers" / index, self.layer_types[index]
         pool, indexed = getattr(self.compress_rates, kind, 0), kind == "compressed_sparse_attention"
         rope = self.compress_rope if pool else self.rope_parameters
-        attention = CompressedAttention(w / "attn", self, rope, pool, indexed)
-        moe, passes_ids = _MoE(w / "ffn", self, index), "ids" in self.carry(index + 1)
+        return self.around(CompressedAttention(w / "attn", self, rope, pool, indexed), w, index)
+
+    def around(self, attention: Branch, w: Weights, index: int) -> Layer:
+        """The rest of a layer. `w` is the layer's."""
+        moe, passed_on = _MoE(w / "ffn", self, index), self.carry(index + 1)
         attention_norm, moe_norm = layer_norms(w, self, ("attn_norm", "ffn_norm"))
         around_attention = HyperConnection(w, "hc_attn", self, attention_norm)
         around_moe = HyperConnection(w, "hc_ffn", self, moe_norm)
 
         def run(carry: Carry, batch: Batch) -> Carry:
             x = around_attention(carry["hidden"], attention, batch)
-            x = around_moe(x, moe, batch, carry.get("ids"))
-            return carry | {"hidden": x} if passes_ids else {"hidden": x}
+            out = carry | {"hidden": around_moe(x, moe, batch, carry.get("ids"))}
+            if index in self.averaged_layers:
+                earlier = [carry["means"]] if "means" in carry else []
+                out["means"] = np.hstack([*earlier, mean_of_streams(out["hidden"])[:, None]])
+            return {name: out[name] for name in passed_on}
 
         return run
 

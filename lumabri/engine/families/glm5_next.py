@@ -13,7 +13,7 @@ from lumabri.engine.blocks.balanced import BalancedConfig
 from lumabri.engine.blocks.decoder import Branch, layer_norms, usual_ends
 from lumabri.engine.blocks.delta import KimiDeltaAttention, KimiDeltaConfig
 from lumabri.engine.blocks.entries import Caches, PooledEntries
-from lumabri.engine.blocks.hyper import HyperConfig, HyperConnection, HyperEnds
+from lumabri.engine.blocks.hyper import HyperConfig, HyperConnection, HyperEnds, mean_of_streams
 from lumabri.engine.blocks.indexer import Indexer, IndexerConfig
 from lumabri.engine.blocks.latent import LatentAttention, LatentConfig
 from lumabri.engine.blocks.norm import LayerNorm
@@ -22,7 +22,7 @@ from lumabri.engine.family import Ends, Layer
 from lumabri.engine.run.batch import Batch
 from lumabri.engine.seams import Carry
 from lumabri.engine.weights import Weights
-from lumabri.kernels import Activation, ExpertShape, Floats, blend
+from lumabri.kernels import Activation, ExpertShape, Floats
 
 # All but the first are names for the same thing.
 _Kind = Literal[
@@ -60,15 +60,11 @@ class Model(BalancedConfig, IndexerConfig, LatentConfig, KimiDeltaConfig, HyperC
         return ExpertShape(self.hidden_size, self.moe_intermediate_size, clamped)
 
     def ends(self, w: Weights) -> Ends:
-        def mean(streams: Floats) -> Floats:
-            shares = np.full((len(streams), 1, self.hc_mult), 1 / self.hc_mult, np.float32)
-            return blend(shares, streams)[:, 0]
-
-        return HyperEnds(usual_ends(w, self), self.hc_mult, mean)
+        return HyperEnds(usual_ends(w, self), self.hc_mult, mean_of_streams)
 
     def layer(self, w: Weights, index: int) -> Layer:
         w = w / self.ROOT / "layers" / index
-        mixer, mlp = self._mixer(w / "self_attn", index), self.feed_forward(w, index)
+        mixer, mlp = self.mixer(w / "self_attn", index), self.feed_forward(w, index)
         mixer_norm, mlp_norm = layer_norms(w, self)
         around_mixer = HyperConnection(w, "hc_attn", self, mixer_norm)
         around_mlp = HyperConnection(w, "hc_ffn", self, mlp_norm)
@@ -78,7 +74,7 @@ class Model(BalancedConfig, IndexerConfig, LatentConfig, KimiDeltaConfig, HyperC
 
         return run
 
-    def _mixer(self, w: Weights, index: int) -> Branch:
+    def mixer(self, w: Weights, index: int) -> Branch:
         if self.layer_types[index] == "linear_attention":
             return KimiDeltaAttention(w, self, (self.linear_attn_config.num_heads,))
         attention = LatentAttention(w, self, eps=self.rms_norm_eps)

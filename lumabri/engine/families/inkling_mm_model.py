@@ -30,10 +30,7 @@ from lumabri.kernels import Activation, ExpertShape, Floats, Routing, Scoring
 class Model(RelativeConfig):
     KERNELS: ClassVar = {"streams"}
     SKIPPED = r"model\.(audio|visual|mtp)\..*"
-    HARMLESS: ClassVar = {
-        "chain_hidden_post_norm", "mtp_config", "mtp_hidden_states_first", "mtp_local_layer_ids",
-        "num_mtp_layers", "number_of_conv_states", "rms_norm_eps_moe_gate",
-    }  # fmt: skip
+    HARMLESS: ClassVar = {"number_of_conv_states", "rms_norm_eps_moe_gate"}
     ALIASES: ClassVar = {"conv_kernel_size": "sconv_kernel_size"}
 
     unpadded_vocab_size: int | None = None
@@ -59,6 +56,8 @@ class Model(RelativeConfig):
     q_bias: Literal[False] = False
     o_bias: Literal[False] = False
     tie_word_embeddings: Literal[False] = False
+    mtp_local_layer_ids: tuple[Count, ...] | None = None  # These two are for its draft head.
+    chain_hidden_post_norm: bool | None = None
 
     @classmethod
     def respell_config(cls, keys: dict[str, Any]) -> None:
@@ -66,6 +65,9 @@ class Model(RelativeConfig):
         if "dense_intermediate_size" not in keys:
             config.rename(keys, "intermediate_size", "dense_intermediate_size")
         config.rename(keys, "moe_intermediate_size", "intermediate_size")
+        head = config.section(keys, "mtp_config")
+        keys.setdefault("mtp_local_layer_ids", head.get("local_layer_ids"))
+        keys.setdefault("chain_hidden_post_norm", head.get("chain_hidden_post_norm"))
 
     @property
     def logit_count(self) -> int:
@@ -100,7 +102,7 @@ class Model(RelativeConfig):
         head = w.matrix("unembed", w.tensor("unembed.weight", *shape)[: self.logit_count])
         first, last = layer_norms(w, self, ("embed_norm", "norm"))
         divisor = self.logits_mup_width_multiplier
-        return _Ends(DecoderEnds(w.linear("embed", *shape), last, head, 1, divisor), first)
+        return NormedEnds(DecoderEnds(w.linear("embed", *shape), last, head, 1, divisor), first)
 
     def layer(self, w: Weights, index: int) -> Layer:
         w, width, taps = w / "model.llm.layers" / index, self.hidden_size, self.sconv_kernel_size
@@ -123,7 +125,7 @@ class Model(RelativeConfig):
 
 
 @dataclass(frozen=True)
-class _Ends:
+class NormedEnds:
     plain: DecoderEnds
     embedding_norm: RMSNorm
 

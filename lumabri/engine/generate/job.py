@@ -19,7 +19,7 @@ from lumabri.engine.generate.drafts.lookup import LookupDrafter
 from lumabri.engine.generate.drafts.speculation import Speculation, Traffic
 from lumabri.engine.generate.room import Room
 from lumabri.engine.generate.sampler import Sampling
-from lumabri.engine.seams import EXACT_REWIND, Review, State
+from lumabri.engine.seams import EXACT_REWIND, Carry, Review, State
 from lumabri.errors import LumabriError, Tainted
 from lumabri.kernels import Floats
 from lumabri.telemetry import Progress, no_progress
@@ -44,6 +44,7 @@ class Turn(NamedTuple):
 
     job: "Job"
     state: State
+    first: int  # This is the position of the first row.
     rows: list[int]
     guesses: int  # This is how many of the last rows are guesses.
     wanted: int  # This is how many of the last rows need logits.
@@ -146,11 +147,14 @@ class Job(ABC):
         guesses = [] if self.prefilling else self._guess(traffic, with_token=bool(rows))
         rows += guesses
         wanted = max(0, first + len(rows) - max(first, self._drawn))
-        return Turn(self, self.state, rows, len(guesses), wanted, self.misses)
+        return Turn(self, self.state, first, rows, len(guesses), wanted, self.misses)
 
     @abstractmethod
     def accept(self, turn: Turn, logits: Floats, pass_s: float) -> None:
         """Take the logits of the rows that the turn wanted."""
+
+    def observe(self, turn: Turn, rows: Carry) -> None:  # noqa: B027
+        """Take what left the last layer in a turn, after its logits."""
 
     def release(self, review: Review) -> None:
         self.checked, self._sampling_open = review.checked, review.sampling
@@ -261,6 +265,13 @@ class ReplyJob(Job):
         elif len(turn.rows) == len(logits):
             tokens, with_token = len(self.ids) - length, turn.guesses < len(turn.rows)
             self.speculation.note_pass(len(turn.rows), tokens, pass_s, with_token=with_token)
+
+    def observe(self, turn: Turn, rows: Carry) -> None:
+        """Rows from the first wrong guess on are left out."""
+        count = min(len(turn.rows), len(self.ids) - 1 - turn.first)
+        if self._draft_source and self._last_length > self._prompt_length + 1 and count > 0:
+            for drafter in self._drafters():
+                drafter.observe(turn.first, {name: array[:count] for name, array in rows.items()})
 
     def go_back(self) -> None:
         super().go_back()

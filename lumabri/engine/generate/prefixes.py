@@ -4,9 +4,9 @@ Only checked positions are ever reused, so one reply cannot inherit a lie told t
 """
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from lumabri.engine.seams import Layers, State
+from lumabri.engine.seams import Review, State
 
 _KEPT = 4
 _SMALL_LOSS = 32  # This few positions are worth neither a copy nor a wait.
@@ -20,10 +20,18 @@ class Prefix(NamedTuple):
     state: State
 
 
+class StateOwner(Protocol):
+    """As much of `Layers` as is needed here."""
+
+    def open(self) -> State: ...
+
+    def review(self, state: State, *, hurry: bool) -> Review: ...
+
+
 class Prefixes:
     """Keeps a few finished conversations, with at most `positions` between them."""
 
-    def __init__(self, layers: Layers, positions: int) -> None:
+    def __init__(self, layers: StateOwner, positions: int) -> None:
         self._layers, self._positions = layers, positions
         self._idle: list[Prefix] = []  # The least recently used comes first.
 

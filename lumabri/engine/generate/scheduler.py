@@ -221,21 +221,22 @@ class Scheduler:
         return True
 
     def _draw(self, turns: list[Turn], carry: Carry, started_at: float) -> None:
-        rows, end, fresh = list[int](), 0, list[Turn]()
+        rows, end, fresh = list[int](), 0, list[tuple[Turn, slice]]()
         for turn in turns:
             end += len(turn.rows)
             if not turn.is_stale:
                 rows += range(end - turn.wanted, end)
-                fresh.append(turn)
-        if not rows:
-            return
-        logits = self._ends.logits({name: array[rows] for name, array in carry.items()})
+                fresh.append((turn, slice(end - len(turn.rows), end)))
+        logits = np.empty(0, np.float32)
+        if rows:
+            logits = self._ends.logits({name: array[rows] for name, array in carry.items()})
         pass_s = time.perf_counter() - started_at
-        for turn in fresh:
+        for turn, place in fresh:
             own, logits = logits[: turn.wanted], logits[turn.wanted :]
             try:
                 if not turn.job.failure:
                     turn.job.accept(turn, own, pass_s)
+                    turn.job.observe(turn, {name: array[place] for name, array in carry.items()})
             except Exception as error:
                 turn.job.fail(error)
 

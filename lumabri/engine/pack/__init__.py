@@ -1,18 +1,22 @@
 """Opening a pack: a model in the kernels' own layout, so that loading it is mapping it."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lumabri.engine import families
 from lumabri.engine.family import Ends, Family, Layer
+from lumabri.engine.heads import KINDS
+from lumabri.engine.heads.head import Head
 from lumabri.engine.pack.bands import bands_of, matrix_of
-from lumabri.engine.pack.description import Description, ExpertFormats, label
+from lumabri.engine.pack.description import Description, ExpertFormats, HeadDescription, label
 from lumabri.engine.pack.layout import (
     DESCRIPTION_FILE,
     ENDS_FILE,
+    HEAD_PREFIX,
     QUANTS,
     ExpertLayout,
     dense_file,
@@ -32,6 +36,10 @@ def is_pack(sizes: Mapping[str, int]) -> bool:
 
 def is_expert_file(name: str) -> bool:
     return name.startswith("experts-") and name.endswith(".safetensors")
+
+
+def is_head_file(name: str) -> bool:
+    return name.startswith(HEAD_PREFIX) and name.endswith(".safetensors")
 
 
 def lay_out_experts(family: Family, formats: Format | Sequence[ExpertFormats]) -> ExpertLayout:
@@ -64,14 +72,40 @@ def quant_name(quant: str, experts: ExpertLayout, kept: Collection[Format]) -> s
     return f"{8 * experts.mean_bytes / weights:.1f}-bit" if kept else quant
 
 
+class PackedHead(NamedTuple):
+    """A draft head, and where it is in a pack."""
+
+    design: Head
+    experts: ExpertLayout | None
+    kept_formats: Collection[Format]
+
+    @classmethod
+    def of(cls, design: Head, described: HeadDescription) -> "PackedHead":
+        experts = None
+        if design.HAS_EXPERTS:
+            experts = replace(lay_out_experts(design.body, described.experts), prefix=HEAD_PREFIX)
+        return cls(design, experts, described.kept)
+
+    @property
+    def dense_files(self) -> list[str]:
+        return [HEAD_PREFIX + dense_file(layer) for layer in range(self.design.layers)]
+
+    @property
+    def expert_files(self) -> dict[str, int]:
+        """Each has its layer."""
+        return {self.experts.file(n): n for n in self.experts.layers} if self.experts else {}
+
+
 class Pack:
     """Reads only the description when made. Weights are fetched as they are asked for."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.quant, config, expert_formats, self.kept_formats = _read_description(store)
+        self.quant, config, expert_formats, self.kept_formats, head = _read_description(store)
         self.config = dict(config)
-        self.family = families.from_config(self.config)
+        trunk = families.from_config(self.config)
+        self.head = _open_head(trunk, head, store.sizes) if head and head.kind in KINDS else None
+        self.family = self.head.design.trunk if self.head else trunk
         self.family_name: str = self.config["model_type"]
         self.layer_count = self.family.num_hidden_layers
         self.vocab_size = self.family.logit_count
@@ -92,16 +126,25 @@ class Pack:
         return self._whole(dense_file(layer))
 
     def ends(self) -> Ends:
-        return self.family.ends(self._weights(ENDS_FILE))
+        return self.family.ends(self._weights(ENDS_FILE, self.kept_formats))
 
     def layer(self, index: int) -> Layer:
-        return self.family.layer(self._weights(dense_file(index)), index)
+        return self.family.layer(self._weights(dense_file(index), self.kept_formats), index)
+
+    def head_extents(self) -> list[Extent]:
+        files = [*self.head.dense_files, *self.head.expert_files] if self.head else []
+        return [*map(self._whole, files)]
+
+    def head_weights(self) -> list[Weights]:
+        """For each layer of the draft head."""
+        assert self.head
+        return [self._weights(file, self.head.kept_formats) for file in self.head.dense_files]
 
     def _whole(self, file: str) -> Extent:
         return Extent(file, 0, self.store.sizes[file])
 
-    def _weights(self, file: str) -> Weights:
-        mapped = _MappedFile(file, self.store.map(self._whole(file)), self.kept_formats)
+    def _weights(self, file: str, kept: Collection[Format]) -> Weights:
+        mapped = _MappedFile(file, self.store.map(self._whole(file)), kept)
         return Weights(mapped, QUANTS[self.quant][0])
 
 
@@ -136,6 +179,17 @@ class _MappedFile:
             raise _damaged(f"{tensor.name} in {self._name} is missing or misshapen")
         data = self._view[entry.offset : entry.offset + entry.size]
         return np.frombuffer(data, DTYPES[dtype]).reshape(entry.shape)
+
+
+def _open_head(trunk: Family, described: HeadDescription, sizes: Mapping[str, int]) -> PackedHead:
+    kind = KINDS[described.kind]
+    if not 0 < described.layers <= len(kind.landmarks(trunk)):
+        raise _damaged(f"{DESCRIPTION_FILE} has a draft head that this family cannot have")
+    head = PackedHead.of(kind(trunk, described.layers), described)
+    for file in (*head.dense_files, *head.expert_files):
+        if file not in sizes:
+            raise _damaged(f"{file} is missing")
+    return head
 
 
 def _read_description(store: Store) -> Description:

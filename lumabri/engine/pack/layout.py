@@ -20,6 +20,7 @@ PACK_VERSION = 1
 KEPT_PACK_VERSION = 2  # of a pack whose matrices keep formats that its `quant` does not give
 DESCRIPTION_FILE = "pack.json"
 ENDS_FILE = "ends.safetensors"
+HEAD_PREFIX = "head-"  # A draft head's files are named as the trunk's, after this.
 
 # The formats of dense weights and of experts.
 QUANTS = {
@@ -51,6 +52,10 @@ class ExpertLayout:
     top_k: int
     shape: ExpertShape  # of the largest experts; the others differ in their formats alone
     other_shapes: Mapping[int, ExpertShape] = field(default_factory=dict)  # by layer
+    prefix: str = ""  # of the files' names
+
+    def file(self, layer: int) -> str:
+        return self.prefix + expert_file(layer)
 
     def shape_of(self, layer: int) -> ExpertShape:
         return self.other_shapes.get(layer, self.shape)
@@ -68,12 +73,12 @@ class ExpertLayout:
 
     def extent(self, layer: int, expert: int) -> Extent:
         size = self.shape_of(layer).size_bytes
-        return Extent(expert_file(layer), len(self.header(layer)) + expert * size, size)
+        return Extent(self.file(layer), len(self.header(layer)) + expert * size, size)
 
     def all_of(self, layer: int) -> Extent:
         """The extent of every expert of a layer."""
         size = self.count * self.shape_of(layer).size_bytes
-        return Extent(expert_file(layer), len(self.header(layer)), size)
+        return Extent(self.file(layer), len(self.header(layer)), size)
 
     @cached_property
     def mean_bytes(self) -> int:

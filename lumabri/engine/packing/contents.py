@@ -31,9 +31,9 @@ class Values(Protocol):
 
 def contents(plan: Plan, file: str, values: Values) -> Iterator[bytes | memoryview]:
     if file in plan.expert_files:
-        layer = plan.expert_files[file]
-        shape = plan.experts.shape_of(layer)
-        yield plan.experts.header(layer)
+        layer, layout = plan.expert_files[file], plan.layout_of(file)
+        shape = layout.shape_of(layer)
+        yield layout.header(layer)
         for expert in plan.experts_of(file):
             matrices = zip(shape.formats, expert[:3], strict=True)
             gate, up, down = (np.vstack([*values.panels(format, [m])]) for format, m in matrices)

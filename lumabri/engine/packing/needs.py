@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from lumabri.engine.pack import is_head_file
 from lumabri.engine.pack.layout import ENDS_FILE, QUANTS, dense_file, expert_file
 from lumabri.engine.packing.outline import Outline, outline_of
 from lumabri.engine.packing.plan import DenseFilePlan
@@ -49,10 +50,12 @@ def needs_in(outline: Outline, context: int | None) -> Needs:
 
     dense_bytes = sum(sizes[file] for file in (ENDS_FILE, *map(dense_file, layers)))
     expert_bytes = [layout.extent(layer, 0).size for layer in layout.layers]
+    routed_bytes = sum(sizes[expert_file(layer)] for layer in layout.layers)
+    head_bytes = sum(size for file, size in sizes.items() if is_head_file(file))
     return Needs(
         quant=outline.quant_name,
         download_bytes=outline.download_bytes,
-        pack_bytes=dense_bytes + sum(sizes[expert_file(layer)] for layer in layout.layers),
+        pack_bytes=dense_bytes + routed_bytes + head_bytes,
         chatter_ram_bytes=dense_bytes,
         span_chatter_ram_bytes=sizes[ENDS_FILE],
         swarm_ram_bytes=layout.count * sum(expert_bytes),

@@ -1,10 +1,12 @@
 """Packing a checkpoint, shard by shard."""
 
 import contextlib
+import logging
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from lumabri.engine.pack import lay_out_experts
+from lumabri.engine.heads import find_head
+from lumabri.engine.pack import is_head_file, lay_out_experts
 from lumabri.engine.pack.layout import QUANTS
 from lumabri.engine.packing.contents import Quantizer
 from lumabri.engine.packing.folders import open_safetensors
@@ -18,6 +20,8 @@ from lumabri.engine.packing.writer import PackWriter, require_room
 from lumabri.errors import BadInput
 from lumabri.telemetry import Progress
 
+log = logging.getLogger(__name__)
+
 
 def open_source(shards: Shards, hurry: bool = False) -> Source:
     """With `hurry` it downloads as little as it can, and is good only for sizes."""
@@ -26,7 +30,8 @@ def open_source(shards: Shards, hurry: bool = False) -> Source:
     return open_safetensors(shards, hurry)
 
 
-def plan_for(source: Source, quant: str) -> Plan:
+def plan_for(source: Source, quant: str, with_head: bool = True) -> Plan:
+    """A draft head is left out if it is not whole, since the model runs without it."""
     plan = Plan(source.config, quant, source, kept=source.kept_format)
     asked = lay_out_experts(plan.family, QUANTS[quant][1])
     if quant != "q8" and plan.experts.mean_bytes > asked.mean_bytes:
@@ -34,6 +39,18 @@ def plan_for(source: Source, quant: str) -> Plan:
             f"the experts in {source.shards.name} are already quantised, and making them {quant} "
             "would round them twice; leave out --quant, or give a smaller file"
         )
+    try:
+        if with_head and (head := find_head(plan.family, source)):
+            whole = Plan(source.config, quant, source, kept=source.kept_format, head=head)
+            for file in filter(is_head_file, whole.sizes):
+                tensors = whole.tensors_of(file)
+                if missing := [name for name in tensors if name not in source]:
+                    raise BadInput(f"it has no tensor {missing[0]}")
+                for shard in source.values_by_shard(tensors):
+                    source.check_file(shard)
+            return whole
+    except BadInput as error:
+        _warn_of_head(source, error)
     return plan
 
 
@@ -61,11 +78,27 @@ def pack(shards: Shards, quant: str, out: Path, progress: Progress) -> None:
                 downloader.submit(shards.get, shard)
             for shard in reads[step.file]:
                 shards.get(shard)
-            writer.write(step.file, Quantizer(source))
+            _write(writer, step.file, source)
             for shard in filter(shards.is_temporary, step.cuts):
                 readers = (later.file for later in steps[done:] if shard in reads[later.file])
                 source.cut(shard, (name for file in readers for name in plan.tensors_of(file)))
     writer.finish()
+
+
+def _write(writer: PackWriter, file: str, source: Source) -> None:
+    """A wrong shape or value shows only now. In a draft head, it must not cost the whole pack."""
+    try:
+        if writer.has_head or not is_head_file(file):
+            writer.write(file, Quantizer(source))
+    except BadInput as error:
+        if not is_head_file(file):
+            raise
+        _warn_of_head(source, error)
+        writer.has_head = False
+
+
+def _warn_of_head(source: Source, why: BadInput) -> None:
+    log.warning("the draft head of %s is left out: %s", source.shards.name, why)
 
 
 def _prepare(shards: Shards, writer: PackWriter, files: list[str]) -> dict[str, int]:

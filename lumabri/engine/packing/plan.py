@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lumabri.engine import families
-from lumabri.engine.family import Expert
-from lumabri.engine.pack import lay_out_experts, quant_name
+from lumabri.engine.family import Ends, Expert
+from lumabri.engine.heads.head import Head
+from lumabri.engine.pack import PackedHead, is_head_file, lay_out_experts, quant_name
 from lumabri.engine.pack.bands import Band, bands_of, matrix_of
-from lumabri.engine.pack.description import Description, ExpertFormats, label
-from lumabri.engine.pack.layout import ENDS_FILE, QUANTS, dense_file, expert_file
+from lumabri.engine.pack.description import Description, ExpertFormats, HeadDescription, label
+from lumabri.engine.pack.layout import ENDS_FILE, QUANTS, ExpertLayout, dense_file, expert_file
 from lumabri.engine.pack.tensor_file import DTYPES, make_header
 from lumabri.engine.weights import Tensor, Weights
 from lumabri.kernels import Format, Matrix
@@ -81,24 +82,21 @@ class Plan:
         names: Container[str] = (),
         mxfp4: bool = False,
         kept: KeptFormat = nothing_kept,
+        head: Head | None = None,
     ) -> None:
-        self.config, self.quant, self._names = config, quant, names
+        self.config, self.quant, self._names, self._kept = config, quant, names, kept
         self.family = family = families.from_config(config)
         dense_format, expert_format = QUANTS[quant]
         if mxfp4 and expert_format != Format.F32:
             expert_format = Format.MXFP4
 
-        def expert_formats(layer: int) -> ExpertFormats:
-            first = family.expert(layer, 0, names)
-            gate, up, down = (_format_for(matrix, expert_format, kept) for matrix in first[:3])
-            return gate, up, down
-
-        by_layer = [*map(expert_formats, lay_out_experts(family, expert_format).layers)]
+        layers = lay_out_experts(family, expert_format).layers
+        by_layer = [self._formats_of(family.expert(n, 0, names), expert_format) for n in layers]
         self.experts = lay_out_experts(family, by_layer)
         self.expert_files = {expert_file(layer): layer for layer in self.experts.layers}
 
         self.dense_files = {ENDS_FILE: DenseFilePlan(kept)}
-        family.ends(Weights(self.dense_files[ENDS_FILE], dense_format))
+        ends = family.ends(Weights(self.dense_files[ENDS_FILE], dense_format))
         for layer in range(family.num_hidden_layers):
             self.dense_files[dense_file(layer)] = recorder = DenseFilePlan(kept)
             family.layer(Weights(recorder, dense_format), layer)
@@ -108,6 +106,7 @@ class Plan:
         named = set[Format]().union(*(file.named_formats for file in self.dense_files.values()))
         self.description = Description.of(quant, config, by_layer, named)
         self.quant_name = quant_name(quant, self.experts, self.description.kept)
+        self.head = self._add_head(head, ends, expert_format) if head else None
 
     @property
     def tables(self) -> set[str]:
@@ -115,9 +114,14 @@ class Plan:
         arrays = (item for file in self.dense_files.values() for item in file.arrays.items())
         return {tensor.name for tensor, dtype in arrays if dtype == "I32"}
 
+    def layout_of(self, file: str) -> ExpertLayout:
+        head = self.head
+        return head.experts if head and head.experts and is_head_file(file) else self.experts
+
     def experts_of(self, file: str) -> Iterator[Expert]:
         layer = self.expert_files[file]
-        return (self.family.expert(layer, n, self._names) for n in range(self.experts.count))
+        owner = self.head.design if self.head and is_head_file(file) else self.family
+        return (owner.expert(layer, n, self._names) for n in range(self.experts.count))
 
     def tensors_of(self, file: str) -> dict[str, Tensor]:
         """The checkpoint's tensors that go into a file."""
@@ -127,6 +131,29 @@ class Plan:
             dense = self.dense_files[file]
             parts = [*(t for stack in dense.matrices.values() for t in stack.parts), *dense.arrays]
         return {part.name: part for part in parts}
+
+    def _formats_of(self, expert: Expert, usual: Format) -> ExpertFormats:
+        gate, up, down = (_format_for(matrix, usual, self._kept) for matrix in expert[:3])
+        return gate, up, down
+
+    def _add_head(self, design: Head, ends: Ends, expert_format: Format) -> PackedHead:
+        """Nothing else in the pack depends on it."""
+        files = [DenseFilePlan(self._kept) for _ in range(design.layers)]
+        design.build([Weights(file, QUANTS[self.quant][0]) for file in files], ends, None)
+        layers = range(design.layers if design.HAS_EXPERTS else 0)
+        firsts = (design.expert(layer, 0, self._names) for layer in layers)
+        experts = [self._formats_of(first, expert_format) for first in firsts]
+        named = set[Format]().union(*experts, *(file.named_formats for file in files))
+        described = HeadDescription(design.KIND, design.layers, experts, named)
+        self.description = self.description._replace(head=described)
+
+        head = PackedHead.of(design, described)
+        for name, file in zip(head.dense_files, files, strict=True):
+            self.dense_files[name], self.sizes[name] = file, file.size_bytes
+        if layout := head.experts:
+            self.expert_files |= head.expert_files
+            self.sizes |= {name: layout.file_bytes(n) for name, n in head.expert_files.items()}
+        return head
 
 
 def _format_for(tensor: Tensor, usual: Format, kept: KeptFormat) -> Format:

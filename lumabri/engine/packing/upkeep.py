@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from lumabri.disk import disk_errors, locked, write_whole
-from lumabri.engine.pack import Pack
+from lumabri.engine.pack import Pack, is_head_file
 from lumabri.engine.packing.original import Original
 from lumabri.errors import BadInput
 from lumabri.store.checksum_list import (
@@ -124,7 +124,7 @@ class Upkeep:
     def _original(self) -> Original | None:
         if folder := self._find_checkpoint():
             with suppress(BadInput):  # Some of it has been deleted.
-                return Original(folder, self._quant)
+                return Original(folder, self._quant, any(map(is_head_file, self._paths)))
         return None
 
     def _read_or_remake_list(self) -> dict[str, FileChecksums]:

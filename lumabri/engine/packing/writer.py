@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from lumabri.disk import disk_errors, locked, write_whole
-from lumabri.engine.pack.layout import DESCRIPTION_FILE, PACK_VERSION
+from lumabri.engine.pack.layout import DESCRIPTION_FILE, HEAD_PREFIX, PACK_VERSION
 from lumabri.engine.packing.contents import Values, contents
 from lumabri.engine.packing.plan import Plan
 from lumabri.errors import BadInput, LumabriError
@@ -32,6 +32,7 @@ class PackWriter:
         self._folder = unfinished(out) / "pack"
         self._checksums = unfinished(out) / "checksums"
         self.scratch = unfinished(out) / "scratch"
+        self.has_head = plan.head is not None  # Clear it to finish the pack without its draft head.
 
         recipe = f"{source} {plan.quant} {PACK_VERSION} {NUMERICS_VERSION}".encode()
         stamp = unfinished(out) / "recipe"
@@ -57,7 +58,12 @@ class PackWriter:
         write_whole(self._folder / file, noting_checksums(), draft=self._folder.parent / "draft")
 
     def finish(self) -> None:
-        self.add(DESCRIPTION_FILE, [self._plan.description.encode()])
+        description = self._plan.description
+        if not self.has_head:
+            description = description._replace(head=None)
+            for path in self._folder.glob(f"{HEAD_PREFIX}*.safetensors"):
+                path.unlink()
+        self.add(DESCRIPTION_FILE, [description.encode()])
         files = (path for path in self._folder.iterdir() if path.name[0] != ".")
         write_list(self._folder / LIST_FILE, {path.name: self._listing(path) for path in files})
         self._folder.replace(self.out)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from lumabri.engine.pack import Pack
+from lumabri.engine.pack.layout import ExpertLayout
 from lumabri.engine.seams import NO_EXPERT, ExpertCall, Sums
 from lumabri.kernels import ExpertTable
 
@@ -18,11 +19,13 @@ class LocalExperts:
     when next needed. Without it, that is left to the operating system.
     """
 
-    def __init__(self, pack: Pack, ram_bytes: int | None = None) -> None:
-        self._store, self._layout = pack.store, pack.experts
-        shape_of, count = pack.experts.shape_of, pack.experts.count
-        self._tables = {layer: ExpertTable(shape_of(layer), count) for layer in pack.experts.layers}
-        self._mapped: dict[int, set[int]] = {layer: set() for layer in pack.experts.layers}
+    def __init__(
+        self, pack: Pack, ram_bytes: int | None = None, layout: ExpertLayout | None = None
+    ) -> None:
+        """`layout` is that of the trunk's experts, unless a draft head's is given."""
+        self._store, self._layout = pack.store, (layout := layout or pack.experts)
+        self._tables = {n: ExpertTable(layout.shape_of(n), layout.count) for n in layout.layers}
+        self._mapped: dict[int, set[int]] = {layer: set() for layer in layout.layers}
         self._ram_bytes, self._resident_bytes = ram_bytes, 0
         self._resident: OrderedDict[tuple[int, int], int] = OrderedDict()  # their sizes
         self._lock = threading.Lock()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+from lumabri.engine.seams import Carry
 from lumabri.kernels import Floats
 
 Draw = Callable[[Floats, Sequence[int]], int]
@@ -27,6 +28,9 @@ class Drafter(Protocol):
 
     least_chance: float  # However cheap a row is here, it is somebody's work.
 
+    def observe(self, first: int, rows: Carry) -> None:
+        """These left the last layer from position `first` on, and the token after each is known."""
+
     def outlook(self, ids: Sequence[int], guesses: Sequence[int]) -> Outlook: ...
 
     def guess(self, ids: Sequence[int], guesses: Sequence[int]) -> int | None:
@@ -44,7 +48,8 @@ class Drafter(Protocol):
 class DraftSource(Protocol):
     """Weights that guess, shared by a model's replies."""
 
-    def begin(self, ids: list[int], cache_key: str | None, draw: Draw) -> Drafter: ...
+    def begin(self, ids: list[int], cache_key: str | None, draw: Draw) -> Drafter:
+        """`ids` is the reply's own list, which grows."""
 
     def forget(self) -> None:
         """Give back the memory of finished conversations. Any thread may call it."""

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from lumabri.engine.generate.drafts.drafter import Odds, Outlook
+from lumabri.engine.seams import Carry
 
 _KEY = 2  # tokens that must match before a guess is made at all
 _CANDIDATES = 8  # of the places where they do, the latest
@@ -21,6 +22,8 @@ class LookupDrafter:
         self._seen = 0
         self._source = self._matched = 0  # where the next guess is, and the match that ends there
         self._odds: dict[int, Odds] = defaultdict(Odds)  # by the order of size of the match
+
+    def observe(self, first: int, rows: Carry) -> None: ...
 
     def outlook(self, ids: Sequence[int], guesses: Sequence[int]) -> Outlook:
         for end in range(self._seen + 1 if self._seen else len(ids), len(ids) + 1):

@@ -10,7 +10,7 @@ import numpy as np
 from lumabri.engine.generate.drafts.drafter import LEAST_MODEL_CHANCE, Draw, Odds, Outlook
 from lumabri.engine.generate.prefixes import Prefix, Prefixes
 from lumabri.engine.pack import Pack
-from lumabri.engine.seams import Feed, Layers, State
+from lumabri.engine.seams import Carry, Feed, Layers, State
 from lumabri.errors import BadInput
 from lumabri.kernels import Floats
 
@@ -70,6 +70,8 @@ class _ModelDrafter:
         self._model, self._seen, self._draw = model, seen, draw
         self._agreed = len(seen.ids)  # So many of the ids that it has seen are surely the reply's.
         self._odds, self._has_failed = Odds(), False
+
+    def observe(self, first: int, rows: Carry) -> None: ...
 
     def outlook(self, ids: Sequence[int], guesses: Sequence[int]) -> Outlook:
         if self._has_failed or len(ids) + len(guesses) > self._model.context:
