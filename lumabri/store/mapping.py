@@ -29,7 +29,7 @@ class Mappings:
     def __init__(self, opened: Callable[[str], AbstractContextManager[int]]) -> None:
         self._opened = opened
         self._maps: dict[str, mmap.mmap] = {}
-        self._fence, self._unfence = fence_advice() or (None, None)
+        self._fence_advice = fence_advice()
         self._fenced: set[Extent] = set()
 
     def view(self, extent: Extent) -> memoryview:
@@ -44,9 +44,9 @@ class Mappings:
     def anticipate(self, extent: Extent) -> None:
         file, offset, size = extent
         if size and (mapping := self._maps.get(file)) is not None:
-            if self._fence and len(self._fenced) < _MOST_FENCES:
+            if self._fence_advice and len(self._fenced) < _MOST_FENCES:
                 self._fenced.add(extent)
-                _advise(mapping, self._fence, offset, size)
+                _advise(mapping, self._fence_advice[0], offset, size)
             for start in range(offset - offset % mmap.PAGESIZE, offset + size, _ADVICE_BYTES):
                 _advise(
                     mapping, mmap.MADV_WILLNEED, start, min(_ADVICE_BYTES, offset + size - start)
@@ -56,9 +56,9 @@ class Mappings:
         file, offset, size = extent
         if size and (mapping := self._maps.get(file)) is not None:
             _advise(mapping, mmap.MADV_DONTNEED, offset, size, _FAULT_BYTES)
-            if self._unfence and extent in self._fenced:
+            if self._fence_advice and extent in self._fenced:
                 self._fenced.discard(extent)
-                _advise(mapping, self._unfence, offset, size)
+                _advise(mapping, self._fence_advice[1], offset, size)
 
     def close(self) -> None:
         self._maps.clear()
