@@ -123,3 +123,26 @@ def test_another_origin_cannot_use_the_api(browser, api):
         with page.expect_response("**/v1/completions") as answered:
             page.evaluate(post, f"{api.url}/v1/completions")
         assert answered.value.status == 403
+
+
+def test_a_failed_message_that_is_erased_cannot_be_tried_in_place_of_the_last(page):
+    steer(page)
+    ask(page, "one")
+    page.route(COMPLETIONS, lambda route: route.fulfill(status=502), times=1)
+    send(page, "two")
+    expect(button(page, "Try again")).to_be_visible()
+    message_box(page).clear()
+    expect(button(page, "Try again")).to_have_count(0)
+
+
+def test_a_browser_that_allows_no_storage_can_still_chat(page):
+    page.add_init_script(
+        """for (const name of ["localStorage", "sessionStorage"]) {
+          Object.defineProperty(window, name, { get() { throw new DOMException("denied"); } });
+        }"""
+    )
+    page.reload()
+    steer(page)
+    ask(page, "one")
+    expect(page.locator(".answer")).to_have_text("aaa")
+    expect_error(page, "This chat is not saved")

@@ -34,6 +34,11 @@ export class Chat {
     return (this.turns[0]?.prompt ?? this.record.draft).trim().slice(0, 80) || "Empty chat";
   }
 
+  /** A message that failed is a draft again, and once that is erased there is nothing to repeat. */
+  get canTryAgain() {
+    return Boolean(this.failure?.wasRetry || (this.failure && this.record.draft.trim()));
+  }
+
   /** Send the draft. `canReason` is whether the model takes the setting for reasoning. */
   send(canReason) {
     const prompt = this.record.draft;

@@ -86,12 +86,12 @@ function drawAlerts() {
     const request = make("p", {}, "This server needs its API key.");
     alerts.push(hasKey() ? alert("The server does not know that key. Check it, and enter it again.") : request);
   } else if (chat.failure) {
-    alerts.push(alert(make("span", {}, chat.failure.message), retry));
+    alerts.push(alert(make("span", {}, chat.failure.message), chat.canTryAgain && retry));
   } else if (trouble) {
     alerts.push(alert(trouble.message));
   }
   if (!chat.hasRoom) {
-    alerts.push(alert("This chat is not saved, since the browser's storage is full. Delete other chats."));
+    alerts.push(alert("This chat is not saved, since the browser's storage is full or blocked. Delete other chats, or allow it."));
   }
   update(byId("alerts"), alerts);
 }

@@ -1,5 +1,6 @@
 // Talking to `lumabri api`. Whatever goes wrong becomes a ServerError that names a remedy.
 
+import { openStorage } from "./storage.js";
 import { sentence } from "./words.js";
 
 const STATE_PATIENCE_S = 5;
@@ -18,10 +19,14 @@ export class ServerError extends Error {
   }
 }
 
-export const hasKey = () => Boolean(sessionStorage.getItem("api-key"));
+const session = openStorage("sessionStorage");
+let apiKey = session?.getItem("api-key");
+
+export const hasKey = () => Boolean(apiKey);
 
 export function setKey(key) {
-  sessionStorage.setItem("api-key", key.trim());
+  apiKey = key.trim();
+  session?.setItem("api-key", apiKey);
 }
 
 /** What `GET /swarm` says of this model, or of the server's first. */
@@ -67,7 +72,7 @@ export async function* streamReply(request, stopSignal) {
 
 async function call(path, options) {
   const headers = { "Content-Type": "application/json" };
-  if (hasKey()) headers.Authorization = `Bearer ${utf8Bytes(sessionStorage.getItem("api-key"))}`;
+  if (hasKey()) headers.Authorization = `Bearer ${utf8Bytes(apiKey)}`;
   const response = await fetch(path, { ...options, headers });
   if (response.ok) return response;
   const error = (await response.json().catch(() => null))?.error;

@@ -10,15 +10,26 @@ export const FORMAT = 1;
 
 const PREFIX = "lumabri.chat.";
 
+/** A browser that blocks all cookies throws when a storage is so much as named. This is null then. */
+export function openStorage(name) {
+  try {
+    return window[name];
+  } catch {
+    return null;
+  }
+}
+
+const store = openStorage("localStorage");
+
 export const storedIds = () =>
-  Object.keys(localStorage)
+  Object.keys(store ?? {})
     .filter((key) => key.startsWith(PREFIX))
     .map((key) => key.slice(PREFIX.length));
 
 /** The chat, or null if it is gone, damaged, or in the format of a later Lumabri. */
 export function load(id) {
   try {
-    const chat = JSON.parse(localStorage.getItem(PREFIX + id));
+    const chat = JSON.parse(store.getItem(PREFIX + id));
     return isChat(chat) ? chat : null;
   } catch {
     return null;
@@ -28,7 +39,7 @@ export function load(id) {
 /** Whether there was room for it. */
 export function save(id, chat) {
   try {
-    localStorage.setItem(PREFIX + id, JSON.stringify(chat));
+    store.setItem(PREFIX + id, JSON.stringify(chat));
     return true;
   } catch {
     return false;
@@ -36,7 +47,7 @@ export function save(id, chat) {
 }
 
 export function remove(id) {
-  localStorage.removeItem(PREFIX + id);
+  store?.removeItem(PREFIX + id);
 }
 
 /** Call `listener` with the id of any chat that another tab changes or removes. */
