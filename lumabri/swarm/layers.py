@@ -142,6 +142,8 @@ class SwarmLayers:
     def _fail_over(self, lost: Lost, tracks: list[Track]) -> None:
         if isinstance(lost, Lied):
             self._checkers.convict(lost.contact)
+            if lost.leg not in self.route:  # What it forwarded has outlasted its place.
+                return
         elif isinstance(lost.cause, BadInput) and (misled := self._reviewer.misled(tracks)):
             for track in misled:  # The peer was right to reject what a liar had made of these.
                 track.error = lost.cause

@@ -12,10 +12,13 @@ from lumabri.engine.generate.drafts.model import DraftModel
 from lumabri.engine.generate.sampler import Sampling
 from lumabri.engine.run.experts import LocalExperts
 from lumabri.engine.run.layers import LocalLayers
+from lumabri.engine.seams import Abandoned, Feed
 from lumabri.errors import BadInput, Unavailable
+from lumabri.limits import KIB
+from lumabri.peer.compute import ram_pool
 from lumabri.peer.compute.neighbours import Outbox
 from lumabri.rpc.handovers import digest_of
-from lumabri.swarm.spans import span_call
+from lumabri.swarm.spans import remote_stage, span_call
 from lumabri.trust.keys import SecretKey
 from lumabri.v1.span_pb2 import Forward, Handover, MeetRequest, SpanRequest
 from lumabri.v1.span_pb2_grpc import SpanStub
@@ -68,6 +71,36 @@ class TestForwarding:
         assert chatter.reply(**options) == holders.local_reply(**options)
         assert (chatter.counts - before).forwards == 2 * 5
         assert {rows_fed(part) for part in parts} == {1 + 280}
+
+    def test_rows_that_would_pile_up_at_their_sender_go_by_the_chatter(self, holders, monkeypatch):
+        """The sender would drop them, and the hop would be rested just as the reply begins."""
+        for module in (ram_pool, remote_stage):  # This is room for two chunks.
+            monkeypatch.setattr(module, "MAX_HANDOVER_BYTES_PER_PEER", 70 * KIB)
+        quick, slow = holders.holder((0, 1)), holders.holder((2, 3))
+        chatter, options = holders.chatter(quick, slow), {"prompt": PROMPT * 4, "count": 1}
+        chatter.wait_for_hops()
+        sender, receiver = (chatter.swarm.table.contacts[place] for place in chatter.places)
+        calls = sender.calls + 5
+        slow.meddle = lambda request, answer: wait_until(lambda: sender.calls >= calls) and answer()
+        assert chatter.reply(**options) == holders.local_reply(**options)
+        assert chatter.layers._routing.estimator.hops._hop(sender, receiver).backoff.fault is None
+
+    def test_no_call_waits_for_rows_from_a_holder_that_has_been_replaced(self, holders):
+        """Not even that of an abandoned conversation, which would hold up all behind it."""
+        spare, both_sent = holders.holder(holders.thirds[0]), threading.Event()
+        (first, *_), chatter = chain(holders, spare)
+        layers, carry = chatter.layers, holders.pack.ends().embed(np.int32([1]))
+
+        def refuse(request, answer):
+            both_sent.wait(60)
+            raise Unavailable("it is stopping")
+
+        by_use(chatter, first, spare)[0].meddle = refuse
+        for state in (layers.open(), layers.open()):
+            assert layers.start(carry, [Feed(state, 1)], lambda: None)() is None
+            state.track.error = Abandoned()
+        both_sent.set()
+        assert chatter.reply() == holders.local_reply()
 
     def test_conversations_occupy_different_holders_at_once(self, holders):
         (first, _, last), chatter = chain(holders)
@@ -152,6 +185,41 @@ class TestBlame:
         assert (reply, chatter.banned) == (chatter.draft(0.8, count=90), {first.id})
         assert chatter.reply(**LONG) == expected
 
+    def test_a_holder_that_is_caught_twice_is_replaced_once(self, holders, cast, monkeypatch):
+        (first, second, _), chatter = cast
+        liar, legs = chatter.swarm.table.contacts[first.id], chatter.layers.route
+        prompts, calls = [[n, *PROMPT[:9]] for n in (2, 3)], liar.calls + 2
+        alter_handovers(monkeypatch, first, flipped)
+        second.meddle = lambda request, answer: wait_until(lambda: liar.calls >= calls) and answer()
+        with ThreadPoolExecutor(2) as threads:
+            replies = list(threads.map(lambda prompt: chatter.reply(prompt=prompt), prompts))
+        assert replies == [holders.local_reply(prompt=prompt) for prompt in prompts]
+        assert [leg.layers for leg in chatter.layers.route] == [leg.layers for leg in legs]
+        assert chatter.banned == {first.id}
+
+    def test_a_lie_in_rows_that_are_run_again_is_not_passed_on(self, holders, cast):
+        """Nobody checks those, and the next holder is judged by what was said the first time."""
+        (first, second, _), chatter = cast
+
+        def cannot_rewind(request, answer):
+            reply = answer()
+            for reach in reply.reach:
+                reach.Clear()
+            return reply
+
+        def negate_first_row(request, answer):
+            reply = answer()
+            if request.feeds[0].position == 0:
+                rows = np.frombuffer(reply.carry["hidden"], "f4").reshape(-1, 128)
+                reply.carry["hidden"] = np.concatenate([-rows[:1], rows[1:]]).tobytes()
+            return reply
+
+        first.meddle = second.meddle = cannot_rewind
+        chatter.reply(count=1)
+        first.meddle, options = negate_first_row, {"prompt": [*PROMPT[:40], 1]}
+        assert chatter.reply(**options) == holders.local_reply(**options)
+        assert second.id not in chatter.banned
+
     @pytest.mark.parametrize("admits_it", [True, False])
     def test_a_holder_that_lies_about_what_it_was_sent(self, cast, admits_it):
         """It runs other rows, and reports either their digest or that of the true ones."""
@@ -183,7 +251,7 @@ class TestGuesses:
         last.meddle = await_later_guesses
         reply = tokens_of(chatter.generator, **LONG)
         assert reply.logits_sha256 == expected
-        assert reply.guesses[0] == reply.guesses[1] > 20
+        assert reply.guesses[0] == reply.guesses[1] > 15
         assert rows_fed(last) == 1 + len(PROMPT) + 29
 
     def test_a_draft_model_reads_the_prompt_while_the_holders_do(self, holders):

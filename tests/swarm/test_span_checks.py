@@ -261,17 +261,25 @@ class TestLies:
         assert chatter.places == [honest.id]
 
     def test_a_peer_is_not_blamed_for_rejecting_what_a_liar_made(self, holders):
+        """Nor for a second reply's call, which is sound and fails along with the stream."""
         fronts, backs = ([holders.holder(half) for _ in "ab"] for half in ((0, 1), (2, 3)))
-        chatter = checked(holders, *fronts, *backs)
+        chatter, prompts = checked(holders, *fronts, *backs), [[n, *PROMPT[:9]] for n in (1, 2)]
         liar, back = by_use(chatter, *fronts)[0], by_use(chatter, *backs)[0]
-        liar.meddle, honest = doubled, back.meddle
+        honest, has_first = back.meddle, threading.Event()
+        liar_when_honest, liar.meddle = liar.meddle, doubled
 
         def reject_once(request, answer):
-            back.meddle = honest
+            liar.meddle, back.meddle = liar_when_honest, honest
+            has_first.set()
+            wait_until(lambda: any(inbox._waiting for inbox in back.inboxes.values()))
             raise BadInput("the result overflows")
 
         back.meddle = reject_once
-        assert chatter.reply() == holders.local_reply()
+        first, reader = reading(chatter, prompts[0], 12)
+        assert has_first.wait(60)
+        assert chatter.reply(prompt=prompts[1]) == holders.local_reply(prompt=prompts[1])
+        reader.join()
+        assert first.logits_sha256 == holders.local_reply(prompt=prompts[0])
         assert (chatter.banned, chatter.places[-1]) == ({liar.id}, back.id)
         assert chatter.counts.failovers == 0
 

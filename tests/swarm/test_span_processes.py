@@ -1,15 +1,21 @@
 """Spans between real processes, as a user starts them."""
 
+import math
 import socket
+from contextlib import closing
 
 import pytest
 
 import lumabri
 from lumabri.settings import Settings
+from lumabri.swarm import layers as swarm_layers
+from lumabri.swarm.connect import open_swarm
+from lumabri.swarm.peers.contact import Status
+from lumabri.swarm.spans import span_call
 from tests.support.chatter import PROMPT
-from tests.support.holders import tokens_of
+from tests.support.holders import Chatter, tokens_of
 from tests.support.models import local_generator, open_pack
-from tests.support.swarm import Swarm, free_port
+from tests.support.swarm import Swarm, free_port, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +51,33 @@ def test_a_holder_that_accepts_no_connection_runs_its_span_through_the_relay(swa
     assert [leg.peer for leg in view.route] == [holder.number]
     expected = tokens_of(local_generator(open_pack(pack_dir)), PROMPT)
     assert reply.logits_sha256 == expected.logits_sha256
+
+
+@pytest.mark.system
+def test_an_origin_forwards_through_its_relay_and_is_forwarded_to(tmp_path, pack_dir, monkeypatch):
+    """In a private swarm, the origin has both ends, and the donor accepts no connection."""
+    monkeypatch.setattr(swarm_layers, "REPLAN_S", math.inf)
+    monkeypatch.setattr(span_call, "HANDOVER_PATIENCE_S", 60)
+    with Swarm(tmp_path, defaults=True) as swarm, socket.socket() as deaf:
+        origin, closed = swarm.serve("--model", pack_dir, "--layers", "0,3"), free_port()
+        deaf.bind(("127.0.0.1", closed + 2))
+        hidden = ("--port", free_port(), "--advertise", f"127.0.0.1:{closed}")
+        donor = swarm.serve("--join", origin.invitation, "--layers", "1-2", *hidden)
+        settings = Settings(swarm.new_home(), tracker=origin.invitation, threads=1, verify=0)
+        chatter = Chatter(open_swarm(settings, experts="remote", spans="always"), speculate=False)
+        with closing(chatter):
+            route = [server.key.hex() for server in (origin, donor, origin)]
+            contacts = [chatter.swarm.table.contacts[place] for place in route]
+            wait_until(lambda: all(contact.status is Status.READY for contact in contacts))
+            chatter.layers._replan()
+            chatter.layers.prepare()
+            assert chatter.places == route
+            assert contacts[1].executor.link.relayed
+            chatter.wait_for_hops()
+            before, reply = chatter.counts, chatter.reply(prompt=PROMPT[:20])
+            spent = chatter.counts - before
+    assert (spent.round_trips, spent.forwards, spent.failovers) == (12, 24, 0)
+    assert reply == tokens_of(local_generator(open_pack(pack_dir)), PROMPT[:20]).logits_sha256
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,9 @@ That lets a later request withdraw an earlier one, and another executor supply a
 import secrets
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
+
+import grpc
 
 from lumabri.errors import BadInput
 from lumabri.limits import KIB, MAX_SPAN_QUEUE
@@ -14,6 +17,7 @@ from lumabri.v1.span_pb2 import Handover, SpanRequest
 
 _AHEAD_BYTES = 256 * KIB  # With this much here, nothing more is read. So one large request fits.
 _PATIENCE_S = 60.0  # A request and its handover wait this long for each other.
+_FULL_PATIENCE_S = 1.0  # In a full inbox, a withdrawal could be stuck behind the unread requests.
 
 
 class Inbox:
@@ -28,7 +32,7 @@ class Inbox:
         self._next = 0
         self._layer: int | None = None
         self._held_bytes = self._current_bytes = 0  # The first includes the second.
-        self._end: BaseException | None = None  # It is raised once no request is left.
+        self._has_ended = False  # No more requests will come.
         self._is_closed = False
         threading.Thread(target=self._read, args=[requests], name="inbox", daemon=True).start()
 
@@ -37,21 +41,19 @@ class Inbox:
 
     def __next__(self) -> SpanRequest:
         with self._changed:
-            if self._is_full:
-                self._changed.notify_all()
             self._held_bytes, self._current_bytes = self._held_bytes - self._current_bytes, 0
-            self._changed.wait_for(lambda: self._waiting or self._end)
-            if self._end and not self._waiting:
-                raise self._end
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._waiting or self._has_ended)
+            if not self._waiting:
+                raise StopIteration
             number, request = self._next, self._waiting[self._next]
             if request.HasField("source"):
-                self._changed.wait_for(lambda: self._is_decided(number), _PATIENCE_S)
+                self._await_handover(number)
             handover, is_withdrawn = self._handovers.pop(number, None), number in self._withdrawn
             del self._waiting[number]
             self._withdrawn.discard(number)
             self._next, self._current_bytes = number + 1, request.ByteSize()
-            if handover:
-                self._changed.notify_all()
+            self._changed.notify_all()
         if is_withdrawn or (request.HasField("source") and not _fill_in(request, handover)):
             request.ClearField("feeds")
             request.ClearField("carry")
@@ -78,20 +80,24 @@ class Inbox:
     def _is_full(self) -> bool:
         return self._held_bytes > _AHEAD_BYTES or len(self._waiting) >= MAX_SPAN_QUEUE
 
-    def _is_decided(self, number: int) -> bool:
-        """In a full inbox, a withdrawal could be stuck unread behind the other requests."""
-        is_over = self._is_full or self._end is not None
-        return number in self._handovers or number in self._withdrawn or is_over
+    def _await_handover(self, number: int) -> None:
+        def is_decided() -> bool:
+            return number in self._handovers or number in self._withdrawn or self._has_ended
+
+        if self._changed.wait_for(lambda: is_decided() or self._is_full, _PATIENCE_S):
+            self._changed.wait_for(is_decided, _FULL_PATIENCE_S)
 
     def _read(self, requests: Iterator[SpanRequest]) -> None:
+        """gRPC raises an error only for a stream that it has already ended."""
         try:
-            while not self._is_closed:
-                self._add(next(requests))
-                with self._changed:
-                    self._changed.wait_for(lambda: self._is_closed or not self._is_full)
-        except Exception as end:
+            with suppress(StopIteration, grpc.RpcError):
+                while not self._is_closed:
+                    self._add(next(requests))
+                    with self._changed:
+                        self._changed.wait_for(lambda: self._is_closed or not self._is_full)
+        finally:
             with self._changed:
-                self._end = end
+                self._has_ended = True
                 self._changed.notify_all()
 
     def _add(self, request: SpanRequest) -> None:

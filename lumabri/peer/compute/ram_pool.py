@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-from lumabri.limits import MAX_HANDOVER_BYTES
+from lumabri.limits import MAX_HANDOVER_BYTES_PER_PEER
 from lumabri.rpc.status import Overloaded
 
 _REPLY_PATIENCE_S = 10.0
@@ -88,7 +88,7 @@ class CallRam:
         self._requests, self._replies = RamPool(part_bytes, 0.5), RamPool(part_bytes, 0.5)
         self.expert_pass_bytes = part_bytes
         self.layer_passes = RamPool(part_bytes)
-        self.handovers = RamPool(8 * MAX_HANDOVER_BYTES, 0.25)
+        self.handovers = RamPool(4 * MAX_HANDOVER_BYTES_PER_PEER, 0.25)
 
     @contextmanager
     def for_messages(self, source: str, request_bytes: int, reply_bytes: int) -> Iterator[None]:

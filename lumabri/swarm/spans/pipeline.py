@@ -55,6 +55,7 @@ class Pipeline:
     def replace(self, stages: Sequence[Stage]) -> None:
         """Every track must then `follow` the new stages."""
         for stale in set(self.stages).difference(stages):
+            self._withdraw_calls(stale)
             stale.close()
         self.stages = list(stages)
         remote = (stage for stage in stages if isinstance(stage, RemoteStage))
@@ -72,8 +73,8 @@ class Pipeline:
         tapes keep the progress made, so go on with other stages.
         """
         self._drop_stale_calls()
-        for stage, calls in self._calls.items():
-            is_free = sum(call.rows for call, _ in calls) < PIPELINE_ROWS
+        for stage in self._calls:
+            is_free = self._rows_in_flight(stage) < PIPELINE_ROWS
             if is_free and (positions := self._due(stage, tracks)):
                 self._send(stage, positions, wake)
         for stage, calls in self._calls.items():
@@ -85,6 +86,14 @@ class Pipeline:
             if isinstance(here, LocalStage) and (positions := self._due(here, tracks)):
                 return here, _record(here, positions, self._run_here(here, positions))
         return None
+
+    def _rows_in_flight(self, stage: RemoteStage) -> int:
+        return sum(call.rows for call, _ in self._calls[stage])
+
+    def _withdraw_calls(self, stage: Stage) -> None:
+        """The calls that they would have been forwarded to go with them."""
+        for call, _ in self._calls[stage] if isinstance(stage, RemoteStage) else ():
+            call.withdraw()
 
     def _drop_stale_calls(self) -> None:
         for calls in self._calls.values():
@@ -123,10 +132,9 @@ class Pipeline:
     def _chain(self, first: RemoteStage, positions: _Positions) -> list[RemoteStage]:
         chain, rows = [first], sum(map(len, positions.values()))
         for stage in self.stages[self.stages.index(first) + 1 :] if self._forwards else ():
-            is_in_step = all(t.states[stage].length == due.start for t, due in positions.items())
-            if not (is_in_step and isinstance(stage, RemoteStage)):
+            if not (isinstance(stage, RemoteStage) and _are_new_and_next(stage, positions)):
                 break
-            if not stage.takes_from(chain[-1], rows):
+            if not stage.takes_from(chain[-1], rows, self._rows_in_flight(stage)):
                 break
             chain.append(stage)
         return chain
@@ -134,8 +142,10 @@ class Pipeline:
     def _poll(self, call: SpanCall) -> Answer | None:
         try:
             answer = call.poll()
-        except Lost:
+        except Lost as lost:
             self._charge(call, Answer())  # The wait is charged even if the peer then fails.
+            if lost.leg == call.stage.leg:  # Its other calls would only report the same failure.
+                self._withdraw_calls(call.stage)
             raise
         if answer:
             self._charge(call, answer)
@@ -158,6 +168,18 @@ class Pipeline:
             return Answer()
         finally:
             self._accounted_until = time.monotonic()
+
+
+def _are_new_and_next(stage: Stage, positions: _Positions) -> bool:
+    """Whether the stage needs these rows next, and its tape does not have them yet.
+
+    Only rows that go onto a tape are checked, and a holder is judged by the rows on its tape. So
+    forwarding a replay would let one holder's lie be blamed on the next.
+    """
+    entry = stage.leg.layers.start
+    return all(
+        t.tapes[entry].end <= t.states[stage].length == due.start for t, due in positions.items()
+    )
 
 
 def _feeds(stage: Stage, positions: _Positions) -> list[tuple[Any, int]]:

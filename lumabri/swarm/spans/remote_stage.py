@@ -3,7 +3,7 @@
 from lumabri.engine.family import Family
 from lumabri.engine.seams import State
 from lumabri.errors import BadInput, LumabriError, Unavailable
-from lumabri.limits import KIB, MAX_HANDOVER_BYTES
+from lumabri.limits import KIB, MAX_HANDOVER_BYTES, MAX_HANDOVER_BYTES_PER_PEER
 from lumabri.rpc.span_wire import Boundary
 from lumabri.rpc.status import Overloaded
 from lumabri.swarm.peers.backoff import Fault
@@ -75,11 +75,15 @@ class RemoteStage:
             self._stream = SpanStream(self._executors, self.contact, self.leg.layers)
         return self._stream
 
-    def takes_from(self, sender: "RemoteStage", rows: int) -> bool:
-        """Whether a call of so many rows can be forwarded here, and is quicker for it."""
+    def takes_from(self, sender: "RemoteStage", rows: int, rows_ahead: int) -> bool:
+        """Whether a call of so many rows can be forwarded here, and is quicker for it.
+
+        The sender may still be keeping the `rows_ahead` of it, which are in flight to this stage.
+        """
         return (
             bool(self._stream.inbox and not self._stream.is_broken)
             and rows <= min(self.max_rows, (MAX_HANDOVER_BYTES - KIB) // self.entry.row_bytes)
+            and (rows_ahead + rows) * self.entry.row_bytes <= MAX_HANDOVER_BYTES_PER_PEER
             and self.estimator.hops.saving_s(sender.contact, self.contact) > 0
         )
 
