@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from lumabri.cli.shared.options import quant_option, with_flags
 from lumabri.cli.shared.progress import show_progress
 from lumabri.engine.packing.needs import USUAL_CONTEXT, Needs, needs_in
 from lumabri.engine.packing.outline import Outline, outline_of
+from lumabri.limits import MAX_PEERS, MAX_SET_MEMBERS
 from lumabri.settings import Settings
 from lumabri.sizing.hardware import DONORS, LAN, Link, Machine
 from lumabri.sizing.prediction import USUAL_CHANCE, Prediction, predict
@@ -22,15 +24,35 @@ _ABOVE_ZERO, _MILLISECONDS = click.FloatRange(1e-3, 1e9), click.FloatRange(0, 1e
 _DESKTOP = DONORS["desktop"]
 
 
+def _refuse_nan(_context: click.Context, _flag: click.Parameter, value: float | None) -> Any:
+    """No comparison with NaN is true, so click finds it within every range."""
+    if value is not None and math.isnan(value):
+        raise click.BadParameter("nan is not a number")
+    return value
+
+
 def _flag(name: str, kind: click.ParamType[Any], default: float | None, purpose: str) -> Any:
     return click.option(
-        name, type=kind, metavar="N", default=default, show_default=True, help=purpose
+        name,
+        type=kind,
+        metavar="N",
+        default=default,
+        show_default=True,
+        callback=_refuse_nan,
+        help=purpose,
     )
 
 
 _SWARM_FLAGS = (
-    _flag("--donors", click.IntRange(1), None, "How many there are.  [default: just enough]"),
-    _flag("--hold", click.IntRange(1), None, "The experts on each.  [default: auto]"),
+    _flag(
+        "--donors",
+        click.IntRange(1, MAX_PEERS),
+        None,
+        "How many there are.  [default: just enough]",
+    ),
+    _flag(
+        "--hold", click.IntRange(1, MAX_SET_MEMBERS), None, "The experts on each.  [default: auto]"
+    ),
     _flag("--ram-gb", _ABOVE_ZERO, _DESKTOP.ram_bytes / 1e9, "The RAM that each can spare."),
     _flag("--gb-s", _ABOVE_ZERO, _DESKTOP.ram_bytes_s / 1e9, "How fast each reads weights."),
     _flag("--rtt-ms", _MILLISECONDS, LAN.rtt_s * 1e3, "The round trip from the chatter."),

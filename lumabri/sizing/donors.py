@@ -52,7 +52,10 @@ class Donors:
         if len(self) == MAX_PEERS:
             raise BadInput(f"a swarm has at most {MAX_PEERS:,} peers; give each donor more RAM")
         room = Room(int((1 - FILE_RAM_SHARE) * machine.ram_bytes), sys.maxsize)
-        limits = budget(holding, self.pack.experts, room, dense_costs(self.pack))
+        try:
+            limits = budget(holding, self.pack.experts, room, dense_costs(self.pack))
+        except BadInput:  # Its remedy is for a real machine.
+            raise BadInput("such a donor has no room for one expert; give each more RAM") from None
         if limits.capacity < len(limits.allowed):
             offer = replace(self._nothing, capacity=limits.capacity, allowed=limits.allowed)
         else:

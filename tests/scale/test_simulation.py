@@ -103,6 +103,14 @@ def test_needs_predicts_when_asked_and_names_too_few_donors(tmp_path):
     assert f"% of the experts; it takes {predicted['donors']}" in few.stderr
 
 
+@pytest.mark.parametrize(
+    ("ram_gb", "why"), [("nan", "nan is not a number"), ("0.001", "give each more RAM")]
+)
+def test_needs_refuses_a_donor_that_cannot_be(tmp_path, pack_dir, ram_gb, why):
+    with Swarm(tmp_path) as swarm:
+        assert why in swarm.run("needs", pack_dir, "--ram-gb", ram_gb).stderr
+
+
 def test_experts_beyond_a_donors_ram_cost_the_disks_time(pack):
     layout, swarm = pack.experts, Donors(pack)
     total = len(layout.layers) * layout.count
