@@ -13,7 +13,7 @@ from lumabri.engine.run.experts import LocalExperts
 from lumabri.engine.run.layers import LocalLayers
 from lumabri.engine.text.format import ChatFormat
 from lumabri.engine.text.vocabulary import Vocabulary
-from lumabri.errors import BadInput
+from lumabri.errors import BadInput, LumabriError
 from lumabri.machine import spare_ram_bytes
 from lumabri.settings import Settings
 from lumabri.store.folder import Folder
@@ -66,7 +66,7 @@ def _open_head(pack: Pack, context: int, settings: Settings, stack: ExitStack) -
         return None
     try:
         head.load()
-    except BadInput as error:
+    except LumabriError as error:
         log.warning("the draft head is not used: %s", error)
         return None
     return head

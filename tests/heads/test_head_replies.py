@@ -1,11 +1,13 @@
 """A head guesses, and the reply is what it would be without it."""
 
+import itertools
 import threading
 
 import numpy as np
 import pytest
 
 import lumabri
+from lumabri.engine.generate.drafts.head import DraftHead
 from lumabri.engine.generate.sampler import Sampling
 from lumabri.engine.heads.chain import Chain
 from lumabri.engine.pack import is_head_file
@@ -16,7 +18,7 @@ from lumabri.settings import Settings
 from lumabri.store.mirror import Mirror
 from tests.support.drafts import ScriptedDrafter
 from tests.support.heads import DESIGNS
-from tests.support.holders import Holders
+from tests.support.holders import Holders, by_use, flip_a_bit, tokens_of
 from tests.support.models import local_generator, open_pack
 from tests.support.swarm import wait_until
 
@@ -58,6 +60,14 @@ def test_it_guesses_by_default_and_changes_nothing(load, name, caplog):
     assert on.logits_sha256 == off.logits_sha256
     assert on.guesses > 0 == off.guesses
     assert "draft head" not in caplog.text
+
+
+def test_a_prompt_runs_few_of_its_experts(load, monkeypatch):
+    with load("deepseek_v3") as model:
+        rows, honest = [], (experts := head_of(model)._experts).start
+        monkeypatch.setattr(experts, "start", lambda c: rows.append(len(c.rows)) or honest(c))
+        ask(model)
+    assert set(rows) == {1}
 
 
 def test_a_drafter_is_shown_each_accepted_row_once(pack_dir, monkeypatch):
@@ -160,6 +170,24 @@ class TestSwarm:
             assert ask(model).logits_sha256 == expected
             assert head_of(model) is None
             assert head_blocks(model.swarm.pack.store) == 0
+
+
+def test_it_goes_on_after_a_lie_is_taken_back(heads, tmp_path, caplog):
+    with Holders(tmp_path, heads.pack_dir("qwen3_5_moe")) as cast:
+        holders = [cast.holder() for _ in range(2)]
+        chatter = cast.chatter(*holders, speculate=True, verify=100)
+        experts = LocalExperts(chatter.pack, layout=chatter.pack.head.experts)
+        chatter.generator.draft_source = head = DraftHead(chatter.pack, experts, 1000)
+        head.load()
+        chatter.reply(prompt=[1], count=1)
+        liar = by_use(chatter, *holders)[0]
+        calls = itertools.count()  # A single lie might fall on a pass that is withdrawn.
+        liar.meddle = lambda _, answer: flip_a_bit(answer()) if next(calls) > 3 else answer()
+        reply = tokens_of(chatter.generator, count=16)
+        assert reply.logits_sha256 == cast.local_reply(count=16)
+        assert chatter.banned == {liar.id}
+    assert reply.guesses[0] > 0
+    assert "draft head" not in caplog.text
 
 
 @pytest.mark.system

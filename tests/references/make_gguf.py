@@ -13,5 +13,6 @@ from tests.support import ggufs, llama_cpp
 if __name__ == "__main__":
     llama_cpp.ensure_built()
     with tempfile.TemporaryDirectory() as scratch:
-        for _, file in ggufs.convert(Path(scratch), sys.argv[1:] or ggufs.FAMILIES).values():
+        names = sys.argv[1:] or [*ggufs.FAMILIES, *ggufs.WITH_HEADS]
+        for _, file in ggufs.convert(Path(scratch), names).values():
             (ggufs.CONVERTED / f"{file.name}.xz").write_bytes(lzma.compress(file.read_bytes()))

@@ -28,7 +28,7 @@ for folder, out, tokenizer, *flags in json.loads(jobs):
         model.__init__ = partialmethod(model.__init__, hparams=config)
     model.set_vocab = TextModel._set_vocab_gpt2
     model.get_vocab_base_pre = lambda self, _, name=tokenizer: name
-    model.no_mtp = not config.get("num_nextn_predict_layers")
+    model.no_mtp = not config.get("text_config", config).get("num_nextn_predict_layers")
     if gguf.MODEL_TENSOR.FFN_GATE_UP_EXP not in gguf.MODEL_TENSORS[model.model_arch]:
         flags = [flag for flag in flags if flag != "--fuse-gate-up-exps"]  # It would be refused.
     sys.argv = ["convert", folder, "--outtype", "bf16", "--outfile", out, *flags]

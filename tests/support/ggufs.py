@@ -31,6 +31,7 @@ from tests.support.models import local_generator, open_pack
 CONVERTED = REFERENCES / "gguf"
 NOT_IN_LLAMA_CPP = {"inkling_mm_model"}
 FAMILIES = [family for family in CONFIGS if family not in NOT_IN_LLAMA_CPP]
+WITH_HEADS = ["glm4_moe+head", "qwen3_5_moe+head"]  # These stand wherever a family does.
 
 # Small enough to commit. Each replaces a key of a tiny config, wherever that has it.
 _SMALL = dict(
@@ -62,11 +63,15 @@ _TOKENIZERS = {"glm4_moe_lite": "glm4", "kimi_k2": "kimi-k2", "kimi_k25": "kimi-
 
 def write_small(folder, family):
     """A checkpoint that the converter can take. Its values are coarse, so that they compress."""
+    family, _, head = family.partition("+")
     config, changes = _small(CONFIGS[family]), _CHANGES.get(family, {})
+    if head:
+        changes = changes | dict(num_nextn_predict_layers=1, mtp_num_hidden_layers=1)
     if "text_config" in config:
         changes = {"text_config": config["text_config"] | changes}
     config |= changes
-    tensors = read_tensors(write_fixture(folder.with_suffix(".fine"), family, **config))
+    kind = ("common", 1) if head else None
+    tensors = read_tensors(write_fixture(folder.with_suffix(".fine"), family, 0, kind, **config))
     for name, raw in list(tensors.items()):
         if family == "deepseek_v4" and ".experts." in name:  # Its converter takes only MXFP4.
             pairs = np.asarray(raw)[:, ::2].astype(np.uint8)
