@@ -187,7 +187,7 @@ def test_f16_and_f32(zoo, tmp_path):
         ("kimi_k3", "vision_tower.patch_embed.proj.weight"),
     ],
 )
-def test_vision_audio_and_draft_heads_are_skipped(zoo, family, name, tmp_path):
+def test_vision_audio_and_scraps_of_draft_heads_are_skipped(zoo, family, name, tmp_path):
     tensors = read_tensors(zoo.checkpoint(family)) | {name: Raw.of("F32", np.float32([np.nan]))}
     assert packed(write_checkpoint(tmp_path / "more", CONFIGS[family], tensors), "q8").exists()
 

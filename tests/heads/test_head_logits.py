@@ -96,6 +96,7 @@ def test_rows_do_not_pile_up_for_a_depth_that_never_guesses(heads, monkeypatch):
     assert np.abs(shown.guesses(state, 101)[0] - shown.reference[101][0]).max() < 2e-4
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("name", ggufs.WITH_HEADS)
 def test_llama_cpp_s_converter_keeps_a_head_as_it_was(name, tmp_path):
     def guesses(source, quant):

@@ -162,6 +162,7 @@ class TestSwarm:
         assert after.guesses > 0 == before.guesses
         assert "draft head" not in caplog.text
 
+    @pytest.mark.system
     @pytest.mark.parametrize(
         "options", [{"draft": "off"}, {"draft": "lookup"}, {"ram_gb": 0.001}, {"cache_gb": 0.001}]
     )
@@ -172,6 +173,7 @@ class TestSwarm:
             assert head_blocks(model.swarm.pack.store) == 0
 
 
+@pytest.mark.system
 def test_it_goes_on_after_a_lie_is_taken_back(heads, tmp_path, caplog):
     with Holders(tmp_path, heads.pack_dir("qwen3_5_moe")) as cast:
         holders = [cast.holder() for _ in range(2)]
