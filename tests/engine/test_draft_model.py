@@ -1,17 +1,16 @@
 """A second model as the draft, through the public names."""
 
 import json
-import math
 
 import pytest
 
 import lumabri
 from lumabri.engine.fixture import write_fixture
-from lumabri.engine.generate.drafts import budget
 from lumabri.engine.generate.drafts.model import DraftModel
 from lumabri.engine.generate.drafts.speculation import Speculation
 from lumabri.errors import BadInput
 from lumabri.settings import Settings
+from tests.support.drafts import make_guessing_free
 from tests.support.swarm import Swarm
 
 PROMPT = list(range(40, 130))  # It is longer than one step of a draft's catching up.
@@ -19,9 +18,7 @@ PROMPT = list(range(40, 130))  # It is longer than one step of a draft's catchin
 
 @pytest.fixture(autouse=True)
 def guessing_is_free(monkeypatch):
-    """Otherwise the clock would decide whether there is any."""
-    monkeypatch.setattr(budget, "_OVERDRAFT_PASSES", math.inf)
-    monkeypatch.setattr(budget.PassCost, "of_row", lambda _: 0)
+    make_guessing_free(monkeypatch)
     monkeypatch.setattr(DraftModel, "guess_s", 0)
 
 

@@ -7,6 +7,7 @@ import tarfile
 
 import pytest
 
+from lumabri.engine.families import glm_moe_dsa
 from lumabri.settings import Settings
 from tests.promises import packs
 from tests.promises.record import NAME, PACK, RELEASES
@@ -57,7 +58,9 @@ def test_a_retired_name_has_its_upgrade_step(name):
     assert re.search(name.removeprefix("LUMABRI_"), changelog, re.I)
 
 
-def test_every_pack_gives_the_same_bits(release, stored):
+def test_every_pack_gives_the_same_bits(release, stored, monkeypatch):
+    """Unless they were wrong. Such a fault is put back here, to show that nothing else changed."""
+    monkeypatch.setattr(glm_moe_dsa.Model, "latent_eps", 1e-6)
     recorded = json.loads((release / "logits.json").read_text())
     assert {pack.name: packs.results(pack) for pack in (stored / "packs").iterdir()} == recorded
 

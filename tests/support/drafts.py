@@ -1,10 +1,18 @@
 """A draft model that knows the reply, and is right as often as it is told to be."""
 
+import math
 import random
 import time
 from dataclasses import dataclass
 
+from lumabri.engine.generate.drafts import budget
 from lumabri.engine.generate.drafts.drafter import LEAST_MODEL_CHANCE, Odds, Outlook
+
+
+def make_guessing_free(monkeypatch):
+    """Otherwise the clock would decide whether there is any."""
+    monkeypatch.setattr(budget, "_OVERDRAFT_PASSES", math.inf)
+    monkeypatch.setattr(budget.PassCost, "of_row", lambda _: 0)
 
 
 class ScriptedDrafter:

@@ -1,12 +1,12 @@
 """Tiny checkpoints with draft heads."""
 
 import functools
-import math
 
 import pytest
 
 from lumabri.engine.fixture import write_fixture
-from lumabri.engine.generate.drafts import budget, head
+from lumabri.engine.generate.drafts import head
+from tests.support.drafts import make_guessing_free
 from tests.support.families import IDS, packed
 
 _DSPARK = dict(
@@ -61,8 +61,7 @@ def heads(tmp_path_factory):
 @pytest.fixture
 def head_always_guesses(monkeypatch):
     """A random head is never right, and otherwise the clock would decide. Lookup makes none."""
-    monkeypatch.setattr(budget, "_OVERDRAFT_PASSES", math.inf)
-    monkeypatch.setattr(budget.PassCost, "of_row", lambda _: 0)
+    make_guessing_free(monkeypatch)
     monkeypatch.setattr(head.DraftHead, "step_s", 0)
     monkeypatch.setattr(head.Odds, "chance", lambda *_, **__: 0.7)
     monkeypatch.setattr("lumabri.engine.generate.job.LookupDrafter.least_chance", 2)

@@ -31,7 +31,9 @@ def test_a_chat_through_two_donors_that_fetched_their_layers(swarm, pack_dir):
     for donor in donors:
         donor.wait_until_ready()
     vouched = {"LUMABRI_TRUSTED_PEERS": ",".join(donor.key.hex() for donor in donors)}
-    remote = swarm.chat("--tracker", origin.address, "--spans", "always", env=vouched)
+    remote = swarm.chat(
+        "--tracker", origin.address, "--spans", "always", "--draft", "off", env=vouched
+    )
     assert remote["logits_sha256"] == local["logits_sha256"]
     assert remote["round_trips"] <= 2 * len(remote["token_ids"])
     assert remote["bytes_fetched"] < sum(f.stat().st_size for f in pack_dir.glob("dense-*")) / 2

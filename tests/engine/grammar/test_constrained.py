@@ -8,13 +8,13 @@ import pytest
 
 import lumabri
 from lumabri.engine.generate.constraints import DeadEnd
-from lumabri.engine.generate.job import ReplyJob
 from lumabri.engine.grammar.matcher import GrammarMatcher
 from lumabri.engine.receipt import read_receipts
 from lumabri.errors import BadInput
 from lumabri.limits import MAX_NESTING, MAX_SCHEMA_DEPTH, MAX_SCHEMA_PARTS, MAX_SCHEMA_PROPERTIES
 from tests.support.api import write_caller
 from tests.support.conversations import DATE
+from tests.support.drafts import ScriptedDrafts, make_guessing_free
 from tests.support.schemas import CLOSING, check_valid, json_schema, random_schema, tiny_id, tool
 
 QUESTION = [{"role": "user", "content": "Fill it in."}]
@@ -70,22 +70,14 @@ def test_batching_and_speculation_change_no_bit(model, pack_dir, tmp_path_factor
     schemas = [TABLE, random_schema(1), TABLE, random_schema(2)]
     with load(pack_dir, tmp_path_factory, speculate=False) as plain:
         alone = [bits(ask(plain, schema, seed)) for seed, schema in enumerate(schemas)]
-    # A guess of the right reply, with a forbidden token in it now and then.
-    replies = {tuple(ids[:9]): ids for ids, _ in alone}
-    guessed = []
-
-    def draft(job):
-        said = job.ids[job._prompt_length :]
-        guess = replies.get(tuple(said[:9]), [])[len(said) : len(said) + 4]
-        guessed.append(len(guess))
-        return guess if len(said) % 3 else [*guess[:2], 0]
-
-    monkeypatch.setattr(ReplyJob, "_draft", draft)
+    # Guesses of the right reply, with a wrong token now and then, which may be forbidden.
+    make_guessing_free(monkeypatch)
+    texts = [model.encode("JSON: ") + ids for ids, _ in alone]
+    monkeypatch.setattr(model._generator, "draft_source", ScriptedDrafts(texts, 0.8))
     with ThreadPoolExecutor(len(schemas)) as threads:
-        together = threads.map(lambda seed: bits(ask(model, schemas[seed], seed)), range(4))
-        assert list(together) == alone
-    assert 4 in guessed
-    assert len(guessed) < sum(len(ids) for ids, _ in alone) / 2
+        together = list(threads.map(lambda seed: ask(model, schemas[seed], seed), range(4)))
+    assert list(map(bits, together)) == alone
+    assert len(alone[0][0]) / 2 < together[0].guesses_accepted < together[0].guesses
 
 
 @pytest.mark.parametrize("leads_to_a_dead_end", [False, True])
