@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 
 class _GenerationTag(Extension):
@@ -44,8 +44,11 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _compile(source: str) -> Template:
-    """The dialect of Jinja that transformers defines, and that templates are written for."""
-    environment = ImmutableSandboxedEnvironment(
+    """The dialect of Jinja that transformers defines, and that templates are written for.
+
+    As in llama.cpp, a template may also change a list. Each rendering has its own variables.
+    """
+    environment = SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     environment.filters["tojson"] = _tojson

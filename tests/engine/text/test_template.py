@@ -44,6 +44,17 @@ def test_a_syntax_error_is_reported_and_closing_leaves_no_process():
     assert psutil.Process().children() == before
 
 
+def test_a_template_may_change_a_list_and_no_later_prompt_sees_that():
+    """Kimi K2's, as llama.cpp has it, keeps a queue of the calls that await their results."""
+    source = (
+        "{% set queue = namespace(ids=[]) %}{% set _ = queue.ids.append(calls.pop(0)) %}"
+        "{{ queue.ids }}{{ calls }}"
+    )
+    with closing(Template(source)) as queueing:
+        variables = {"calls": [1, 2]}
+        assert [queueing.render("2026-01-31", variables) for _ in range(2)] == ["[1][2]"] * 2
+
+
 def test_the_extensions_of_transformers_work():
     source = (
         "{% for x in [1, 2] %}\n  {% generation %}{{ x }}{% endgeneration %}\n{% break %}"
