@@ -227,3 +227,11 @@ def test_ctrl_c_ends_a_download_that_never_would(hub, tmp_path, obstacle):
             process.kill()
     assert "Traceback" not in said
     assert "Aborted" in said
+
+
+@pytest.mark.parametrize("name", ["../mine.gguf", "/mine.gguf", "a/../../mine.gguf"])
+def test_a_listed_name_that_leaves_the_folder_is_refused(hub, name):
+    """The packer deletes a temporary shard by its name."""
+    hub.more_listed = [{"rfilename": name, "size": 1}]
+    with pytest.raises(BadInput, match="outside its own folder"):
+        open_shards("maker/tiny:mine")

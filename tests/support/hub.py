@@ -31,6 +31,7 @@ class Hub(ThreadingHTTPServer):
         self.on_download = lambda file: True
         self.is_limited, self.limit_s = lambda method, path: False, 0
         self.lists_sizes = self.honours_ranges = True
+        self.more_listed = []  # entries for files that it does not have
         self.uses_xet = False  # for weights
         self.xet_files = {}
         self.before_body = lambda file: None  # once the headers of a download are sent
@@ -91,7 +92,7 @@ class _Handler(BaseHTTPRequestHandler):
             for file in folder.rglob("*")
             if file.is_file()
         ]
-        return self._send_json({"id": hub.repo, "sha": commit, "siblings": files})
+        return self._send_json({"id": hub.repo, "sha": commit, "siblings": files + hub.more_listed})
 
     def _resolve(self, revision, name):
         hub = self.server

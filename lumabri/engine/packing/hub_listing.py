@@ -124,6 +124,12 @@ def _ask_the_hub(hub_id: HubId) -> Listing:
     commit, files = str(info.sha), info.siblings or []
     if not commit.isalnum():
         raise ValueError("the hub named no commit")
+    for name in (file.rfilename for file in files):
+        if name.startswith("/") or ".." in name.split("/"):
+            raise BadInput(
+                f"the hub lists {name!r:.80} in {repo}, which is outside its own folder; "
+                "check HF_ENDPOINT"
+            )
 
     def name_and_size(file: RepoSibling) -> tuple[str, int]:
         """Mirrors of the hub may list files without their sizes."""
