@@ -238,3 +238,9 @@ def test_a_scale_that_is_not_finite(quantised, tmp_path):
     quantised.tensors["blk.2.ffn_up_exps.weight"][1][1, 1, :2] = 0xFF
     with pytest.raises(BadInput, match=r"blk\.2\.ffn_up_exps\.weight in bad\.gguf is damaged"):
         packed(quantised.write(tmp_path / "bad.gguf"), None)
+
+
+def test_a_rope_factor_of_no_stated_type_is_linear_as_in_llama_cpp(granite, tmp_path):
+    file = granite.set("granitemoe.rope.scaling.factor", 4.0).write(tmp_path / "slow.gguf")
+    rope = open_pack(packed(file, None)).family.rope_parameters
+    assert (rope.rope_type, rope.factor) == ("linear", 4)

@@ -4,6 +4,7 @@ import pytest
 from gguf import TokenType
 
 from lumabri.engine.text.vocabulary import BYTE_OF, Decoder
+from lumabri.errors import BadInput
 from tests.support.ggufs import chat_format
 
 BYTES = sorted(BYTE_OF, key=BYTE_OF.get)
@@ -56,3 +57,10 @@ def test_end_tokens_and_sampling(tmp_path):
     assert {name: it for name, it in format.sampling.items() if it} == dict(
         temperature=0.6, top_k=20
     )
+
+
+def test_tokens_that_could_be_merged_in_too_many_ways_are_refused(tmp_path):
+    tokens = ["a" * length for length in range(1, 800)]
+    keys = {"model": "llama", "tokens": tokens, "scores": [0.0] * len(tokens)}
+    with pytest.raises(BadInput, match=r"tokenizer\.ggml\.tokens"):
+        chat_format(tmp_path, {f"tokenizer.ggml.{key}": value for key, value in keys.items()})

@@ -85,9 +85,10 @@ def config_of(architecture: str, d: Description) -> Config:
 
 
 def _rope(d: Description) -> Config:
-    m, kind = d.keys, d.keys.text("rope.scaling.type", "none")
+    m = d.keys
     rope: Config = {"rope_theta": m.number("rope.freq_base", 10_000.0)}
     factor = m.number("rope.scaling.factor", 1.0) or 1.0
+    kind = m.text("rope.scaling.type", "none" if factor == 1 else "linear")
     if kind == "yarn":
         trained = m.integer("rope.scaling.original_context_length", m.integer("context_length"))
         mscale = round(10 * m.number("rope.scaling.yarn_log_multiplier", 0.0), 6)

@@ -40,7 +40,7 @@ def choose(files: Collection[str], wish: str | None, place: str) -> list[str]:
     ggufs = sorted(filter(is_gguf, files))
     models = [file for file in ggufs if not _ACCESSORY.search(PurePosixPath(file).name)]
     found = _matches(wish, ggufs if is_gguf(wish) else models) if wish else models
-    if len({_named_parts(file)[0] for file in found}) == 1:
+    if found and set(found) <= set(_named_parts(found[0])):
         return parts_of(found[0], files, place)
     if not models:
         raise BadInput(f"{place} has no GGUF model; check the name")

@@ -9,6 +9,7 @@ from gguf import TokenType
 
 from lumabri.engine.packing.gguf.metadata import Metadata
 from lumabri.engine.text.vocabulary import BYTE_OF
+from lumabri.limits import MAX_GGUF_HEADER_BYTES
 
 Json = dict[str, Any]
 
@@ -191,10 +192,13 @@ class _Vocabulary:
         if len(scores) != len(self.tokens):
             raise self.keys.unsupported("scores")
         ordinary = {t: i for t, i in self._ids.items() if self._kinds[i] == TokenType.NORMAL}
+        # A token may be cut anywhere, and its merges must fit where listed ones would have to.
+        if sum(len(text) ** 2 for text in ordinary) > MAX_GGUF_HEADER_BYTES:
+            raise self.keys.unsupported("tokens")
         return [
             [text[:cut], text[cut:]]
             for text in sorted(ordinary, key=lambda text: (-scores[ordinary[text]], ordinary[text]))
-            for cut in range(1, min(len(text), 512))
+            for cut in range(1, len(text))
             if text[:cut] in ordinary and text[cut:] in ordinary
         ]
 
