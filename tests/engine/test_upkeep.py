@@ -12,6 +12,8 @@ import xxhash
 
 import lumabri
 from lumabri.engine import packing
+from lumabri.engine.fixture import write_fixture
+from lumabri.engine.fixture.tiny import CONFIGS
 from lumabri.engine.packing import accept_changes, ensure_pack, writer
 from lumabri.errors import BadInput, LumabriError
 from lumabri.peer.files.model_flag import model_folder
@@ -19,6 +21,7 @@ from lumabri.settings import Settings
 from lumabri.store.checksum_list import Damaged
 from lumabri.store.folder import Folder
 from lumabri.store.source import Extent
+from tests.support.families import read_tensors, write_checkpoint
 from tests.support.files import flip_bit, rot
 from tests.support.hub import Hub
 from tests.support.swarm import TIMEOUT_S
@@ -304,3 +307,24 @@ def test_an_origin_that_meets_rot_stops_and_restarts_as_the_same_version(
     assert (home / "signed_versions").read_text() == signed
     reply = swarm.chat("--tracker", origin.address, "--experts", "local")
     assert reply["logits_sha256"] == expected
+
+
+@pytest.mark.parametrize("head", ["trained", "the embedding"])
+@pytest.mark.parametrize("was_served", [False, True])
+def test_a_head_that_an_old_pack_left_out_is_packed(tmp_path, home, root, head, was_served):
+    """Release 0.1.0 believed `tie_word_embeddings`, and never looked at the checkpoint's head."""
+    config = CONFIGS["olmoe"] | {"tie_word_embeddings": True}
+    tensors = read_tensors(write_fixture(tmp_path / "untied", "olmoe"))
+    tied = tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"]}
+    old = ensure_pack(str(write_checkpoint(tmp_path / "tied", config, tied)), None, home)
+    source = write_checkpoint(tmp_path / "tuned", config, tensors if head == "trained" else tied)
+    expected = files(stored := ensure_pack(str(source), None, home))
+    shutil.rmtree(stored)
+    old.rename(stored)
+    if was_served:
+        root(stored)
+    inodes = {path: path.stat().st_ino for path in without_checksums(stored).glob("[!.]*")}
+
+    assert files(ensure_pack(str(source), None, home)) == expected
+    repacked = {path.name for path, inode in inodes.items() if path.stat().st_ino != inode}
+    assert repacked == ({"ends.safetensors", "pack.json"} if head == "trained" else set())

@@ -53,6 +53,7 @@ class Checkpoint:
         self._fp8_block = fp8_block(self.config)
         self._int4_group = int4_group(self.config)
         self._names = {self._published(name): name for name in self._files.places}
+        self.is_tied_by_mistake = False
         if self._family.tie_word_embeddings:
             self._settle_tie(hurry)
 
@@ -126,6 +127,7 @@ class Checkpoint:
             self._names[embedding] = self._names.pop(head)
         elif head in self and embedding in self and not self._are_equal(embedding, head, hurry):
             log.warning("%s has a head of its own, though its config ties it", self.shards.name)
+            self.is_tied_by_mistake = True
             self.config = self.config | {"tie_word_embeddings": False}
             self._family = families.from_config(self.config)
 

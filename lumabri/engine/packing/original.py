@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from lumabri.engine.pack.layout import DESCRIPTION_FILE
+from lumabri.engine.packing.checkpoint import Checkpoint
 from lumabri.engine.packing.contents import Quantizer, contents
 from lumabri.engine.packing.packer import open_source, plan_for
 from lumabri.engine.packing.shards import FolderShards
@@ -19,6 +20,7 @@ class Original:
         self._plan = plan = plan_for(source, quant, with_head)
         if with_head and not plan.head:
             raise BadInput(f"{folder} no longer has its draft head")
+        self.is_tied_by_mistake = isinstance(source, Checkpoint) and source.is_tied_by_mistake
         reads = (source.values_by_shard(plan.tensors_of(file)) for file in plan.sizes)
         for shard in set[str]().union(*reads):
             source.check_file(shard)

@@ -1,13 +1,14 @@
 """Keeping a pack sound: giving it checksums if it has none, and repacking what is damaged."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import closing, suppress
 from functools import cached_property
 from pathlib import Path
 
 from lumabri.disk import disk_errors, locked, write_whole
 from lumabri.engine.pack import Pack, is_head_file
+from lumabri.engine.pack.layout import DESCRIPTION_FILE, ENDS_FILE
 from lumabri.engine.packing.original import Original
 from lumabri.errors import BadInput
 from lumabri.store.checksum_list import (
@@ -70,8 +71,7 @@ class Upkeep:
                 if not self._original or file not in self._original.sizes:
                     raise self._beyond_repair(file)
             if self._original:
-                for file in sorted(self._original.sizes.keys() - listed.keys()):
-                    listed[file] = self._from_checkpoint(self._original, file)
+                listed |= self._list_the_rest(self._original, listed.keys())
             else:
                 with closing(Folder(self._pack, self._home)) as files:
                     Pack(files)  # It refuses what is plainly damaged.
@@ -94,9 +94,7 @@ class Upkeep:
             if (mark := self._pack / UNCONFIRMED_FILE).exists():  # else a neighbour did it
                 listed = self._read_or_remake_list()
                 confirmed = listed.keys() - mark.read_text(errors="replace").splitlines()
-                for file in sorted(original.sizes.keys() - confirmed):
-                    listed[file] = self._from_checkpoint(original, file)
-                self._write_list(listed)
+                self._write_list(listed | self._list_the_rest(original, confirmed))
                 mark.unlink()
         return True
 
@@ -206,6 +204,13 @@ class Upkeep:
             else:
                 changed[file] = _share_changed(before, now, HASH_BYTES)
         return sound, changed
+
+    def _list_the_rest(self, original: Original, sound: Set[str]) -> dict[str, FileChecksums]:
+        """Release 0.1.0 left out a trained `lm_head` if the config tied it, whatever was served."""
+        if original.is_tied_by_mistake:
+            sound = sound - {ENDS_FILE, DESCRIPTION_FILE}
+        rest = sorted(original.sizes.keys() - sound)
+        return {file: self._from_checkpoint(original, file) for file in rest}
 
     def _from_checkpoint(self, original: Original, file: str) -> FileChecksums:
         made = Checksummer()
