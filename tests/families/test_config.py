@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import pytest
 
+from lumabri.engine import families
 from lumabri.engine.fixture import write_fixture
 from lumabri.engine.fixture.tiny import CONFIGS
 from lumabri.engine.packing.plan import Plan
@@ -140,3 +141,25 @@ PUBLISHED_KEYS = {
 def test_the_other_keys_that_publishers_write_change_nothing(family):
     config = CONFIGS[family]
     assert Plan(config | PUBLISHED_KEYS[family], "q8").sizes == Plan(config, "q8").sizes
+
+
+_GROUPED = dict(n_group=8, topk_group=4, first_k_dense_replace=3)
+_YARN = dict(rope_type="yarn", factor=32.0, truncate=False, original_max_position_embeddings=4096)
+DEFAULTS_OF_TRANSFORMERS = {
+    "deepseek_v3": _GROUPED,
+    "deepseek_v32": _GROUPED,
+    "kimi_k2": _GROUPED,
+    "glm4_moe": dict(n_group=1, topk_group=1, first_k_dense_replace=1),
+    "glm4_moe_lite": dict(n_group=1, topk_group=1, first_k_dense_replace=1),
+    "glm_moe_dsa": dict(n_group=1, topk_group=1, first_k_dense_replace=3),
+    "kimi_linear": dict(first_k_dense_replace=1),
+    "gpt_oss": dict(head_dim=64, rope_scaling=_YARN),
+    "minimax_m2": dict(head_dim=128),
+    "qwen3_next": dict(head_dim=256),
+}
+
+
+@pytest.mark.parametrize(("family", "defaults"), DEFAULTS_OF_TRANSFORMERS.items())
+def test_an_absent_key_means_what_it_does_in_transformers(family, defaults):
+    rest = {key: value for key, value in CONFIGS[family].items() if key not in defaults}
+    assert families.from_config(rest) == families.from_config(rest | defaults)

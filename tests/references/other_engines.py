@@ -34,7 +34,7 @@ def by_transformers(folder, architecture, ids):
     ]
     assert not missing, missing
     assert not report["unexpected_keys"], report
-    if model.config.model_type == "glm_moe_dsa":  # docs/models.md says why.
+    if model.config.model_type in ("glm4_moe_lite", "glm_moe_dsa"):  # See docs/checkpoints.md.
         for name, module in model.named_modules():
             if name.endswith("_a_layernorm"):
                 module.variance_epsilon = model.config.rms_norm_eps

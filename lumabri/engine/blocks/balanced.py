@@ -34,7 +34,7 @@ class BalancedConfig(Family):
     norm_topk_prob: bool = True
     n_group: Few = 1
     topk_group: Few = 1
-    first_k_dense_replace: Count = 0
+    first_k_dense_replace: Count = 1
     mlp_layer_types: tuple[Literal["dense", "sparse"], ...] | None = None
     num_nextn_predict_layers: Count = 1
     moe_layer_freq: Literal[1] = 1

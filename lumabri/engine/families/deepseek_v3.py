@@ -7,13 +7,16 @@ from lumabri.engine.blocks.balanced import BalancedConfig
 from lumabri.engine.blocks.decoder import DecoderLayer, layer_norms, usual_ends
 from lumabri.engine.blocks.latent import LatentAttention, LatentConfig
 from lumabri.engine.blocks.rope import Rope, RopeConfig
-from lumabri.engine.config import unsupported
+from lumabri.engine.config import Count, Few, unsupported
 from lumabri.engine.family import Ends, Layer
 from lumabri.engine.weights import Weights
 
 
 @dataclass(frozen=True, kw_only=True)
 class Model(BalancedConfig, LatentConfig, RopeConfig):
+    n_group: Few = 8
+    topk_group: Few = 4
+    first_k_dense_replace: Count = 3
     rope_interleave: Literal[True] = True
     hidden_act: Literal["silu"] = "silu"
 

@@ -40,6 +40,7 @@ class Model(AlternatingConfig):
     moe_intermediate_size: int
     num_experts: int
     top_k_experts: int
+    head_dim: HeadSize | None = 256
     global_head_dim: HeadSize = 512
     num_global_key_value_heads: Few | None = None
     attention_k_eq_v: bool = False

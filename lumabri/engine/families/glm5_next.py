@@ -17,7 +17,7 @@ from lumabri.engine.blocks.hyper import HyperConfig, HyperConnection, HyperEnds,
 from lumabri.engine.blocks.indexer import Indexer, IndexerConfig
 from lumabri.engine.blocks.latent import LatentAttention, LatentConfig
 from lumabri.engine.blocks.norm import LayerNorm
-from lumabri.engine.config import Few, inconsistent
+from lumabri.engine.config import Count, Few, inconsistent
 from lumabri.engine.family import Ends, Layer
 from lumabri.engine.run.batch import Batch
 from lumabri.engine.seams import Carry
@@ -37,6 +37,7 @@ class Model(BalancedConfig, IndexerConfig, LatentConfig, KimiDeltaConfig, HyperC
     HARMLESS: ClassVar = {"indexer_rope_interleave"}
 
     layer_types: tuple[_Kind, ...]
+    first_k_dense_replace: Count = 3
     swiglu_limit: float
     index_kpool: Few
     index_kpool_always_select_tail: Literal[True] = True

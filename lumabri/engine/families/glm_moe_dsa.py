@@ -1,4 +1,4 @@
-"""GLM-5.2: DeepSeek V3 with an indexer, whose choice the next few layers may share."""
+"""GLM-5.2: GLM-4.7-Flash with an indexer, whose choice the next few layers may share."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,7 +9,7 @@ from lumabri.engine.blocks.decoder import layer_norms
 from lumabri.engine.blocks.indexer import IndexerConfig, position_indexer
 from lumabri.engine.blocks.rope import Rope
 from lumabri.engine.config import Count, inconsistent
-from lumabri.engine.families import deepseek_v3
+from lumabri.engine.families import glm4_moe_lite
 from lumabri.engine.family import CarryShapes, Layer
 from lumabri.engine.run.batch import Batch
 from lumabri.engine.seams import Carry
@@ -18,20 +18,16 @@ from lumabri.errors import BadInput
 
 
 @dataclass(frozen=True, kw_only=True)
-class Model(IndexerConfig, deepseek_v3.Model):
+class Model(IndexerConfig, glm4_moe_lite.Model):
     REVISION = 1
 
+    first_k_dense_replace: Count = 3
     indexer_types: tuple[Literal["full", "shared"], ...] | None = None
     index_topk_freq: int = 1
     index_skip_topk_offset: Count = 2
     layer_types: tuple[Literal["indexed_attention", "deepseek_sparse_attention"], ...] | None = None
     indexer_rope_interleave: Literal[True] = True
     use_indexer: bool = True  # Our own key, for weights that lack it. Attention is then dense.
-
-    @property
-    def latent_eps(self) -> float:
-        """As in Z.ai's code for GLM-5.3-Flash, and vLLM. transformers keeps DeepSeek's."""
-        return self.rms_norm_eps
 
     def shares_choice(self, layer: int) -> bool:
         if layer >= self.num_hidden_layers or not self.use_indexer:

@@ -2,15 +2,18 @@
 
 from collections.abc import Container
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from lumabri.engine.blocks.attention import Attention, AttentionConfig
 from lumabri.engine.blocks.decoder import DecoderLayer, layer_norms, usual_ends
 from lumabri.engine.blocks.mlp import with_bias
 from lumabri.engine.blocks.moe import MoE
+from lumabri.engine.config import HeadSize
 from lumabri.engine.family import Ends, Expert, Layer, Mixture
 from lumabri.engine.weights import Tensor, Weights
 from lumabri.kernels import Activation, ActivationKind, ExpertShape, Routing
+
+_YARN = {"type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +30,13 @@ class Model(AttentionConfig):
     swiglu_alpha: Annotated[float, 1.702, 1.702] = 1.702
     hidden_act: Literal["silu"] = "silu"
     attention_bias: bool = True
+    head_dim: HeadSize | None = 64
+
+    @classmethod
+    def respell_config(cls, keys: dict[str, Any]) -> None:
+        if not keys.get("rope_parameters") and not keys.get("rope_scaling"):
+            keys["rope_scaling"] = _YARN
+        super().respell_config(keys)
 
     def mixture(self) -> Mixture:
         activation = Activation(ActivationKind.GPT_OSS, self.swiglu_limit, self.swiglu_limit)

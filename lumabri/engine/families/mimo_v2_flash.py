@@ -27,6 +27,7 @@ class Model(BalancedConfig, AlternatingConfig):
         "swa_v_head_dim": "v_head_dim",
     }
 
+    head_dim: HeadSize | None = 192
     v_head_dim: HeadSize
     swa_num_key_value_heads: Few | None = None
     sliding_window_size: Count | None = None  # the window, less the position itself

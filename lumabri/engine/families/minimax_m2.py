@@ -22,6 +22,7 @@ class Model(AttentionConfig):
     intermediate_size: int
     num_local_experts: int
     num_experts_per_tok: int
+    head_dim: HeadSize | None = 128
     rotary_dim: HeadSize | None = None
     attn_type_list: tuple[Literal[1], ...] = ()  # 0 would be the lightning attention of M1
     use_qk_norm: Literal[True] = True

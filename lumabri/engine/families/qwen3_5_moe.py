@@ -29,6 +29,7 @@ class Model(AttentionConfig):
 
     layer_types: tuple[Literal["linear_attention", "full_attention"], ...] | None = None
     full_attention_interval: Few = 4  # without layer_types
+    head_dim: HeadSize | None = 256
     linear_num_key_heads: Few
     linear_num_value_heads: Few
     linear_key_head_dim: HeadSize
