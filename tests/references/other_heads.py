@@ -34,7 +34,7 @@ def run_trunk(folder, config, ids):
 
 
 def match_epsilons(model):
-    if model.config.model_type == "glm_moe_dsa":  # docs/models.md says why.
+    if model.config.model_type in ("glm4_moe_lite", "glm_moe_dsa"):  # See docs/checkpoints.md.
         for name, module in model.named_modules():
             if name.endswith("_a_layernorm"):
                 module.variance_epsilon = model.config.rms_norm_eps
