@@ -232,7 +232,7 @@ def test_free_disk_is_checked_first(checkpoint, make, monkeypatch, tmp_path):
 
 
 PACK_DAMAGE = {
-    "newer Lumabri": lambda folder: edit_json(folder / "pack.json", version=2),
+    "newer Lumabri": lambda folder: edit_json(folder / "pack.json", version=99),
     "pack.json cannot be read": lambda folder: edit_json(folder / "pack.json", experts="f32"),
     "dense-002.safetensors is missing": lambda folder: (folder / "dense-002.safetensors").unlink(),
     "experts-000.* truncated": lambda folder: (folder / "experts-000.safetensors").write_text("x"),

@@ -348,7 +348,7 @@ class TestFailover:
         chatter = holders.chatter()
 
         def idle():
-            wait_until(lambda: not holder.conversations._owners, "the expiry")
+            wait_until(lambda: not holder.conversations._held_bytes, "the expiry")
 
         assert chatter.reply(midway=idle) == holders.local_reply()
         assert rows_fed(holder) > 2 * len(PROMPT)

@@ -217,7 +217,7 @@ def test_limits_on_leases(nodes, monkeypatch, limit, words, others_get_in):
 
 
 def test_one_source_cannot_fill_the_listing(nodes):
-    tracker, members = nodes.tracker(), limits.MAX_SET_MEMBERS
+    tracker, members = nodes.tracker(), limits.MAX_SET_MEMBERS * 5 // 8
     bulky = replace(
         holding(), held=Bitset.from_bits(random.Random(0).getrandbits(members)), piece_count=members
     )
