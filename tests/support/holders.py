@@ -211,7 +211,16 @@ class Holders(ExitStack):
         return tokens_of(local_generator(self.pack, speculate=False), **options).logits_sha256
 
 
-@pytest.fixture(scope="session", params=DESIGNS)
+# Between them these have keys, windows, recurrences and a wide carry, so `make test` has only them.
+_QUICK = ("qwen3_5_moe", "deepseek_v4")
+
+
+@pytest.fixture(
+    scope="session",
+    params=[
+        name if name in _QUICK else pytest.param(name, marks=pytest.mark.system) for name in DESIGNS
+    ],
+)
 def family_pack_dir(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     return ensure_pack(str(write_fixture(folder / "checkpoint", request.param)), "q8", folder)

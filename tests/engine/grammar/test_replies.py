@@ -150,6 +150,7 @@ def test_reasoning_that_is_turned_off_stays_off(benches, name):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.system
 def test_whatever_the_grammar_allows_is_read_as_valid(benches, name):
     bench, reasoned = benches[name], False
     for seed in range(NAMES.index(name), 100, 3 if name in TAGGED else len(NAMES)):
