@@ -68,7 +68,8 @@ def test_a_stranger_gets_nothing_from_any_method_of_origin_or_donor(swarm, origi
         on_tracker = refused_methods(origin, "tracker", metadata)
         for server in (origin, donor):
             on_peer = [refused_methods(server, p, metadata) for p in ("maintainer", "executor")]
-            assert on_tracker.union(*on_peer) == set(METHODS)
+            # Pairing has a port of its own, and only while a code is on show.
+            assert on_tracker.union(*on_peer) == set(METHODS) - {"/lumabri.v1.Pairing/Pair"}
 
 
 def test_a_home_with_a_token_is_its_owners_alone(swarm, origin):
