@@ -89,7 +89,8 @@ def test_the_methods_tried_here_are_all_that_the_protos_declare(origin):
         for method in re.findall(r"^ *rpc (\w+)", body, re.M)
     ]
     served = [method for port in PORTS for method in methods(origin, port) if "lumabri" in method]
-    assert set(served) == set(declared)
+    # Pairing has a port of its own, which tests/pairing tries.
+    assert set(served) == set(declared) - {"/lumabri.v1.Pairing/Pair"}
 
 
 @each_port
