@@ -17,7 +17,7 @@ from unittest.mock import patch
 import lumabri
 from benchmarks import machine
 from lumabri import kernels
-from lumabri.engine.generate.job import ReplyJob
+from lumabri.engine.generate.reply_job import ReplyJob
 from lumabri.engine.model import Model
 from lumabri.engine.packing import ensure_pack
 from lumabri.engine.prompts import Prompt

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterable
 
-from lumabri.engine.generate.job import SCORED_ROWS
+from lumabri.engine.generate.reply_job import SCORED_ROWS
 from lumabri.engine.seams import EXACT_REWIND
 from lumabri.engine.state_size import StateSize
 

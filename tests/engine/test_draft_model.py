@@ -38,7 +38,7 @@ def ask(model, prompt=PROMPT, **options):
 def test_a_twin_draws_with_the_replys_own_numbers_and_is_never_wrong(
     load, pack_dir, monkeypatch, temperature
 ):
-    monkeypatch.setattr("lumabri.engine.generate.job.LookupDrafter.least_chance", 2)
+    monkeypatch.setattr("lumabri.engine.generate.drafts.lookup.LookupDrafter.least_chance", 2)
     with load("off") as plain, load(pack_dir) as drafting:
         off, on = (ask(model, temperature=temperature) for model in (plain, drafting))
     assert on.logits_sha256 == off.logits_sha256

@@ -6,7 +6,7 @@ import pytest
 import lumabri
 from lumabri import kernels
 from lumabri.engine.generate.generation import Generator
-from lumabri.engine.generate.job import SCORED_ROWS
+from lumabri.engine.generate.reply_job import SCORED_ROWS
 from lumabri.engine.generate.sampler import Sampling
 from lumabri.engine.run.experts import LocalExperts
 from lumabri.engine.run.layers import LocalLayers

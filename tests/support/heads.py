@@ -64,4 +64,4 @@ def head_always_guesses(monkeypatch):
     make_guessing_free(monkeypatch)
     monkeypatch.setattr(head.DraftHead, "step_s", 0)
     monkeypatch.setattr(head.Odds, "chance", lambda *_, **__: 0.7)
-    monkeypatch.setattr("lumabri.engine.generate.job.LookupDrafter.least_chance", 2)
+    monkeypatch.setattr("lumabri.engine.generate.drafts.lookup.LookupDrafter.least_chance", 2)

@@ -11,7 +11,8 @@ import numpy as np
 from lumabri.engine.errors import ContextFull, ModelClosed
 from lumabri.engine.generate.constraints import Constraint
 from lumabri.engine.generate.drafts.drafter import DraftSource
-from lumabri.engine.generate.job import Job, ReplayJob, ReplyJob, Token
+from lumabri.engine.generate.job import Job, ReplayJob, Token
+from lumabri.engine.generate.reply_job import ReplyJob
 from lumabri.engine.generate.room import Room
 from lumabri.engine.generate.sampler import Sampling, check_whole
 from lumabri.engine.generate.scheduler import Scheduler
