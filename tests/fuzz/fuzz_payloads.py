@@ -4,6 +4,7 @@ Each is answered or refused with a reason, and in the same way by every instruct
 stranger's rows could make an honest peer fail an audit.
 """
 
+import copy
 from contextlib import closing, suppress
 from unittest import mock
 
@@ -81,8 +82,10 @@ def transcript(method, requests):
     """The replies on one stream, and `None` if it ended in a refusal."""
     replies = []
     try:
-        for reply in method(iter(requests), Context()):
+        for reply in method(iter(copy.deepcopy(requests)), Context()):
             reply.queue_us = reply.compute_us = 0
+            if isinstance(reply, SpanReply):
+                reply.ClearField("inbox")
             replies.append(reply)
     except LumabriError:
         replies.append(None)
@@ -165,8 +168,8 @@ def test_span(zoo, family, unanimous, outcomes):
             result = ends.logits(boundaries[count].decode(reply.carry, 2))
             return result.tobytes() if np.isfinite(result).all() else None
 
-    budgets = CallRam(0), ConversationStore(10**9, 600)
-    with closing(SpanService(pack, {}, Batcher(experts), *budgets)) as service:
+    budgets, nobody = (CallRam(0), ConversationStore(10**9, 600)), mock.Mock(link=lambda key: None)
+    with closing(SpanService(pack, {}, Batcher(experts), *budgets, nobody)) as service:
         service.offer(Bitset.below(count), Bitset.below(count // 2))
         for dice in rounds(30, family):
             requests, victim = list(conversation(dice)), dice.randrange(3)
@@ -174,6 +177,7 @@ def test_span(zoo, family, unanimous, outcomes):
                 requests[victim].carry.update(_damaged_carry(dice, requests[victim].carry))
             else:
                 requests[victim] = damaged(dice, requests[victim])
+                requests[victim].ClearField("withdrawn")  # Its effect depends on when it arrives.
             replies = unanimous(transcript, service.Run, requests)
             assert None not in replies[:victim]
             outcomes[replies[-1] is not None] += 1
