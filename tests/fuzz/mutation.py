@@ -84,6 +84,8 @@ def damage(dice, message):
     if field.message_type and field.message_type.GetOptions().map_entry:
         key = dice.choice([*sorted(value)] * 8 + ["stranger"])
         value[key] = _damaged(dice, field.message_type.fields_by_name["value"], value[key])
+    elif field.message_type and not field.is_repeated:
+        damage(dice, value)
     elif not field.is_repeated:
         setattr(message, field.name, _damaged(dice, field, value))
     elif not value or dice.random() < 0.2:

@@ -12,8 +12,10 @@ from lumabri.trust.manifest import BLOCK_BYTES, digest
 
 def write_hollow_pack(plan, out):
     writer = PackWriter(plan, out, "hollow", no_progress)
-    for file in plan.sizes:
-        writer.add(file, [plan.dense_files.get(file, plan.experts).header])
+    for file, dense in plan.dense_files.items():
+        writer.add(file, [dense.header])
+    for file, layer in plan.expert_files.items():
+        writer.add(file, [plan.experts.header(layer)])
     writer.finish()
     for file, size_bytes in plan.sizes.items():
         os.truncate(out / file, size_bytes)
