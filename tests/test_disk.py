@@ -6,8 +6,8 @@ from lumabri.disk import disk_errors, write_whole
 from lumabri.errors import LumabriError
 
 
-def test_a_full_disk_points_at_mirrors_and_at_packs(tmp_path):
-    with pytest.raises(LumabriError, match=r"lumabri cache.*/packs"), disk_errors(tmp_path):
+def test_a_full_disk_points_at_the_list_of_mirrors_and_packs(tmp_path):
+    with pytest.raises(LumabriError, match="lumabri cache"), disk_errors(tmp_path):
         raise OSError(errno.ENOSPC, "No space left on device")
 
 

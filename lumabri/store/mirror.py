@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -274,6 +275,13 @@ class Mirror:
             elif download.future.exception():
                 # Another reader's download may have failed on a block that we do not need.
                 self._finish(file, blocks, self._start(file, blocks))
+
+    def _await_downloads(self) -> None:
+        with self._lock:
+            futures = {download.future for download in self._pending.values()}
+        for future in futures:
+            with suppress(Exception):
+                future.result()
 
     def _fill(self, file: File, blocks: range) -> None:
         places = []
