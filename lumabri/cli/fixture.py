@@ -23,19 +23,27 @@ from lumabri.errors import BadInput
     type=click.Choice(list(real.CONFIGS), case_sensitive=False),
     help="Write instead a pack with this model's full size.",
 )
+@click.option("--layers", type=int, help="Keep only so many of the shape's first layers.")
 @quant_option
 @click.option("--seed", type=int, default=0, show_default=True)
 def command(
-    folder: Path, family: str | None, shape: str | None, quant: str | None, seed: int
+    folder: Path,
+    family: str | None,
+    shape: str | None,
+    layers: int | None,
+    quant: str | None,
+    seed: int,
 ) -> None:
     """Write a random model to FOLDER. It talks nonsense, but needs no download."""
-    if (shape and family) or (quant and not shape):
-        raise BadInput("these options do not go together; give --family, or --shape and --quant")
+    if (shape and family) or (not shape and (quant or layers is not None)):
+        raise BadInput(
+            "these options do not go together; give --family, or --shape with --layers and --quant"
+        )
     if folder.exists() and any(folder.iterdir()):
         raise BadInput(f"{folder} is not empty; choose a new folder, or delete it")
     if shape:
+        config, mxfp4 = real.config_of(shape, layers), shape in real.MXFP4_EXPERTS
         with show_progress() as progress:
-            config, mxfp4 = real.CONFIGS[shape], shape in real.MXFP4_EXPERTS
             write_random_pack(config, quant or "q8", folder, seed, progress, mxfp4=mxfp4)
     else:
         write_fixture(folder, family or "granitemoe", seed)

@@ -14,6 +14,7 @@ import safetensors.numpy
 from lumabri.engine.fixture import write_fixture
 from lumabri.engine.packing import ensure_pack
 from tests.support.hub import Hub
+from tests.support.models import open_pack
 from tests.support.swarm import Swarm
 
 LAYERS = 12
@@ -204,3 +205,11 @@ def test_a_fixture_follows_its_seed_and_overwrites_nothing(lumabri, checkpoint, 
     lumabri("fixture", tmp_path / "other", "--seed", 1)
     assert "not empty" in lumabri("fixture", tmp_path / "same", "--seed", 1).stderr
     assert files(tmp_path / "same") == files(checkpoint) != files(tmp_path / "other")
+
+
+def test_a_fixture_may_have_only_the_first_layers_of_a_shape(lumabri, tmp_path):
+    lumabri("fixture", tmp_path / "two", "--shape", "smollm2-135m", "--layers", 2, "--quant", "q4")
+    pack = open_pack(tmp_path / "two")
+    assert (pack.layer_count, pack.experts.shape.width, pack.quant) == (2, 576, "q4")
+    refused = lumabri("fixture", tmp_path / "none", "--shape", "DeepSeek-V3", "--layers", 3)
+    assert "give --layers from 4 to 61" in refused.stderr

@@ -28,6 +28,13 @@ def test_every_family_has_a_fixture_and_a_real_shape():
     assert sorted(config["model_type"] for config in real.CONFIGS.values()) == families.names()
 
 
+@pytest.mark.parametrize("shape", real.CONFIGS)
+def test_the_first_layers_of_a_shape_make_a_model(shape):
+    config = real.config_of(shape, 4)
+    assert Plan(config, "q8").experts.layers[-1] == 3
+    assert {len(value) for value in config.values() if isinstance(value, list)} <= {4}
+
+
 @every_family
 def test_logits_match_another_engine(zoo, family):
     expected = np.load(REFERENCES / "logits" / f"{family}.npy")
