@@ -10,8 +10,10 @@ PYTEST := $(BIN)/pytest
 .PHONY: test test-granite test-system test-gpu test-agents test-gguf test-lm-eval soak fuzz
 .PHONY: test-engines test-cas test-key-rotation test-hedge test-relay-exec
 
+# Many Python images set PYTHONDONTWRITEBYTECODE, and there every start would compile the package.
 build: $(VENV)/installed
 	@$(MAKE) -s --no-print-directory generated
+	@$(PY) -m compileall -q lumabri tests/support
 
 demo: build
 	@$(BIN)/lumabri demo
