@@ -1,4 +1,4 @@
-"""The two seams where arithmetic can move to another machine without changing a bit."""
+"""The three seams where arithmetic can move to another machine without changing a bit."""
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lumabri.errors import LumabriError
+from lumabri.kernels import EVERY_SLICE, Floats, MatrixShape
 
 Sums = NDArray[np.int64]
 """[rows, width], in multiples of 2^-24. Sums over parts of a call add up to the whole call's."""
@@ -41,6 +42,36 @@ class Experts(Protocol):
     """
 
     def start(self, call: ExpertCall) -> Callable[[], Sums]:
+        """Set the call going, and return the function that waits for it. Call that once."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class ProductCall:
+    """Rows times a dense matrix, or times some of its slices."""
+
+    matrix: str  # a key of `Pack.matrices`
+    rows: NDArray[np.uint8]  # from `MatrixShape.encode`, for the groups that the slices read
+    slices: range = EVERY_SLICE
+
+    def share(self, shape: MatrixShape, slices: range) -> "ProductCall":
+        """The call for some of its slices alone."""
+        first, wanted = shape.inputs(self.slices).start, shape.inputs(slices)
+        return ProductCall(
+            self.matrix, self.rows[wanted.start - first : wanted.stop - first], slices
+        )
+
+
+class Products(Protocol):
+    """Multiplies by dense matrices. Any thread may call it.
+
+    A result is a new array of [rows, outputs of the slices], and those of a call's shares, side by
+    side, are the call's. A row's result depends on that row alone. A malformed call and a
+    non-finite result raise `BadInput`.
+    """
+
+    def start(self, call: ProductCall) -> Callable[[], Floats]:
         """Set the call going, and return the function that waits for it. Call that once."""
 
     def close(self) -> None: ...
@@ -134,6 +165,14 @@ class Layers(Protocol):
 
         Passes end in the order that they were started, so ask only the oldest. `wake` is called,
         from any thread, when a pass or a review may have news.
+        """
+
+    def run_head(
+        self, head: Callable[[Carry], Floats], carry: Carry, firsts: Sequence[tuple[State, int]]
+    ) -> Floats:
+        """The logits of rows that passes have put out, wherever the head's product is best made.
+
+        Each state comes with the first of its positions among them, which then await any check.
         """
 
     def review(self, state: State, *, hurry: bool) -> Review:

@@ -13,8 +13,9 @@ from typing import Any, Protocol
 from numpy.typing import NDArray
 
 from lumabri.engine.config import LARGEST_SIZE, inconsistent
+from lumabri.engine.dense import Dense, DenseGroups
 from lumabri.errors import BadInput
-from lumabri.kernels import CacheSize, Floats, Format, Matrix, MatrixGroup
+from lumabri.kernels import CacheSize, Floats, Format, Matrix, MatrixShape
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,8 @@ class Weights:
     prefix: str = ""
     # Each block adds the sizes of what it remembers of a conversation. Prefixes share the list.
     caches: list[CacheSize] = field(default_factory=list)
+    # Likewise each matrix that is multiplied by: its shape, and the keys of its groups.
+    matrices: dict[str, tuple[MatrixShape, list[str]]] = field(default_factory=dict)
 
     @property
     def half_cache(self) -> bool:
@@ -102,18 +105,30 @@ class Weights:
             raise self._absurd(name, shape)
         return Tensor(self.prefix + name, shape)
 
-    def matrix(self, key: str, *parts: Tensor, exact: bool = False) -> Matrix:
+    def matrix(self, key: str, *parts: Tensor, exact: bool = False) -> Dense:
         """The parts' rows, stacked. An `exact` matrix is never quantised."""
-        return self.source.matrix(self.prefix + key, Format.F32 if exact else self.format, parts)
+        key, format = self.prefix + key, Format.F32 if exact else self.format
+        dense = Dense(key, self.source.matrix(key, format, parts))
+        self.matrices[key] = dense.shape, [key]
+        return dense
 
-    def linear(self, name: str, rows: int, cols: int, exact: bool = False) -> Matrix:
+    def linear(self, name: str, rows: int, cols: int, exact: bool = False) -> Dense:
         return self.matrix(name, self.tensor(f"{name}.weight", rows, cols), exact=exact)
 
-    def groups(self, key: str, parts: Iterable[Tensor]) -> MatrixGroup:
-        """A matrix of each part."""
-        return MatrixGroup(self.matrix(f"{key}.{i}", part) for i, part in enumerate(parts))
+    def embedding(self, name: str, rows: int, cols: int) -> Matrix:
+        """Its rows are only looked up, so no peer or GPU needs it."""
+        tensor = self.tensor(f"{name}.weight", rows, cols)
+        return self.source.matrix(self.prefix + name, self.format, (tensor,))
 
-    def stacked(self, key: str, cols: int, **rows: int) -> Matrix:
+    def groups(self, key: str, parts: Iterable[Tensor]) -> DenseGroups:
+        """A matrix of each part."""
+        key = self.prefix + key
+        named = {f"{key}.{i}": (part,) for i, part in enumerate(parts)}
+        dense = DenseGroups(key, [self.source.matrix(k, self.format, named[k]) for k in named])
+        self.matrices[key] = dense.shape, list(named)
+        return dense
+
+    def stacked(self, key: str, cols: int, **rows: int) -> Dense:
         """Several linear layers that read the same input, as one product."""
         return self.matrix(key, *(self.tensor(f"{n}.weight", r, cols) for n, r in rows.items()))
 

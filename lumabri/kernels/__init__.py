@@ -10,15 +10,17 @@ from lumabri.kernels.latents import Chosen, Latents, as_entries
 from lumabri.kernels.library import Build, Floats, configure, describe, runnable_isas
 from lumabri.kernels.matrix import Matrix
 from lumabri.kernels.pages import CacheSize
+from lumabri.kernels.products import EVERY_SLICE, SLICES, MatrixShape, Multiplier
 from lumabri.kernels.recurrent import DeltaRule, convolve
 from lumabri.kernels.routing import Routing, Scoring, top_k
 from lumabri.kernels.rowwise import add_scaled, log_softmax, rms_norm, rotate, row_sum, softmax
 from lumabri.kernels.streams import blend, sinkhorn
 
 __all__ = [
-    "NUMERICS_VERSION", "Activation", "ActivationKind", "Build", "CacheSize", "Chosen", "DeltaRule",
-    "ExpertShape", "ExpertTable", "Floats", "Format", "KVCache", "Latents", "Matrix", "MatrixGroup",
-    "Routing", "Scoring", "add_scaled", "as_entries", "blend", "configure", "convolve", "cos",
-    "describe", "exp", "from_fixed", "log", "log_softmax", "power", "rms_norm", "rotate", "row_sum",
-    "runnable_isas", "sigmoid", "sin", "sinkhorn", "softmax", "softplus", "tanh", "top_k",
+    "EVERY_SLICE", "NUMERICS_VERSION", "SLICES", "Activation", "ActivationKind", "Build",
+    "CacheSize", "Chosen", "DeltaRule", "ExpertShape", "ExpertTable", "Floats", "Format", "KVCache",
+    "Latents", "Matrix", "MatrixGroup", "MatrixShape", "Multiplier", "Routing", "Scoring",
+    "add_scaled", "as_entries", "blend", "configure", "convolve", "cos", "describe", "exp",
+    "from_fixed", "log", "log_softmax", "power", "rms_norm", "rotate", "row_sum", "runnable_isas",
+    "sigmoid", "sin", "sinkhorn", "softmax", "softplus", "tanh", "top_k",
 ]  # fmt: skip

@@ -64,14 +64,21 @@ class PlainLayer:
         self._pairs, self._gain = pairs, gain
         structs = (matrix.struct for matrix in matrices)
         dense = (*self._parts[0], eps, gain, *structs, (heads, scale), pairs, adjacent)
-        self._struct = ffi.new("lk_plain_layer *", (*dense, routing.struct))
+        self._until_experts, self._whole = (
+            ffi.new("lk_plain_layer *", (*dense, routing.struct)) for _ in range(2)
+        )
         if table:
             require(table.count == routing.experts and table.shape.width == shape.width)
             require(table.shape.row_bytes == shape.row_bytes)
-            self._struct.shape, self._struct.weights = table.shape_struct, table.pointers
+            self._whole.shape, self._whole.weights = table.shape_struct, table.pointers
 
     def run(
-        self, work: Workspace, cos_sin: Floats, conversations: Iterable[tuple[KVCache, int, slice]]
+        self,
+        work: Workspace,
+        cos_sin: Floats,
+        conversations: Iterable[tuple[KVCache, int, slice]],
+        *,
+        may_run_experts: bool = True,
     ) -> bool:
         """Whether the layer is finished. If not, run `work.call()`, and then `after_experts`."""
         rows, segments = 0, []
@@ -82,7 +89,8 @@ class PlainLayer:
             rows = own.stop
         fits = work.form == self.form and rows == len(work.hidden)
         require(fits and cos_sin.shape == (rows, 2, self._pairs))
-        arguments = self._struct, segments, len(segments), floats(cos_sin), work.struct
+        layer = self._whole if may_run_experts else self._until_experts
+        arguments = layer, segments, len(segments), floats(cos_sin), work.struct
         check(native.lib.lk_run_layer(*arguments))
         return not work.struct.pending
 

@@ -28,6 +28,7 @@ _FAILURES = {
     4: (BadInput, "an expert id is out of range; use the ids of this model's experts, or -1"),
     5: (BadInput, "a gate is non-finite; send finite gates"),
     6: (BadInput, "an expert's output overflowed or is not finite; check the rows and gates"),
+    7: (BadInput, "a product overflowed or is not finite; check the rows"),
 }
 
 

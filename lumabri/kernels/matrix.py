@@ -27,6 +27,10 @@ class Matrix:
         self.cols: int = cols
         self._panels, self._below = panels, below
 
+    @property
+    def formats(self) -> list[Format]:
+        return [self.format, *(self._below.formats if self._below else ())]
+
     def __call__(self, x: Floats) -> Floats:
         """`x @ weights.T`, for `x` of [any, cols]."""
         count, cols = x.shape

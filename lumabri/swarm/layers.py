@@ -8,6 +8,7 @@ from functools import partial
 
 from lumabri.engine.seams import Carry, Experts, Feed, PendingPass, Review, State, between_layers
 from lumabri.errors import BadInput, Unavailable
+from lumabri.kernels import Floats
 from lumabri.swarm.checks.checkers import Checkers
 from lumabri.swarm.passes import Pass
 from lumabri.swarm.reviewer import Reviewer
@@ -74,6 +75,11 @@ class SwarmLayers:
         self._busy_rows = sum(track.length for track in started.due)
         self._reviewer.note_pass(wake)
         return partial(self._advance, started, wake)
+
+    def run_head(
+        self, head: Callable[[Carry], Floats], carry: Carry, firsts: Sequence[tuple[State, int]]
+    ) -> Floats:
+        return head(carry)
 
     def review(self, state: State, *, hurry: bool) -> Review:
         assert isinstance(state, SwarmState)

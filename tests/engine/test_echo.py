@@ -67,7 +67,7 @@ class LyingOnce(LocalLayers):
 
     passes, refuted = 0, False
 
-    def run(self, carry, feeds):
+    def run(self, carry, feeds, workers=None):
         self.passes += 1
         carry = super().run(carry, feeds)
         return {name: -rows for name, rows in carry.items()} if self.passes == 2 else carry

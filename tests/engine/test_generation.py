@@ -31,7 +31,7 @@ class WatchedLayers(LocalLayers):
     def prepare(self):
         return not self.paused
 
-    def run(self, carry, feeds):
+    def run(self, carry, feeds, workers=None):
         carry = super().run(carry, feeds)
         self.passes.append([rows for _, rows in feeds])
         fault, self.fault = self.fault, None
@@ -182,7 +182,7 @@ def test_numbers_that_go_wrong_fail_only_their_own_reply(pack, generator, layers
     """The first conversation goes wrong at its sixth position, in a pass that it shares."""
     honest, marked = layers.run, pack.ends().embed(np.array([77], np.int32))["hidden"][0]
 
-    def run(carry, feeds):
+    def run(carry, feeds, workers):
         spoiled, row = [], 0
         for state, rows in feeds:
             if not state.length:

@@ -67,7 +67,7 @@ def test_a_packed_matrix_has_the_containers_very_values(zoo, tmp_path, case):
     container, plain = write_container(zoo.checkpoint("glm_moe_dsa"), tmp_path / "c", bits=bits)
     assert digest_of(container) == CONVERTED[case]
     values = read_tensors(plain)[name]
-    packed_rows = open_pack(packed(container, "q8")).layer(1).mixer.down
+    packed_rows = open_pack(packed(container, "q8")).layer(1).mixer.down.kernel
     assert packed_rows.format.name == f"INT{bits}"
     every_row = packed_rows.take(np.arange(packed_rows.rows, dtype=np.int32))
     assert np.array_equal(every_row[-len(values) :], values)

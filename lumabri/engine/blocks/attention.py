@@ -13,7 +13,7 @@ from lumabri.engine.blocks.rope import Rope, RopeConfig
 from lumabri.engine.config import Few, HeadSize, inconsistent
 from lumabri.engine.run.batch import Batch, join
 from lumabri.engine.weights import Weights
-from lumabri.kernels import Floats, KVCache, Matrix, sigmoid
+from lumabri.kernels import Floats, KVCache, sigmoid
 
 Adjustment = Callable[[Floats], None]
 """Changes each row of queries, keys and values in place, before they turn."""
@@ -85,7 +85,7 @@ class Attention:
         v = w.tensor(f"{values}.weight", self.kv_heads * c.value_size, width)
         q_parts = [head[:dim] for head in heads] if gated else [q]
         self.qkv: Projection = w.matrix("qkv", *q_parts, k, v)
-        self.gate: Matrix | None = w.matrix("gate", *(h[dim:] for h in heads)) if gated else None
+        self.gate = w.matrix("gate", *(h[dim:] for h in heads)) if gated else None
         self.output: Projection = w.linear("o_proj", width, self.heads * c.value_size)
         if c.attention_bias:
             self.qkv = with_bias(self.qkv, w, q_proj=queries, k_proj=keys, v_proj=keys)

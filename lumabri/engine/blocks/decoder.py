@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lumabri.engine.blocks.norm import RMSNorm
+from lumabri.engine.dense import Dense
 from lumabri.engine.family import Family
 from lumabri.engine.run.batch import Batch
 from lumabri.engine.seams import Carry
@@ -41,7 +42,7 @@ class DecoderLayer:
 class DecoderEnds:
     embedding: Matrix
     norm: RMSNorm
-    head: Matrix
+    head: Dense
     embedding_gain: float = 1
     logit_divisor: float = 1
     logit_cap: float | None = None  # which logits approach smoothly, and never pass
@@ -60,6 +61,6 @@ class DecoderEnds:
 def usual_ends(w: Weights, c: Family, norm: type[RMSNorm] = RMSNorm) -> DecoderEnds:
     """The ends under the names that most checkpoints use."""
     shape = c.vocab_size, c.hidden_size
-    embedding = w.linear(f"{c.ROOT}.embed_tokens", *shape)
-    head = embedding if c.tie_word_embeddings else w.linear(c.HEAD, *shape)
+    embedding = w.embedding(name := f"{c.ROOT}.embed_tokens", *shape)
+    head = w.linear(name if c.tie_word_embeddings else c.HEAD, *shape)
     return DecoderEnds(embedding, norm(w / c.ROOT / "norm", c.hidden_size, c.rms_norm_eps), head)

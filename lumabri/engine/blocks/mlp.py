@@ -7,7 +7,7 @@ import numpy as np
 
 from lumabri.engine.run.batch import Batch
 from lumabri.engine.weights import Weights
-from lumabri.kernels import Activation, Floats, Matrix
+from lumabri.kernels import Activation, Floats
 
 Projection = Callable[[Floats], Floats]
 
@@ -18,8 +18,8 @@ W_NAMES = "w1", "w3", "w2"
 
 @dataclass(frozen=True)
 class MLP:
-    gate_up: Matrix
-    down: Matrix
+    gate_up: Projection
+    down: Projection
     activation: Activation
 
     def __call__(self, x: Floats, batch: Batch) -> Floats:

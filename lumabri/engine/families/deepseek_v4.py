@@ -132,7 +132,7 @@ class Model(CompressedConfig, HyperConfig, RopeConfig):
     def ends(self, w: Weights) -> Ends:
         shape, eps = (self.vocab_size, self.hidden_size), self.rms_norm_eps
         norm = RMSNorm(w / "norm", self.hidden_size, eps)
-        plain = DecoderEnds(w.linear("embed", *shape), norm, w.linear("head", *shape))
+        plain = DecoderEnds(w.embedding("embed", *shape), norm, w.linear("head", *shape))
         read = StreamReader(w, "hc_head", self, [self.hc_mult])
         kind = _EndsWithIds if "ids" in self.carry(0) else HyperEnds
         return kind(plain, self.hc_mult, lambda streams: read(streams)[0])

@@ -102,7 +102,7 @@ class Model(RelativeConfig):
         head = w.matrix("unembed", w.tensor("unembed.weight", *shape)[: self.logit_count])
         first, last = layer_norms(w, self, ("embed_norm", "norm"))
         divisor = self.logits_mup_width_multiplier
-        return NormedEnds(DecoderEnds(w.linear("embed", *shape), last, head, 1, divisor), first)
+        return NormedEnds(DecoderEnds(w.embedding("embed", *shape), last, head, 1, divisor), first)
 
     def layer(self, w: Weights, index: int) -> Layer:
         w, width, taps = w / "model.llm.layers" / index, self.hidden_size, self.sconv_kernel_size

@@ -229,7 +229,9 @@ class Scheduler:
                 fresh.append((turn, slice(end - len(turn.rows), end)))
         logits = np.empty(0, np.float32)
         if rows:
-            logits = self._ends.logits({name: array[rows] for name, array in carry.items()})
+            wanted = {name: array[rows] for name, array in carry.items()}
+            firsts = [(t.state, t.first + len(t.rows) - t.wanted) for t, _ in fresh if t.wanted]
+            logits = self._layers.run_head(self._ends.logits, wanted, firsts)
         pass_s = time.perf_counter() - started_at
         for turn, place in fresh:
             own, logits = logits[: turn.wanted], logits[turn.wanted :]

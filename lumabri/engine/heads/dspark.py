@@ -74,7 +74,7 @@ class _Network:
             self._attentions.append(attention)
             self._layers.append(c.around(attention, w, index))
         self._ends, shape = head.own_ends(last, ends), (c.vocab_size, c.dspark_markov_rank)
-        self._pair_in = last.linear("markov_head.markov_w1", *shape)
+        self._pair_in = last.embedding("markov_head.markov_w1", *shape)
         self._pair_out = last.linear("markov_head.markov_w2", *shape)
 
     def take(self, carry: Carry) -> Floats:

@@ -2,17 +2,15 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from functools import cached_property
+from typing import NamedTuple
 
 from lumabri.engine import families
 from lumabri.engine.family import Ends, Family, Layer
 from lumabri.engine.heads import KINDS
 from lumabri.engine.heads.head import Head
-from lumabri.engine.pack.bands import bands_of, matrix_of
-from lumabri.engine.pack.description import Description, ExpertFormats, HeadDescription, label
+from lumabri.engine.pack.dense_source import DenseFile
+from lumabri.engine.pack.description import Description, ExpertFormats, HeadDescription, damaged
 from lumabri.engine.pack.layout import (
     DESCRIPTION_FILE,
     ENDS_FILE,
@@ -22,10 +20,10 @@ from lumabri.engine.pack.layout import (
     dense_file,
     expert_file,
 )
-from lumabri.engine.pack.tensor_file import DTYPES, read_header
-from lumabri.engine.weights import Tensor, Weights
+from lumabri.engine.pack.matrices import Blanks, DenseMatrix, Piece, cut
+from lumabri.engine.weights import Weights
 from lumabri.errors import BadInput
-from lumabri.kernels import Format, Matrix
+from lumabri.kernels import Format
 from lumabri.limits import MAX_EXPERTS_PER_LAYER, MAX_EXPERTS_PER_ROW, MAX_HEADER_BYTES, MAX_LAYERS
 from lumabri.store.source import Extent, Store
 
@@ -59,7 +57,7 @@ def lay_out_experts(family: Family, formats: Format | Sequence[ExpertFormats]) -
     if isinstance(formats, Format):
         formats = [(formats, formats, formats)] * len(layers)
     if len(formats) != len(layers):
-        raise _damaged(f"{DESCRIPTION_FILE} has formats for {len(formats)} layers of experts")
+        raise damaged(f"{DESCRIPTION_FILE} has formats for {len(formats)} layers of experts")
     shapes = {layer: shape.stored_as(*three) for layer, three in zip(layers, formats, strict=True)}
     largest = max(shapes.values(), key=lambda shape: shape.size_bytes)
     others = {layer: shape for layer, shape in shapes.items() if shape != largest}
@@ -111,12 +109,13 @@ class Pack:
         self.vocab_size = self.family.logit_count
         self.max_context = self.family.max_position_embeddings
         self.experts = lay_out_experts(self.family, expert_formats)
+        self._headers: dict[int, DenseFile] = {}
         for file in (ENDS_FILE, *map(dense_file, range(self.layer_count))):
             if file not in store.sizes:
-                raise _damaged(f"{file} is missing")
+                raise damaged(f"{file} is missing")
         for layer in self.experts.layers:
             if store.sizes.get(expert_file(layer)) != self.experts.file_bytes(layer):
-                raise _damaged(f"{expert_file(layer)} is missing or truncated")
+                raise damaged(f"{expert_file(layer)} is missing or truncated")
 
     @property
     def quant_name(self) -> str:
@@ -131,6 +130,30 @@ class Pack:
     def layer(self, index: int) -> Layer:
         return self.family.layer(self._weights(dense_file(index), self.kept_formats), index)
 
+    @cached_property
+    def matrices(self) -> dict[str, DenseMatrix]:
+        """Those that the layers and the head multiply by, by name. It reads nothing."""
+        found = {}
+        for layer in range(self.layer_count + 1):
+            w = Weights(blanks := Blanks(), QUANTS[self.quant][0])
+            self.family.layer(w, layer) if layer < self.layer_count else self.family.ends(w)
+            for name, (shape, keys) in w.matrices.items():
+                found[name] = DenseMatrix(layer, shape, [blanks.requests[key] for key in keys])
+        return found
+
+    def pieces(self, matrix: str, slices: range) -> list[Piece]:
+        """Where some slices of a matrix are, in order. It reads only their file's header."""
+        layer, shape, requests = self.matrices[matrix]
+        if layer not in self._headers:
+            file = dense_file(layer) if layer < self.layer_count else ENDS_FILE
+            self._headers[layer] = DenseFile(self.store, file, self.kept_formats)
+        locate, wanted = self._headers[layer].locate, shape.outputs(slices)
+        return [
+            piece
+            for group in shape.inputs(slices)
+            for piece in cut(*locate(*requests[group]), group * shape.rows, wanted)
+        ]
+
     def head_extents(self) -> list[Extent]:
         files = [*self.head.dense_files, *self.head.expert_files] if self.head else []
         return [*map(self._whole, files)]
@@ -144,51 +167,18 @@ class Pack:
         return Extent(file, 0, self.store.sizes[file])
 
     def _weights(self, file: str, kept: Collection[Format]) -> Weights:
-        mapped = _MappedFile(file, self.store.map(self._whole(file)), kept)
-        return Weights(mapped, QUANTS[self.quant][0])
-
-
-class _MappedFile:
-    """The `WeightSource` of a pack."""
-
-    def __init__(self, name: str, view: memoryview, kept: Collection[Format]) -> None:
-        self._name, self._view = name, view
-        self._entries = read_header(name, len(view), lambda at, size: bytes(view[at : at + size]))
-        self._kept = {label(format): format for format in kept}
-        # A matrix in formats of its own is named KEY:FORMAT,FORMAT, with one for each part.
-        self._labels = dict(name.split(":", 1) for name in self._entries if ":" in name)
-
-    def matrix(self, key: str, format: Format, parts: tuple[Tensor, ...]) -> Matrix:
-        formats = [format] * len(parts)
-        if labels := self._labels.get(key):
-            formats = [self._kept[name] for name in labels.split(",") if name in self._kept]
-            if len(formats) != len(parts):
-                raise _damaged(f"{key} in {self._name} has the wrong formats")
-            key = f"{key}:{labels}"
-        bands = bands_of(formats, parts)
-        return matrix_of(bands, self.array(Tensor(key, (sum(b.size_bytes for b in bands),)), "U8"))
-
-    def array(self, tensor: Tensor, dtype: str) -> NDArray[Any]:
-        entry = self._entries.get(tensor.name)
-        if (
-            entry is None
-            or entry[:2] != (dtype, tensor.shape)
-            or entry.offset % 4
-            or not entry.size
-        ):
-            raise _damaged(f"{tensor.name} in {self._name} is missing or misshapen")
-        data = self._view[entry.offset : entry.offset + entry.size]
-        return np.frombuffer(data, DTYPES[dtype]).reshape(entry.shape)
+        self.store.check(self._whole(file))
+        return Weights(DenseFile(self.store, file, kept), QUANTS[self.quant][0])
 
 
 def _open_head(trunk: Family, described: HeadDescription, sizes: Mapping[str, int]) -> PackedHead:
     kind = KINDS[described.kind]
     if not 0 < described.layers <= len(kind.landmarks(trunk)):
-        raise _damaged(f"{DESCRIPTION_FILE} has a draft head that this family cannot have")
+        raise damaged(f"{DESCRIPTION_FILE} has a draft head that this family cannot have")
     head = PackedHead.of(kind(trunk, described.layers), described)
     for file in (*head.dense_files, *head.expert_files):
         if file not in sizes:
-            raise _damaged(f"{file} is missing")
+            raise damaged(f"{file} is missing")
     return head
 
 
@@ -202,8 +192,4 @@ def _read_description(store: Store) -> Description:
     try:
         return Description.parse(store.read(Extent(DESCRIPTION_FILE, 0, size)))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise _damaged(f"{DESCRIPTION_FILE} cannot be read") from None
-
-
-def _damaged(why: str) -> BadInput:
-    return BadInput(f"the pack is damaged: {why}; delete it, and pack the model again")
+        raise damaged(f"{DESCRIPTION_FILE} cannot be read") from None

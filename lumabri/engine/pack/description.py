@@ -105,3 +105,7 @@ def _parse_formats(fields: Mapping[str, Any]) -> tuple[list[ExpertFormats], set[
 
 def _format(name: str, codebook: str) -> Format:
     return FORMATS[name.partition("-")[0].upper()].with_codebook(bytes.fromhex(codebook))
+
+
+def damaged(why: str) -> BadInput:
+    return BadInput(f"the pack is damaged: {why}; delete it, and pack the model again")

@@ -6,6 +6,7 @@ from lumabri.engine.blocks.attention import Attention
 from lumabri.engine.blocks.decoder import DecoderLayer
 from lumabri.engine.blocks.moe import MoE
 from lumabri.engine.blocks.norm import RMSNorm
+from lumabri.engine.dense import Dense, current_products
 from lumabri.engine.family import Layer
 from lumabri.engine.run.batch import Batch
 from lumabri.engine.run.experts import LocalExperts
@@ -17,7 +18,7 @@ from lumabri.kernels.fused import PlainLayer, Workspace
 def fuse(layer: Layer, experts: Experts | None) -> Layer:
     """A quicker equal of a layer whose blocks use none of their options. Any other is returned.
 
-    If `experts` are on this processor, the kernel runs them itself. Otherwise the batch's do.
+    If a batch has these `experts`, and they are on this processor, the kernel runs them itself.
     """
     if type(layer) is not DecoderLayer:
         return layer
@@ -26,18 +27,21 @@ def fuse(layer: Layer, experts: Experts | None) -> Layer:
         type(attention) is Attention
         and type(moe) is MoE
         and type(first) is type(second) is RMSNorm
-        and isinstance(attention.qkv, Matrix)
-        and isinstance(attention.output, Matrix)
-        and isinstance(moe.router, Matrix)
+        and isinstance(attention.qkv, Dense)
+        and isinstance(attention.output, Dense)
+        and isinstance(moe.router, Dense | Matrix)
         and not (attention.adjust or attention.gate or attention.window or moe.shared)
         and attention.sinks is None
         and moe.shape.format != Format.F32
     ):
         return layer
-    rope = attention.rope
+    rope, router = (
+        attention.rope,
+        moe.router.kernel if isinstance(moe.router, Dense) else moe.router,
+    )
     kernel = PlainLayer(
         (first.weight, second.weight),
-        (attention.qkv, attention.output, moe.router),
+        (attention.qkv.kernel, attention.output.kernel, router),
         moe.routing,
         moe.shape,
         experts.table(moe.layer) if type(experts) is LocalExperts else None,
@@ -54,9 +58,12 @@ def fuse(layer: Layer, experts: Experts | None) -> Layer:
         return Workspace(len(positions), moe.shape, moe.routing.top_k)
 
     def fused(carry: Carry, batch: Batch) -> Carry:
+        if current_products.get():
+            return layer(carry, batch)
         work = batch.shared(kernel.form, new_workspace)
         work.take(carry["hidden"])
-        if not kernel.run(work, rope.at(batch), batch.conversations(attention.new_cache)):
+        caches = batch.conversations(attention.new_cache)
+        if not kernel.run(work, rope.at(batch), caches, may_run_experts=batch.experts is experts):
             call = ExpertCall(moe.layer, *work.call())
             kernel.after_experts(work, batch.experts.start(call)())
         return {"hidden": work.hidden}

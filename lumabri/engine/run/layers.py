@@ -1,7 +1,9 @@
 """The Layers seam on this machine."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+from lumabri.engine.dense import multiplying_on
 from lumabri.engine.pack import Pack
 from lumabri.engine.run.batch import Batch, Segment
 from lumabri.engine.run.fusion import fuse
@@ -13,10 +15,19 @@ from lumabri.engine.seams import (
     Experts,
     Feed,
     PendingPass,
+    Products,
     Review,
     State,
     between_layers,
 )
+from lumabri.kernels import Floats
+
+
+class Workers(NamedTuple):
+    """Who does the heavy arithmetic of a pass. With no `products`, this processor multiplies."""
+
+    experts: Experts
+    products: Products | None = None
 
 
 class LocalLayers:
@@ -24,29 +35,40 @@ class LocalLayers:
 
     peers = 0
 
-    def __init__(self, pack: Pack, experts: Experts, span: range | None = None) -> None:
+    def __init__(
+        self,
+        pack: Pack,
+        experts: Experts,
+        span: range | None = None,
+        products: Products | None = None,
+    ) -> None:
         self.span = range(pack.layer_count) if span is None else span
-        self._experts = experts
+        self._workers = Workers(experts, products)
         pack.store.check(*map(pack.dense_extent, self.span))
         self._layers = [fuse(pack.layer(index), experts) for index in self.span]
 
     def open(self) -> LocalState:
         return LocalState()
 
-    def run(self, carry: Carry, feeds: Sequence[Feed]) -> Carry:
+    def run(self, carry: Carry, feeds: Sequence[Feed], workers: Workers | None = None) -> Carry:
+        """`workers` stand in for the usual ones, in this pass alone."""
+        experts, products = workers or self._workers
         segments, row = [], 0
         for state, rows in feeds:
             assert isinstance(state, LocalState)
             segments.append(Segment(state.caches, state.length, slice(row, row + rows)))
             state.length += rows
             row += rows
-        batch, check_in = Batch(segments, self._experts), between_layers.get()
-        for layer in self._layers:
-            check_in()
-            carry = layer(carry, batch)
+        batch, check_in = Batch(segments, experts), between_layers.get()
+        with multiplying_on(products):
+            for layer in self._layers:
+                check_in()
+                carry = layer(carry, batch)
         return carry
 
-    def run_or_undo(self, carry: Carry, feeds: Sequence[Feed]) -> Carry:
+    def run_or_undo(
+        self, carry: Carry, feeds: Sequence[Feed], workers: Workers | None = None
+    ) -> Carry:
         """As `run`, but if it is abandoned, the states are left as they were before."""
         # Windows and recurrences cannot take back a long feed. Pages are shared, not copied.
         before = [
@@ -54,7 +76,7 @@ class LocalLayers:
             for state, rows in feeds
         ]
         try:
-            return self.run(carry, feeds)
+            return self.run(carry, feeds, workers)
         except Abandoned:
             for state, length, copy in before:
                 if isinstance(state, LocalState) and isinstance(copy, LocalState):
@@ -71,6 +93,12 @@ class LocalLayers:
         output = self.run_or_undo(carry, feeds)
         return lambda: output
 
+    def run_head(
+        self, head: Callable[[Carry], Floats], carry: Carry, firsts: Sequence[tuple[State, int]]
+    ) -> Floats:
+        with multiplying_on(self._workers.products):
+            return head(carry)
+
     def review(self, state: State, *, hurry: bool) -> Review:
         """What this machine computes needs no check."""
         return Review(checked=state.length)
@@ -79,4 +107,4 @@ class LocalLayers:
         """An abandoned pass has been undone already."""
 
     def close(self) -> None:
-        """The experts are their owner's to close."""
+        """The workers are their owner's to close."""

@@ -133,30 +133,14 @@ lk_status lk_check_call(const lk_expert_shape *shape, int count, const uint8_t *
         if (experts[i] < -1 || experts[i] >= count) return LK_BAD_EXPERT;
         if (!(fabsf(gates[i]) < INFINITY)) return LK_BAD_GATE;
     }
-    int plain = shape->gate.format == LK_F32, valid = 1;
-    size_t items = (size_t)rows * (plain ? shape->width : ceil_div(shape->width, BLOCK));
-    for (size_t i = 0; i < items; i++, encoded += plain ? sizeof(float) : sizeof(wire_block)) {
-        float value_or_scale;
-        memcpy(&value_or_scale, encoded, sizeof(float));
-        valid &= fabsf(value_or_scale) < INFINITY;
-        for (int c = 0; !plain && c < BLOCK; c++) valid &= encoded[sizeof(float) + c] != 0x80;
-    }
-    return valid ? LK_OK : LK_BAD_ROW;
+    return are_rows_valid(shape->gate.format, encoded, rows, shape->width) ? LK_OK : LK_BAD_ROW;
 }
 
 static void decode_rows(const experts_job *job, const uint8_t *encoded, int rows) {
-    if (job->shape->gate.format == LK_F32) {
-        size_t row_bytes = job->shape->width * sizeof(float);
-        memset(job->inputs, 0, rows * job->input_bytes);
-        for (int row = 0; row < rows; row++)
-            memcpy(job->inputs + row * job->input_bytes, encoded + row * row_bytes, row_bytes);
-        return;
-    }
-    for (size_t b = 0; b < (size_t)rows * job->width_blocks; b++) {
-        input_block *block = (input_block *)job->inputs + b;
-        memcpy(&block->wire, encoded + b * sizeof(wire_block), sizeof(wire_block));
-        add_up(block);
-    }
+    lk_format format = job->shape->gate.format;
+    size_t row_bytes = encoded_row_bytes(format, job->shape->width);
+    for (int row = 0; row < rows; row++)
+        decode_input(format, encoded + row * row_bytes, job->shape->width, job->inputs + row * job->input_bytes);
 }
 
 /* A counting sort. Empty slots, and routes to an expert without weights, are left out. */

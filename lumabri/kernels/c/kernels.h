@@ -11,7 +11,8 @@
 #include <stdint.h>
 
 typedef enum {
-    LK_OK, LK_NO_MEMORY, LK_NOT_FINITE, LK_BAD_ROW, LK_BAD_EXPERT, LK_BAD_GATE, LK_OVERFLOW
+    LK_OK, LK_NO_MEMORY, LK_NOT_FINITE, LK_BAD_ROW, LK_BAD_EXPERT, LK_BAD_GATE, LK_OVERFLOW,
+    LK_BAD_PRODUCT
 } lk_status;
 
 /* cpu.c, pool.c */
@@ -47,6 +48,10 @@ typedef struct lk_matrix {
 } lk_matrix;
 
 lk_status lk_matmul(const lk_matrix *matrix, const float *x, int rows, float *out);
+lk_status lk_matmul_groups(const lk_matrix *matrices, int groups, const float *x, int rows,
+                           float *out);
+lk_status lk_products(const lk_matrix *matrices, int groups, const uint8_t *encoded, int rows,
+                      float *out);
 
 /* experts.c */
 
@@ -114,11 +119,6 @@ typedef struct {
 
 lk_status lk_attend(const lk_attention *attention, const lk_cache *cache, const float *qkv,
                     int first, int rows, float *out);
-
-/* groups.c */
-
-lk_status lk_matmul_groups(const lk_matrix *matrices, int groups, const float *x, int rows,
-                           float *out);
 
 /* latent.c */
 

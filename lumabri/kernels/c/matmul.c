@@ -1,13 +1,21 @@
 /* out[rows][matrix->rows] = x[rows][matrix->cols] times the matrix, transposed. */
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "pool.h"
 #include "product.h"
 
+/* Rows come as floats, or as they travel between peers. */
+typedef struct {
+    const uint8_t *bytes;
+    size_t row_bytes;
+    int is_encoded;
+} input_rows;
+
 typedef struct {
     const lk_matrix *band; /* of the matrix: rows that have one format */
     int band_rows, out_stride;
-    const float *x;
+    input_rows x;
     float *out;
     int rows, blocks, batches;
     uint8_t *inputs;
@@ -18,9 +26,13 @@ static void prepare_batch(void *argument, int batch, int thread) {
     (void)thread;
     const matmul_job *job = argument;
     int cols = job->band->cols;
-    for (int row = batch * BATCH; row < min_int(job->rows, (batch + 1) * BATCH); row++)
-        prepare_input(job->band->coding.format, job->x + (size_t)row * cols, cols,
-                      job->inputs + row * job->input_bytes);
+    lk_format format = job->band->coding.format;
+    for (int row = batch * BATCH; row < min_int(job->rows, (batch + 1) * BATCH); row++) {
+        const uint8_t *given = job->x.bytes + row * job->x.row_bytes;
+        uint8_t *input = job->inputs + row * job->input_bytes;
+        if (job->x.is_encoded) decode_input(format, given, cols, input);
+        else prepare_input(format, (const float *)given, cols, input);
+    }
 }
 
 /* One strip against one batch. Consecutive tasks keep the batch and walk through the strips. */
@@ -47,7 +59,7 @@ static void multiply_strip(void *argument, int task, int thread) {
     }
 }
 
-lk_status lk_matmul(const lk_matrix *matrix, const float *x, int rows, float *out) {
+static lk_status multiply_matrix(const lk_matrix *matrix, input_rows x, int rows, float *out) {
     standard_floats();
     int blocks = ceil_div(matrix->cols, BLOCK), batches = ceil_div(rows, BATCH);
     matmul_job job = {.out_stride = matrix->rows, .x = x, .out = out, .rows = rows, .blocks = blocks, .batches = batches};
@@ -64,4 +76,60 @@ lk_status lk_matmul(const lk_matrix *matrix, const float *x, int rows, float *ou
     }
     free(job.inputs);
     return LK_OK;
+}
+
+static input_rows float_rows(const float *x, int cols) {
+    return (input_rows){(const uint8_t *)x, cols * sizeof *x, 0};
+}
+
+lk_status lk_matmul(const lk_matrix *matrix, const float *x, int rows, float *out) {
+    return multiply_matrix(matrix, float_rows(x, matrix->cols), rows, out);
+}
+
+/* Many small products at once: each head, or group of heads, has a matrix of its own. */
+
+typedef struct {
+    const lk_matrix *matrices;
+    input_rows x;
+    float *out;
+    int rows;
+    atomic_int status;
+} groups_job;
+
+static void multiply_group(void *argument, int group, int thread) {
+    (void)thread;
+    groups_job *job = argument;
+    const lk_matrix *matrix = job->matrices + group;
+    size_t row = (size_t)group * job->rows;
+    input_rows x = job->x;
+    x.bytes += row * x.row_bytes;
+    lk_status status = multiply_matrix(matrix, x, job->rows, job->out + row * matrix->rows);
+    if (status) job->status = status;
+}
+
+/* The matrices have one shape. `x` is [groups][rows][cols], and `out` is [groups][rows][outputs].
+ * Threads split the groups if there are enough of them, and else each product. */
+static lk_status multiply_groups(const lk_matrix *matrices, int groups, input_rows x, int rows, float *out) {
+    groups_job job = {matrices, x, out, rows, LK_OK};
+    parallel(multiply_group, &job, groups, groups >= 2 * pool_threads() ? pool_threads() : 1);
+    return job.status;
+}
+
+lk_status lk_matmul_groups(const lk_matrix *matrices, int groups, const float *x, int rows,
+                           float *out) {
+    return multiply_groups(matrices, groups, float_rows(x, matrices->cols), rows, out);
+}
+
+/* The same for a call that may come from a stranger. The matrices are all f32, or none is.
+ * A NaN's bits differ between processors, so no result may have one. */
+lk_status lk_products(const lk_matrix *matrices, int groups, const uint8_t *encoded, int rows,
+                      float *out) {
+    lk_format format = matrices->coding.format;
+    size_t count = (size_t)groups * rows;
+    if (!are_rows_valid(format, encoded, count, matrices->cols)) return LK_BAD_ROW;
+    input_rows x = {encoded, encoded_row_bytes(format, matrices->cols), 1};
+    lk_status status = multiply_groups(matrices, groups, x, rows, out);
+    int finite = 1;
+    for (size_t i = 0; !status && i < count * matrices->rows; i++) finite &= fabsf(out[i]) < INFINITY;
+    return finite ? status : LK_BAD_PRODUCT;
 }

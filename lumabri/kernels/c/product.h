@@ -34,6 +34,11 @@ extern const int8_t q4_levels[16], mxfp4_levels[16];
 /* Turns `width` floats into input blocks, padding the last. */
 void prepare_input(lk_format format, const float *x, int width, uint8_t *input);
 
+/* The same from a row as it travels, which a stranger may have made. */
+size_t encoded_row_bytes(lk_format format, int width);
+int are_rows_valid(lk_format format, const uint8_t *encoded, size_t rows, int width);
+void decode_input(lk_format format, const uint8_t *encoded, int width, uint8_t *input);
+
 enum { BATCH = 96 }; /* the most inputs that meet a strip at once */
 
 /* out[i][0..32) = strip * inputs[i]. Meanwhile, the strip at `next` is brought into the cache. */

@@ -56,6 +56,37 @@ void lk_encode_rows(const float *x, int rows, int width, uint8_t *encoded) {
             quantize_block(x + column, width - column, block++);
 }
 
+size_t encoded_row_bytes(lk_format format, int width) {
+    return format == LK_F32 ? width * sizeof(float) : ceil_div(width, BLOCK) * sizeof(wire_block);
+}
+
+/* Other rows would not give the same bits everywhere. */
+int are_rows_valid(lk_format format, const uint8_t *encoded, size_t rows, int width) {
+    int plain = format == LK_F32, valid = 1;
+    size_t items = rows * (plain ? width : ceil_div(width, BLOCK));
+    for (size_t i = 0; i < items; i++, encoded += plain ? sizeof(float) : sizeof(wire_block)) {
+        float value_or_scale;
+        memcpy(&value_or_scale, encoded, sizeof(float));
+        valid &= fabsf(value_or_scale) < INFINITY;
+        for (int c = 0; !plain && c < BLOCK; c++) valid &= encoded[sizeof(float) + c] != 0x80;
+    }
+    return valid;
+}
+
+void decode_input(lk_format format, const uint8_t *encoded, int width, uint8_t *input) {
+    int blocks = ceil_div(width, BLOCK);
+    if (format == LK_F32) {
+        memset(input, 0, blocks * input_block_bytes(format));
+        memcpy(input, encoded, encoded_row_bytes(format, width));
+        return;
+    }
+    for (int b = 0; b < blocks; b++) {
+        input_block *block = (input_block *)input + b;
+        memcpy(&block->wire, encoded + b * sizeof(wire_block), sizeof(wire_block));
+        add_up(block);
+    }
+}
+
 /* Weights. Codes are chosen against the scale as f16 stores it. */
 
 typedef struct {

@@ -1,0 +1,83 @@
+"""Where each slice of each dense matrix is in a pack, for a machine that holds only some."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lumabri.engine.pack.bands import Band, bands_of, matrix_of
+from lumabri.engine.pack.tensor_file import DTYPES
+from lumabri.engine.seams import ProductCall
+from lumabri.engine.weights import Tensor, stacked_shape
+from lumabri.errors import BadInput
+from lumabri.kernels import SLICES, Format, Matrix, MatrixShape
+from lumabri.kernels.tiles import BLOCK, matrix_bytes
+from lumabri.store.source import Extent
+
+Request = tuple[str, Format, tuple[Tensor, ...]]
+"""What a family asks a `WeightSource` for one matrix."""
+
+
+class DenseMatrix(NamedTuple):
+    """What the config alone says of a matrix that layers multiply by."""
+
+    layer: int  # The head's is one past the last.
+    shape: MatrixShape
+    requests: Sequence[Request]  # There is one for each group.
+
+
+class Piece(NamedTuple):
+    """Whole strips of one group, in one format. `first` is the number of their first output."""
+
+    first: int
+    rows: int
+    format: Format
+    extent: Extent
+
+
+@dataclass
+class Blanks:
+    """A `WeightSource` that reads nothing, and notes the matrices that it is asked for."""
+
+    requests: dict[str, Request] = field(default_factory=dict)
+
+    def matrix(self, key: str, format: Format, parts: tuple[Tensor, ...]) -> Matrix:
+        self.requests[key] = key, format, parts
+        (band,) = bands_of([format] * len(parts), parts)
+        return matrix_of([band], np.broadcast_to(np.uint8(0), band.size_bytes))
+
+    def array(self, tensor: Tensor, dtype: str) -> NDArray[Any]:
+        return np.broadcast_to(np.zeros((), DTYPES[dtype]), tensor.shape)
+
+
+def cut(bands: Sequence[Band], stored: Extent, first: int, wanted: range) -> Iterator[Piece]:
+    """The strips that make the `wanted` outputs, of a matrix whose own begin at `first`."""
+    offset = stored.offset
+    for band in bands:
+        rows, cols = stacked_shape(band.parts)
+        start, stop = max(wanted.start - first, 0), min(wanted.stop - first, rows)
+        if start < stop:
+            start -= start % BLOCK  # Only a band after one of ragged size needs this.
+            skipped, size = (matrix_bytes(band.format, n, cols) for n in (start, stop - start))
+            extent = Extent(stored.file, offset + skipped, size)
+            yield Piece(first + start, stop - start, band.format, extent)
+        first, offset = first + rows, offset + band.size_bytes
+
+
+def check_product(matrices: Mapping[str, DenseMatrix], call: ProductCall) -> None:
+    """Refuse a call of the wrong shape. Whoever computes it checks the values."""
+    if call.matrix not in matrices:
+        raise BadInput("this model has no such matrix; docs/packs.md says how they are named")
+    shape, slices, rows = matrices[call.matrix].shape, call.slices, call.rows
+    if not (slices.step == 1 and 0 <= slices.start < slices.stop <= SLICES):
+        raise BadInput(f"the slices are out of range; ask for some of 0 to {SLICES - 1}")
+    if not shape.outputs(slices):
+        raise BadInput("those slices of this matrix are empty; ask for more")
+    expected = len(shape.inputs(slices)), shape.row_bytes
+    if rows.dtype != np.uint8 or rows.ndim != 3 or rows.shape[::2] != expected or not rows.size:
+        raise BadInput(
+            f"the call's shape is wrong; send rows of {shape.row_bytes} bytes, "
+            f"as many for each of {expected[0]} groups"
+        )

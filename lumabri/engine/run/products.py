@@ -1,0 +1,60 @@
+"""The Products seam on this machine's processor."""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from lumabri.engine.pack import Pack
+from lumabri.engine.pack.matrices import Piece, check_product
+from lumabri.engine.seams import ProductCall
+from lumabri.kernels import Floats, Matrix, Multiplier
+
+_KEPT_RANGES = 4096  # Callers choose the ranges, and there are 528 for each matrix.
+
+
+class _Mapped(NamedTuple):
+    multiplier: Multiplier
+    wanted: slice  # of its outputs
+
+
+class LocalProducts:
+    """Fetches and checks each slice on first use, and no other part of its file."""
+
+    def __init__(self, pack: Pack) -> None:
+        self._pack = pack
+        self._mapped: dict[tuple[str, range], _Mapped] = {}
+        self._lock = threading.Lock()
+
+    def start(self, call: ProductCall) -> Callable[[], Floats]:
+        check_product(self._pack.matrices, call)
+        return partial(self._run, call)
+
+    def close(self) -> None:
+        self._mapped = {}
+
+    def _run(self, call: ProductCall) -> Floats:
+        key = call.matrix, call.slices
+        if not (mapped := self._mapped.get(key)):
+            mapped = self._map(*key)
+            with self._lock:
+                if len(self._mapped) >= _KEPT_RANGES:
+                    del self._mapped[next(iter(self._mapped))]
+                self._mapped[key] = mapped
+        return np.ascontiguousarray(mapped.multiplier(call.rows)[:, mapped.wanted])
+
+    def _map(self, name: str, slices: range) -> _Mapped:
+        shape, pieces = self._pack.matrices[name].shape, self._pack.pieces(name, slices)
+        self._pack.store.check(*(piece.extent for piece in pieces))
+        groups: dict[int, Matrix] = {}
+        for piece in reversed(pieces):
+            group = piece.first // shape.rows
+            groups[group] = self._matrix(piece, shape.cols, groups.get(group))
+        surplus = shape.outputs(slices).start - pieces[0].first
+        return _Mapped(Multiplier([groups[n] for n in sorted(groups)]), slice(surplus, None))
+
+    def _matrix(self, piece: Piece, cols: int, below: Matrix | None) -> Matrix:
+        panels = np.frombuffer(self._pack.store.map(piece.extent), np.uint8)
+        return Matrix(piece.format, piece.rows, cols, panels, below)

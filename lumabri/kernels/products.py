@@ -1,0 +1,88 @@
+"""A dense matrix cut by its outputs, so that several machines can multiply by it at once.
+
+Each output is a sum of its own, so the cut changes no bit.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from lumabri.kernels.formats import BLOCK, Format
+from lumabri.kernels.library import Floats, check, ffi, floats, native, pointer, require
+from lumabri.kernels.matrix import Matrix
+from lumabri.kernels.tiles import Bytes, blocks_of
+
+SLICES = 32
+"""Every matrix has this many slices, about equal. In a small one, some are empty."""
+
+EVERY_SLICE = range(SLICES)
+
+
+@dataclass(frozen=True)
+class MatrixShape:
+    """A matrix, or several `groups` of one shape, each with an input of its own.
+
+    A slice has whole groups if there are several, and otherwise whole strips of 32 outputs.
+    """
+
+    groups: int
+    rows: int  # of each group
+    cols: int
+    is_f32: bool
+
+    @cached_property
+    def row_bytes(self) -> int:
+        """Of one group's input, as `encode` gives it."""
+        return 4 * self.cols if self.is_f32 else (4 + BLOCK) * blocks_of(self.cols)
+
+    @cached_property
+    def edges(self) -> tuple[int, ...]:
+        """The first output of each slice, and then the number of outputs."""
+        if self.groups > 1:
+            return tuple(self.groups * n // SLICES * self.rows for n in range(SLICES + 1))
+        strips = blocks_of(self.rows)
+        return tuple(min(strips * n // SLICES * BLOCK, self.rows) for n in range(SLICES + 1))
+
+    def outputs(self, slices: range) -> range:
+        return range(self.edges[slices.start], self.edges[slices.stop])
+
+    def inputs(self, slices: range) -> range:
+        """The groups whose inputs these slices read."""
+        if self.groups == 1:
+            return range(1)
+        return range(self.edges[slices.start] // self.rows, self.edges[slices.stop] // self.rows)
+
+    def encode(self, x: Floats) -> Bytes:
+        """[any, cols] or [any, groups, cols] as it travels, which is [groups, any, row_bytes].
+
+        This is the quantisation that a local product does too, so sending it loses nothing.
+        """
+        by_group = x.reshape(len(x), self.groups, self.cols).swapaxes(0, 1)
+        if self.is_f32:
+            return np.array(by_group, np.float32, order="C").view(np.uint8)
+        encoded = np.empty((self.groups, len(x), self.row_bytes), np.uint8)
+        count = self.groups * len(x)
+        native.lib.lk_encode_rows(floats(by_group), count, self.cols, pointer(encoded))
+        return encoded
+
+
+class Multiplier:
+    """Multiplies encoded rows by matrices of one shape, each of which has its own input."""
+
+    def __init__(self, matrices: Sequence[Matrix]) -> None:
+        ((rows, cols),) = {(matrix.rows, matrix.cols) for matrix in matrices}
+        (is_f32,) = {format == Format.F32 for matrix in matrices for format in matrix.formats}
+        self._shape = MatrixShape(len(matrices), rows, cols, is_f32)
+        self._matrices = matrices  # The structs point into these.
+        self._structs = ffi.new("lk_matrix[]", [matrix.struct[0] for matrix in matrices])
+
+    def __call__(self, encoded: Bytes) -> Floats:
+        """[groups, any, row_bytes] to [any, groups * rows]. Raises unless all is finite."""
+        shape, (groups, count, row_bytes) = self._shape, encoded.shape
+        require((groups, row_bytes) == (shape.groups, shape.row_bytes))
+        out = np.empty((groups, count, shape.rows), np.float32)
+        rows = pointer(np.ascontiguousarray(encoded))
+        check(native.lib.lk_products(self._structs, groups, rows, count, floats(out)))
+        return out.swapaxes(0, 1).reshape(count, -1)
