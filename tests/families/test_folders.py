@@ -102,8 +102,9 @@ def test_a_key_that_no_model_reads_is_a_label(family):
     ],
 )  # fmt: skip
 def test_a_key_that_may_change_the_arithmetic_is_refused_by_name(key):
-    with pytest.raises(BadInput, match=key):
-        Plan(CONFIGS["olmoe"] | {key: 4}, "q8")
+    for family in ("olmoe", "minimax_m2"):
+        with pytest.raises(BadInput, match=key):
+            Plan(CONFIGS[family] | {key: 4}, "q8")
 
 
 def leave_an_old_index(folder):
@@ -174,6 +175,7 @@ def test_a_clone_without_lfs_and_a_pickle_name_their_remedies(copy):
     [
         ("olmoe", "mlp", ("gate_proj", "up_proj", "down_proj")),
         ("mixtral", "block_sparse_moe", ("w1", "w3", "w2")),
+        ("minimax_m2", "block_sparse_moe", ("w1", "w3", "w2")),
     ],
 )
 def test_experts_fused_as_transformers_holds_them_in_memory(zoo, tmp_path, family, moe, parts):
