@@ -25,6 +25,7 @@ def byte_level(pre, merges, controls=(), **keys):
         ("qwen2", "e\u0301 12", ["é", " ", "1", "2"]),
         ("llama-bpe", "91212", ["9", "12", "12"]),
         ("deepseek-v3", "9912", ["9", "9", "1", "2"]),
+        ("joyai-llm", "9912", ["9", "9", "1", "2"]),
         ("gpt-4o", "aB", ["a", "B"]),
         ("glm4", "aB", ["aB"]),
         ("kimi-k2", "aB12", ["a", "B", "12"]),
@@ -33,6 +34,20 @@ def byte_level(pre, merges, controls=(), **keys):
 def test_each_way_to_split_words(pre, text, pieces, tmp_path):
     vocabulary = chat_format(tmp_path, byte_level(pre, ["Ġ Ġ", "1 2", "a B", "Ã ©"])).vocabulary
     assert [vocabulary.piece(token).decode() for token in vocabulary.encode_text(text)] == pieces
+
+
+@pytest.mark.parametrize(
+    ("pre", "keys", "ids"),
+    [
+        ("llama3", {}, [256, 97]),
+        ("tekken", {}, [256, 97]),
+        ("tekken", {"add_bos_token": False}, [97]),
+        ("glm4", {}, [97]),
+    ],
+)
+def test_a_document_opens_as_in_llama_cpp(pre, keys, ids, tmp_path):
+    metadata = byte_level(pre, [], ["<s>"], bos_token_id=256, **keys)
+    assert chat_format(tmp_path, metadata).vocabulary.encode_document("a") == ids
 
 
 def test_sentencepiece_merges_by_score_and_falls_back_on_bytes(tmp_path):

@@ -20,6 +20,7 @@ class _Words(NamedTuple):
     patterns: tuple[str, ...]  # each applied to the pieces that the last one left
     composes: bool = False  # to Unicode's NFC
     takes_whole: bool = False  # a word that is in the vocabulary, whatever the merges make of it
+    opens: bool = False  # a document with the opening token, unless the file says otherwise
 
 
 _CLITIC = r"'s|'t|'re|'ve|'m|'ll|'d"
@@ -47,14 +48,18 @@ _WORDS = {
     **dict.fromkeys(("gpt-2", "refact"), _Words((_GPT2,))),
     **dict.fromkeys(("smollm", "starcoder"), _Words((r"\p{N}", _GPT2))),
     **dict.fromkeys(("olmo", "mpt"), _Words((_GPT2,), composes=True)),
-    **dict.fromkeys(("llama-bpe", "llama3", "glm4", "glm5"), _Words((_LLAMA3,), takes_whole=True)),
+    **dict.fromkeys(
+        ("llama-bpe", "llama3", "llama-v3"), _Words((_LLAMA3,), takes_whole=True, opens=True)
+    ),
+    **dict.fromkeys(("glm4", "glm5"), _Words((_LLAMA3,), takes_whole=True)),
     **dict.fromkeys(("dbrx", "smaug-bpe", "chatglm-bpe"), _Words((_LLAMA3,))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Words((_QWEN2,), composes=True)),
     "qwen35": _Words((_QWEN35,), composes=True),
-    "deepseek-v3": _Words(_DEEPSEEK),
+    # DeepSeek V4's files have the second name.
+    **dict.fromkeys(("deepseek-v3", "joyai-llm"), _Words(_DEEPSEEK)),
     "gpt-4o": _Words((_GPT4O,), takes_whole=True),
     "minimax-m2": _Words((_GPT4O,), composes=True),
-    "tekken": _Words((_TEKKEN,), takes_whole=True),
+    **dict.fromkeys(("tekken", "pixtral"), _Words((_TEKKEN,), takes_whole=True, opens=True)),
 }
 
 # A file names three end tokens at most, so llama.cpp also knows these by their spelling.
@@ -204,7 +209,7 @@ class _Vocabulary:
 
     def _opening(self) -> Json | None:
         """What puts the opening token before a document."""
-        by_custom = self.keys.text("model") != "gpt2" or self.keys.text("pre") == "llama-bpe"
+        by_custom = self.keys.text("model") != "gpt2" or _WORDS[self.keys.text("pre")].opens
         if not self.keys.flag("add_bos_token", by_custom) or (token := self.named("bos")) is None:
             return None
         text = self.tokens[token]
