@@ -13,6 +13,9 @@ from lumabri.engine.text.parameters import Schemas, typed
 
 __all__ = ["Call", "Dialect", "Part", "Schemas", "typed"]
 
+SPACES = r"(?<!\s)\s*+"
+"""A whole run of white space. After a lazy group, a plain one would take quadratic time."""
+
 # This may stand around calls in JSON: a fence, a separator, a bracket or a tag too many.
 _AROUND_JSON = re.compile(r"(?:[\s,;\]}]|```(?:json)?|</?tool_call>)*")
 

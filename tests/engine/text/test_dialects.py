@@ -6,6 +6,7 @@ import re
 import pytest
 
 from lumabri.engine.text.controls import CUT, QUOTE
+from lumabri.engine.text.dialect import Part
 from lumabri.engine.text.dialects import (
     deepseek,
     deepseek_v32,
@@ -273,6 +274,31 @@ def test_kimi_k2_5_gets_typescript_and_the_ids_that_it_would_have_written(tmp_pa
     assert prompt.startswith(REFERENCES["Kimi-K2.5 tools"])
     first, second = ["get_weather:0"], ["book:1", "get_weather:2"]
     assert re.findall(r"functions\.(\w+:\d)", prompt) == 2 * first + 2 * second
+
+
+@pytest.mark.parametrize("call_id", [None, "call_0"])
+def test_kimi_k2_tells_apart_calls_that_the_client_did_not(tmp_path, call_id):
+    template = "{# <|tool_calls_section_begin|> #}{% for m in messages %}{{ m.content }} "
+    template += "{{ m.tool_call_id }}{% endfor %}"
+    calls = [{"id": call_id, "function": call} for call in (*cases.CALLS, cases.CALLS[0])]
+    results = [{"role": "tool", "tool_call_id": call_id, "content": "."}] * 3
+    with open_model(tmp_path, "Kimi-K2", template) as format:
+        prompt = write(format, [{"role": "assistant", "tool_calls": calls}, *results] * 2)
+    assert re.findall(r"functions\.(\w+:\d)", prompt) == [
+        *("book:0", "get_weather:1", "book:2"),
+        *("book:3", "get_weather:4", "book:5"),
+    ]
+
+
+@pytest.mark.parametrize("name", ["GLM-4.7", "DeepSeek-V4", "MiniMax-M2"])
+def test_a_long_run_of_spaces_in_a_value_is_read_in_one_pass(name):
+    """Looking for the value's end from each space in turn would take hours."""
+    dialect, city = MODELS[name][0], f"Z{' ' * 2_000_000}h"
+    (opening,) = (marker for marker, to in dialect.turns[Part.ANSWER].items() if to is Part.CALLS)
+    (closing,) = dialect.turns[Part.CALLS]
+    calls = REFERENCES[name]["calling"].rpartition(opening)[2].partition(closing)[0]
+    *_, last = dialect.read_calls(calls.replace("Zürich", city), {})
+    assert last == ("get_weather", {"city": city})
 
 
 def test_an_effort_that_the_model_lacks_is_refused(tmp_path):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from lumabri.engine.text.dialect import (
+    SPACES,
     Call,
     Dialect,
     bare,
@@ -100,7 +101,7 @@ def _invoke(name: str, arguments: dict[str, object]) -> str:
 def _read_calls(text: str, schemas: Schemas) -> Iterator[Call]:
     def element(tag: str, attributes: str) -> str:
         """Without its closing tag, it ends where the next begins."""
-        end = rf"{CLOSE}{tag}>|\s*(?={OPEN}{tag})|\s*\Z"
+        end = rf"{CLOSE}{tag}>|{SPACES}(?={OPEN}{tag}|\Z)"
         return rf'{OPEN}{tag}\s+name="([^"]*)"{attributes}\s*>(.*?)(?:{end})'
 
     def value(tool: str, key: str, is_string: str | None, text: str) -> object:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from lumabri.engine.text.dialect import (
+    SPACES,
     Call,
     Dialect,
     elements,
@@ -13,7 +14,7 @@ from lumabri.engine.text.dialect import (
 )
 from lumabri.engine.text.parameters import Schemas, typed
 
-_VALUE_END = r"(?:</arg_value>\s*)+|\s*(?=<arg_key>)|\Z"
+_VALUE_END = rf"(?:</arg_value>\s*)+|{SPACES}(?=<arg_key>)|\Z"
 _PAIR = rf"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)(?:{_VALUE_END})"
 
 

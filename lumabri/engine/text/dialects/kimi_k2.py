@@ -1,5 +1,6 @@
 """Kimi K2 and K2.5: a section of calls, each an id that names its tool and then JSON."""
 
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
@@ -21,15 +22,23 @@ def _read_calls(text: str, schemas: Schemas) -> Iterator[Call]:
 
 
 def _number_calls(conversation: Conversation) -> Conversation:
-    """The template writes only a call's id, so that must be as the model would have written it."""
-    numbers, ids, messages = count(), dict[str, str](), []
+    """The template writes only a call's id, so that must be as the model would have written it.
+
+    A client may give several calls one id, or none. Their results come in the calls' order.
+    """
+    numbers, messages, last_role = count(), [], ""
+    unanswered = defaultdict[tuple[str, str], deque[str]](deque)  # by the client's id and the tool
     for message in conversation.messages:
-        calls = []
+        if message["role"] == "assistant" != last_role:
+            unanswered.clear()
+        calls, last_role = [], message["role"]
         for call in message.get("tool_calls", ()):
-            ids[call["id"]] = f"functions.{call['function']['name']}:{next(numbers)}"
-            calls.append(call | {"id": ids[call["id"]]})
+            name = call["function"]["name"]
+            calls.append(call | {"id": f"functions.{name}:{next(numbers)}"})
+            unanswered[call["id"], name].append(calls[-1]["id"])
         if message["role"] == "tool":
-            message = message | {"tool_call_id": ids[message["tool_call_id"]]}
+            ids = unanswered[message["tool_call_id"], message["name"]]
+            message = message | {"tool_call_id": ids.popleft() if len(ids) > 1 else ids[0]}
         messages.append(message | {"tool_calls": calls} if calls else message)
     return replace(conversation, messages=messages)
 

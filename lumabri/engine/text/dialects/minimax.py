@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from lumabri.engine.text.dialect import Call, Dialect, elements, json_arguments, think_tags
+from lumabri.engine.text.dialect import SPACES, Call, Dialect, elements, json_arguments, think_tags
 from lumabri.engine.text.parameters import Schemas, typed
 
 # A closing tag counts only before the next element or the end, so a value may spell one.
 _INVOKE = r"""<invoke name=["']?([^"'>]+)["']?>(.*?)(?:</invoke>(?=\s*(?:<invoke |\Z))|\Z)"""
 _PARAMETER = (
     r"""<parameter name=["']?([^">]+?)["']?>(.*?)"""
-    r"(?:</parameter>(?=\s*(?:<parameter name=|\Z))|\n(?=<parameter name=)|\s*\Z)"
+    rf"(?:</parameter>(?=\s*(?:<parameter name=|\Z))|\n(?=<parameter name=)|{SPACES}\Z)"
 )
 
 
