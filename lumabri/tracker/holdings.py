@@ -53,6 +53,7 @@ class ExpertHolding:
     is_distant: bool = False  # The tracker sets this, for its own use, from the peer's address.
     resident: int = 0
     ram_bytes: int = 0
+    slices: Bitset = Bitset()
 
     @property
     def in_ram(self) -> int:

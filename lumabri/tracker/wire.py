@@ -7,6 +7,7 @@ from lumabri import limits
 from lumabri.bitset import Bitset
 from lumabri.errors import BadInput
 from lumabri.settings import is_machine_name
+from lumabri.kernels import SLICES
 from lumabri.tracker.holdings import ExpertHolding, FileHolding, Offer, Service
 from lumabri.trust.roster import Roster
 from lumabri.trust.version import Version
@@ -148,6 +149,7 @@ def _experts_to_wire(holding: ExpertHolding) -> pb.ExpertHolding:
         whole_layers=set_to_wire(holding.whole_layers),
         resident=holding.resident,
         ram_bytes=holding.ram_bytes,
+        slices=set_to_wire(holding.slices),
     )
 
 
@@ -172,4 +174,5 @@ def _experts_from_wire(message: pb.ExpertHolding) -> ExpertHolding:
         whole_layers=set_from_wire(message.whole_layers, limits.MAX_LAYERS),
         resident=message.resident,
         ram_bytes=message.ram_bytes,
+        slices=set_from_wire(message.slices, (limits.MAX_LAYERS + 1) * SLICES),
     )

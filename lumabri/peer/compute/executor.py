@@ -195,8 +195,13 @@ class Executor:
         resident = min(len(held), self._budget.resident + self._in_vram)
         ram_bytes = self.pack.experts.most_bytes(held)[resident]
         ram_bytes += sum(self.pack.dense_extent(layer).size for layer in whole.resident)
+        sliced = [*whole.resident]
+        sliced += [len(sliced)] if len(sliced) == self.pack.layer_count else []
+        slices = Bitset(layer * kernels.SLICES + n for layer in sliced for n in kernels.EVERY_SLICE)
+        self._service.slices = slices
         self._offer = replace(
             self._offer,
+            slices=slices,
             held=held,
             whole_layers=whole.offered,
             streamed=streamed,

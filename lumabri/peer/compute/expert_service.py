@@ -31,6 +31,7 @@ class ExpertService(ExpertServicer):
         self, layout: ExpertLayout, fingerprint: Fingerprint, batcher: Batcher, ram: CallRam
     ) -> None:
         self.held: Mapping[int, Bitset] = {}  # by layer, the set of experts that it will run
+        self.slices = Bitset()  # of dense matrices, numbered as in tracker.proto
         self._layout = layout
         self._fingerprint = fingerprint
         self._batcher, self._ram = batcher, ram
