@@ -35,7 +35,7 @@ def load(
     from lumabri.engine.model import Model
     from lumabri.engine.pack import Pack
     from lumabri.engine.packing import ensure_pack, model_name
-    from lumabri.engine.run.device import check_device, open_experts
+    from lumabri.engine.run.device import check_device, open_workers
     from lumabri.engine.run.layers import LocalLayers
     from lumabri.store.folder import Folder
 
@@ -47,8 +47,10 @@ def load(
     folder = ensure_pack(os.fspath(source), quant, settings.home, progress)
     with ExitStack() as stack:
         pack = Pack(stack.enter_context(closing(Folder(folder, settings.home, progress=progress))))
-        experts = stack.enter_context(closing(open_experts(pack, settings, settings.ram_bytes)))
-        layers = stack.enter_context(closing(LocalLayers(pack, experts)))
+        experts, products = stack.enter_context(
+            closing(open_workers(pack, settings, settings.ram_bytes))
+        )
+        layers = stack.enter_context(closing(LocalLayers(pack, experts, products=products)))
         name = model_name(os.fspath(source))
         opened = ExitStack()
         model = Model(
@@ -64,6 +66,7 @@ def connect(
     *,
     experts: str = "auto",
     spans: str | None = None,
+    device: str | None = None,
     draft: str | os.PathLike[str] | None = None,
     context: int | None = None,
     settings: Settings | None = None,
@@ -76,6 +79,7 @@ def connect(
 
     settings = settings or Settings.load()
     settings = replace(settings, tracker=tracker or settings.tracker, model=model or settings.model)
+    settings = replace(settings, device=(device or settings.device).lower())
     settings = replace(settings, draft=os.fspath(draft or settings.draft))
     kernels.configure(settings.isa, settings.threads)
     swarm = open_swarm(settings, experts=experts, spans=spans, progress=progress)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from lumabri.engine.fingerprint import fingerprint_of
 from lumabri.engine.pack import Pack
-from lumabri.engine.run.experts import LocalExperts
+from lumabri.engine.run.device import check_device, open_workers
 from lumabri.engine.seams import Experts
 from lumabri.errors import BadInput
 from lumabri.machine import spare_ram_bytes
@@ -78,12 +78,14 @@ def open_swarm(
     spans = spans or ("auto" if experts == "auto" else "never")
     if spans not in SPAN_MODES:
         raise BadInput(f"spans is {spans!r}; use one of {', '.join(SPAN_MODES)}")
+    check_device(settings, None)
     tally, uses_spans = Tally(), spans != "never"
     with ExitStack() as stack:
         directory = directory or stack.enter_context(Directory(settings))
         mirror = open_model(directory, settings.model, settings, tally, progress, discreet=True)
         pack, table = Pack(stack.enter_context(closing(mirror))), mirror.table
-        local = stack.enter_context(closing(LocalExperts(pack, settings.ram_bytes)))
+        workers = stack.enter_context(closing(open_workers(pack, settings, settings.ram_bytes)))
+        local = workers.experts
         executors = Executors(table, pack.experts, fingerprint_of(pack))
         prober = Prober(executors, spans=uses_spans, dialling=uses_spans or experts != "local")
         stack.callback(prober.close)

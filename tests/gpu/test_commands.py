@@ -53,7 +53,7 @@ def test_a_processor_audits_a_donor_on_the_card_and_takes_over_from_it(
         ("serve --model {pack} --listen 127.0.0.1 --port 0 --device CUDA", {}, "lumabri[cuda]"),
         ("serve --join 127.0.0.1:1 --hold auto --device cuda", {}, "lumabri[cuda]"),
         ("chat --local {pack}", {"LUMABRI_DEVICE": "tpu"}, "use cpu or cuda"),
-        ("chat --tracker 127.0.0.1:1 --device cuda", {}, "use --device with --local"),
+        ("chat --tracker 127.0.0.1:1 --device cuda", {}, "lumabri[cuda]"),
         ("serve --tracker-only --device cuda", {}, "runs no expert"),
     ],
 )

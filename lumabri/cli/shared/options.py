@@ -21,7 +21,7 @@ Callback = Callable[..., None]
 device_option = click.option(
     "--device",
     type=click.Choice(["cpu", "cuda"], case_sensitive=False),
-    help="What runs this machine's experts; cuda is experimental.  [default: cpu]",
+    help="What multiplies by this machine's weights; cuda is experimental.  [default: cpu]",
 )
 pubkey_option = click.option(
     "--pubkey", metavar="SPEC", help="The operator's keys: hex, a list or a file."
@@ -143,8 +143,6 @@ def _with_choice(function: Callback) -> Callback:
     def command(**flags: Any) -> None:
         if flags["local"] is None and flags["quant"]:
             raise BadInput("a swarm's format is its operator's choice; use --quant with --local")
-        if flags["local"] is None and flags["device"] == "cuda":
-            raise BadInput("on a swarm, the donors choose their devices; use --device with --local")
         for name in _SWARM_ONLY:
             if flags["local"] is not None and flags[name] is not None:
                 raise BadInput(f"--{name} is for a swarm; leave out either it or --local")

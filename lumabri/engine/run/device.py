@@ -11,6 +11,7 @@ import numpy as np
 from lumabri.engine.pack import Pack
 from lumabri.engine.pack.layout import QUANTS, ExpertLayout
 from lumabri.engine.run.experts import LocalExperts
+from lumabri.engine.run.layers import Workers
 from lumabri.engine.seams import NO_EXPERT, ExpertCall, Sums
 from lumabri.errors import BadInput
 from lumabri.kernels import Format
@@ -50,6 +51,27 @@ def stays_on_processor(layout: ExpertLayout) -> bool:
     """A GPU has kernels for Lumabri's own formats and MXFP4, one at a time."""
     first, *others = layout.formats
     return bool(others) or first not in (Format.F32, Format.Q8, Format.Q4, Format.MXFP4)
+
+
+class OwnWorkers(Workers):
+    """This machine's, which their opener closes."""
+
+    experts: "LocalExperts | DeviceExperts"
+
+    def close(self) -> None:
+        if self.products:
+            self.products.close()
+        self.experts.close()
+
+
+def open_workers(
+    pack: Pack, settings: Settings, ram_bytes: int | None, dense_bytes: int | None = None
+) -> OwnWorkers:
+    """Both seams, on the device that the settings name. `ram_bytes` is the experts' budget.
+
+    A machine that holds only some of the dense weights says how many `dense_bytes` at most.
+    """
+    return OwnWorkers(open_experts(pack, settings, ram_bytes))
 
 
 def open_experts(

@@ -13,7 +13,7 @@ from lumabri import kernels
 from lumabri.bitset import Bitset
 from lumabri.engine.fingerprint import fingerprint_of
 from lumabri.engine.pack import Pack
-from lumabri.engine.run.device import open_experts, stays_on_processor
+from lumabri.engine.run.device import open_workers, stays_on_processor
 from lumabri.peer.compute.batcher import Batcher, rows_that_fit
 from lumabri.peer.compute.budget import (
     HoldOptions,
@@ -81,7 +81,8 @@ class Executor:
         self._in_vram = room.vram_bytes // layout.shape.size_bytes
         self._streams_experts = streamed = capacity > resident + self._in_vram
         ram_bytes = expert_bytes[resident] if streamed else None
-        self.experts = open_experts(pack, settings, ram_bytes)
+        self.workers = open_workers(pack, settings, ram_bytes, limits.dense_bytes)
+        self.experts = self.workers.experts
         ram = CallRam(limits.call_bytes)
         pass_rows = partial(rows_that_fit, layout.shape, ram.expert_pass_bytes)
         self.batcher = Batcher(self.experts, pass_rows)
@@ -146,7 +147,7 @@ class Executor:
         self._service.held = {}
         self._spans.close()
         self.batcher.close()
-        self.experts.close()
+        self.workers.close()
         if self._disk:
             self._disk.close()
 
