@@ -6,8 +6,8 @@ import zlib
 from lumabri import limits
 from lumabri.bitset import Bitset
 from lumabri.errors import BadInput
-from lumabri.settings import is_machine_name
 from lumabri.kernels import SLICES
+from lumabri.settings import is_machine_name
 from lumabri.tracker.holdings import ExpertHolding, FileHolding, Offer, Service
 from lumabri.trust.roster import Roster
 from lumabri.trust.version import Version
