@@ -1,32 +1,37 @@
 """Against llama.cpp itself: its converter, its tokenizers' cases, and Granite in every type."""
 
 import json
+import os
 import shutil
 import subprocess
 import unicodedata
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from lumabri.engine.packing import ensure_pack
 from lumabri.engine.packing.gguf.header import read_header
+from lumabri.engine.packing.needs import needs_of
 from lumabri.engine.packing.packer import open_source
 from lumabri.engine.packing.shards import FolderShards
 from lumabri.engine.packing.storage import widen
 from lumabri.engine.text.vocabulary import Decoder
 from lumabri.engine.weights import Tensor
 from tests.support import ggufs, llama_cpp
-from tests.support.divergence import on_same_file
+from tests.support.divergence import make_base, mean_kl, our_logprobs, unrounded
 from tests.support.families import Raw, packed, read_tensors, write_checkpoint
 from tests.support.models import GRANITE, open_pack
-from tests.support.swarm import Swarm
 
 pytestmark = [pytest.mark.gguf, pytest.mark.timeout(7200)]
 
+EVERY_CASE = bool(os.environ.get("EVERY_CASE"))
+CHUNKS = 4 if EVERY_CASE else 1
 # llama-quantize's names. Its IQ2_S is mostly of the type IQ2_XS, and its IQ2_M of the type IQ2_S.
+SLOW_QUANTS = "IQ2_XXS", "IQ2_XS", "IQ2_M", "IQ3_XXS", "IQ3_S"
 QUANTS = (
-    "Q8_0", "Q4_0", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4_MOE",
-    "IQ2_XXS", "IQ2_XS", "IQ2_M", "IQ3_XXS", "IQ3_S", "MIXED",
+    "Q8_0", "Q4_0", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "MXFP4_MOE", "IQ4_NL", "IQ4_XS",
+    *(SLOW_QUANTS if EVERY_CASE else ["MIXED"]),
 )  # fmt: skip
 PROMPT = "Is  1234567 prime?\n\n\tIt's naïve, 日本語 🙂 and   42.\n"
 _TRANSFORMERS = """
@@ -109,24 +114,54 @@ def prompt_ids():
     return json.loads(subprocess.check_output(command))
 
 
-@pytest.mark.parametrize("quant", QUANTS)
-def test_granite(quant, prompt_ids, tmp_path):
-    file, home = llama_cpp.ensure_quantised(quant), tmp_path / "home"
+@pytest.fixture(scope="module", params=QUANTS)
+def real(request, tmp_path_factory):
+    """Granite in one type. Its pack lasts for that type's tests."""
+    file, home = llama_cpp.ensure_quantised(request.param), tmp_path_factory.mktemp("home")
     pack = ensure_pack(str(file), None, home)
-    ggufs.assert_keeps_values(file, open_pack(pack))
-    size = sum(path.stat().st_size for path in pack.iterdir()) / file.stat().st_size
-    apart, ours, theirs = on_same_file(file, pack, tmp_path)
-    print(f"\n| {quant} | {size:.2f} | {ours:.4f} | {theirs:.4f} | {apart:.4f} |")
+    yield SimpleNamespace(quant=request.param, file=file, home=home, pack=pack)
+    shutil.rmtree(home)
 
-    with Swarm(tmp_path / "swarm") as swarm:
-        origin = swarm.serve("--model", file, home=home)
-        flags = "--system", "Be brief."
-        local = swarm.chat("--local", pack, *flags, prompt=PROMPT)
-        remote = swarm.chat(
-            "--tracker", origin.address, "--experts", "remote", *flags, prompt=PROMPT
-        )
-    shutil.rmtree(tmp_path)
+
+def test_granite_keeps_its_values_and_about_its_size(real):
+    ggufs.assert_keeps_values(real.file, open_pack(real.pack), one_in=1 if EVERY_CASE else 10)
+    size = sum(path.stat().st_size for path in real.pack.iterdir()) / real.file.stat().st_size
+    print(f"\n{real.quant}: the pack is {size:.3f} times the file")
+    assert size <= 1.15
+
+
+def test_granite_predicts_as_in_llama_cpp(real, tmp_path):
+    """Where the two are over 0.005 apart, llama.cpp must be the further from the file's values."""
+    tokens, theirs = make_base(real.file, tmp_path / "base", CHUNKS)
+    ours, exact = our_logprobs(real.pack, tokens), unrounded(real.file, tmp_path, CHUNKS)
+    apart, our_kl, their_kl = mean_kl(theirs, ours), mean_kl(exact, ours), mean_kl(exact, theirs)
+    print(f"\n{real.quant}: {apart:.4f} apart; from F16, {our_kl:.4f} and llama.cpp {their_kl:.4f}")
+    assert apart <= 0.005 or our_kl < their_kl
+
+
+def test_granite_has_transformers_prompt_and_the_same_bits_on_a_swarm(real, prompt_ids, swarm):
+    origin = swarm.serve("--model", real.file, home=real.home)
+    flags = "--system", "Be brief."
+    local = swarm.chat("--local", real.pack, *flags, prompt=PROMPT)
+    remote = swarm.chat("--tracker", origin.address, "--experts", "remote", *flags, prompt=PROMPT)
     assert local["prompt_ids"] == prompt_ids
     assert (remote["logits_sha256"], remote["expert_bytes_fetched"]) == (local["logits_sha256"], 0)
-    assert size <= 1.15
-    assert ours <= max(0.005, theirs)
+
+
+@pytest.fixture(scope="module")
+def zeros(tmp_path_factory):
+    """Granite with no weights, which llama-quantize turns into any type at once."""
+    wide, path = llama_cpp.gguf("F16"), tmp_path_factory.mktemp("zeros") / "F16.gguf"
+    files = FolderShards(wide)
+    path.write_bytes(files.read(wide.name, 0, read_header(files, wide.name).entries[0].offset))
+    os.truncate(path, wide.stat().st_size)
+    return path
+
+
+@pytest.mark.parametrize("quant", SLOW_QUANTS)
+def test_the_size_of_a_type_that_is_slow_to_make(zeros, quant, tmp_path):
+    file = llama_cpp.quantise(zeros, tmp_path / f"{quant}.gguf", quant)
+    others = open_source(FolderShards(file)).companions().values()
+    size = needs_of(str(file), None, tmp_path).pack_bytes + sum(map(len, others))
+    print(f"\n{quant}: the pack is {size / file.stat().st_size:.3f} times the file")
+    assert size <= 1.15 * file.stat().st_size

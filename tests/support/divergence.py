@@ -18,16 +18,17 @@ CHUNK = 512
 
 def perplexity(file: Path, base: Path, *arguments: object) -> str:
     command = [llama_cpp.tool("llama-perplexity"), "-m", file, "-c", CHUNK]
-    command += ["-t", kernels.describe().threads, "--kl-divergence-base", base, *arguments]
+    command += ["-t", kernels.describe().threads, "--no-warmup", "-fit", "off"]
+    command += ["--kl-divergence-base", base, *arguments]
     done = subprocess.run([*map(str, command)], capture_output=True, text=True, check=True)
     return done.stdout + done.stderr
 
 
-def make_base(file: Path, path: Path, chunks: int) -> tuple[np.ndarray, np.ndarray]:
+def make_base(file: Path, path: Path, chunks: int, *flags: str) -> tuple[np.ndarray, np.ndarray]:
     """The tokens [chunks, 512] and log-probabilities [chunks, 255, vocab] that llama.cpp saves."""
     text = path.with_suffix(".txt")
     text.write_text(" ".join((topics["objects"] + topics["execmodel"]).split()))
-    perplexity(file, path, "-f", text, "--chunks", chunks)
+    perplexity(file, path, "-f", text, "--chunks", chunks, *flags)
     data = path.read_bytes()
     length, vocab, chunks = np.frombuffer(data, "<i4", 3, offset=8)
     tokens = np.frombuffer(data, "<i4", chunks * length, offset=20).reshape(chunks, -1)
@@ -51,15 +52,15 @@ def our_kl(pack: Path, tokens: np.ndarray, reference: np.ndarray) -> float:
     return mean_kl(reference, our_logprobs(pack, tokens))
 
 
-def on_same_file(file: Path, pack: Path, scratch: Path) -> tuple[float, float, float]:
-    """Our KL from llama.cpp, and then ours and its own from the file's values run in F16.
+def unrounded(file: Path, scratch: Path, chunks: int) -> np.ndarray:
+    """The log-probabilities of a quantised file's values, which llama.cpp runs widened to F16.
 
-    With quantised weights each engine rounds its activations to 8 bits, in a way of its own.
+    On the file itself, each engine rounds its activations to 8 bits, in a way of its own.
     """
     quantize = llama_cpp.tool("llama-quantize")
     command = [quantize, "--allow-requantize", file, wide := scratch / "wide.gguf", "F16"]
-    subprocess.run(command, capture_output=True, check=True)
-    tokens, unrounded = make_base(wide, scratch / "base", chunks=2)
-    wide.unlink()
-    theirs, ours = make_base(file, scratch / "base", chunks=2)[1], our_logprobs(pack, tokens)
-    return mean_kl(theirs, ours), mean_kl(unrounded, ours), mean_kl(unrounded, theirs)
+    try:
+        subprocess.run(command, capture_output=True, check=True)
+        return make_base(wide, scratch / "base", chunks)[1]
+    finally:
+        wide.unlink(missing_ok=True)

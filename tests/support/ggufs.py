@@ -117,21 +117,23 @@ def assert_same_model(file, checkpoint):
     assert ours.max_context == theirs.max_context
 
 
-def assert_keeps_values(file, pack):
+def assert_keeps_values(file, pack, one_in=1):
     """Each row in the pack is one of the file's, as `gguf` dequantises it. Gives their formats.
 
     Rows that are no whole number of blocks cannot have been quantised, and F32 rounds nothing.
+    `one_in` leaves out the other experts.
     """
     published, formats = set(), set()
     for tensor in gguf.GGUFReader(file).tensors:
-        rows = tensor.data.reshape(-1, tensor.data.shape[-1])
-        for start in range(0, len(rows), 1024):
-            published.update(_digests(gguf.dequantize(rows[start:][:1024], tensor.tensor_type)))
-    for format, data, rows, cols in _matrices(file, pack):
+        data = tensor.data[::one_in] if "_exps." in tensor.name else tensor.data
+        rows = data.reshape(-1, data.shape[-1])
+        for start in range(0, len(rows), 128):
+            published.update(_digests(gguf.dequantize(rows[start:][:128], tensor.tensor_type)))
+    for format, data, rows, cols in _matrices(file, pack, one_in):
         formats.add(format)
         panels = data.reshape(-1, panel_bytes(format, cols))
-        for start in range(0, rows, 1024) if cols % 32 == 0 and format != Format.F32 else ():
-            values = untile(format, panels, cols, np.arange(start, min(start + 1024, rows)))
+        for start in range(0, rows, 128) if cols % 32 == 0 and format != Format.F32 else ():
+            values = untile(format, panels, cols, np.arange(start, min(start + 128, rows)))
             assert published.issuperset(_digests(values)), format
     return formats
 
@@ -140,14 +142,15 @@ def _digests(rows):
     return [xxhash.xxh3_64_intdigest(row) for row in rows + np.float32(0)]  # -0 becomes 0
 
 
-def _matrices(file, pack):
+def _matrices(file, pack, one_in):
     plan = plan_for(open_source(FolderShards(file)), pack.quant)
     for name, dense in plan.dense_files.items():
         data = np.fromfile(pack.store.path / name, np.uint8, offset=len(dense.header))
         for band in (band for stack in dense.matrices.values() for band in stack.bands):
             yield band.format, data[: band.size_bytes], *stacked_shape(band.parts)
             data = data[band.size_bytes :]
-    for layer, number in itertools.product(pack.experts.layers, range(pack.experts.count)):
+    numbers = range(0, pack.experts.count, one_in)
+    for layer, number in itertools.product(pack.experts.layers, numbers):
         shape = pack.experts.shape_of(layer)
         data = np.frombuffer(pack.store.read(pack.experts.extent(layer, number)), np.uint8)
         (gate, up, down), inward = shape.formats, (shape.inner, shape.width)

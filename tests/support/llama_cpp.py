@@ -81,25 +81,30 @@ def ensure_built() -> None:
         ensure_quantised(quant)
 
 
-def ensure_quantised(quant: str, threads: int = 0) -> Path:
-    """Granite in any of llama-quantize's types. An IQ2 or IQ3 type takes many minutes.
-
-    MIXED has a layer in each of the types that are slow to make, and the rest in Q8_0.
-    """
+def ensure_quantised(quant: str) -> Path:
+    """Granite in any of llama-quantize's types, or MIXED, kept for the next time."""
     if not gguf(quant).exists():
-        unfinished = gguf(quant).with_suffix(".unfinished")
-        options = ["--imatrix", _flat_imatrix()] if quant[:3] in ("IQ2", "IQ3", "MIX") else []
-        for layer, kind in enumerate(_MIXED if quant == "MIXED" else (), start=8):
-            options += ["--tensor-type", rf"blk\.{layer}\.={kind}"]
-        main_type = quant.replace("MIXED", "Q8_0")
-        _run(tool("llama-quantize"), *options, gguf("F16"), unfinished, main_type, threads)
-        unfinished.replace(gguf(quant))
+        quantise(gguf("F16"), gguf(quant).with_suffix(".unfinished"), quant).replace(gguf(quant))
     return gguf(quant)
+
+
+def quantise(granite: Path, out: Path, quant: str) -> Path:
+    """A K type takes a minute of one core, and an IQ2 or IQ3 type very much longer.
+
+    MIXED has a layer in each of the IQ types, and the rest in Q8_0.
+    """
+    options = ["--imatrix", _flat_imatrix()] if quant[:3] in ("IQ2", "IQ3", "MIX") else []
+    for layer, kind in enumerate(_MIXED if quant == "MIXED" else (), start=8):
+        options += ["--tensor-type", rf"blk\.{layer}\.={kind}"]
+    _run(tool("llama-quantize"), *options, granite, out, quant.replace("MIXED", "Q8_0"))
+    return out
 
 
 def _flat_imatrix() -> Path:
     """The smallest types need an importance for each column. Here all have the same."""
-    writer = GGUFWriter(path := FOLDER / "flat-imatrix.gguf", "imatrix")
+    if (path := FOLDER / "flat-imatrix.gguf").exists():
+        return path
+    writer = GGUFWriter(path, "imatrix")
     writer.add_type("imatrix")
     writer.add_array("imatrix.datasets", ["flat"])
     writer.add_uint32("imatrix.chunk_count", 1)
