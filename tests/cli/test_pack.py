@@ -8,6 +8,7 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
+import ml_dtypes  # noqa: F401, which teaches numpy bfloat16
 import pytest
 import safetensors.numpy
 

@@ -9,6 +9,7 @@ import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes  # noqa: F401, which teaches numpy bfloat16
 import numpy as np
 import pytest
 import safetensors

@@ -8,6 +8,7 @@ import pytest
 
 from lumabri.engine.fixture import write_fixture
 from lumabri.engine.fixture.tiny import CONFIGS
+from lumabri.engine.packing.storage import round_to_bf16, widen
 from lumabri.errors import BadInput
 from lumabri.kernels import Format
 from lumabri.kernels.quantized import integer_format
@@ -245,3 +246,25 @@ def test_another_storage_format_is_refused_by_name(zoo, options, named, nested, 
         packed(
             write_checkpoint(tmp_path / "c", config, read_tensors(zoo.checkpoint("kimi_k3"))), "q8"
         )
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        ("BF16", ml_dtypes.bfloat16),
+        ("F8_E4M3", ml_dtypes.float8_e4m3fn),
+        ("F8_E8M0", ml_dtypes.float8_e8m0fnu),
+    ],
+)
+def test_every_code_of_a_narrow_float(kind, dtype):
+    size = np.dtype(dtype).itemsize
+    codes = np.arange(256**size).astype(f"u{size}")
+    ours, theirs = widen(kind, codes), codes.view(dtype).astype(np.float32)
+    assert np.array_equal(is_nan := np.isnan(ours), np.isnan(theirs))
+    assert ours[~is_nan].tobytes() == theirs[~is_nan].tobytes()
+
+
+def test_rounding_to_bf16_at_and_beside_every_tie():
+    ties = np.arange(0x7F80, dtype=np.uint32) << 16 | 0x8000
+    values = np.concatenate([ties - 1, ties, ties + 1, ties | 1 << 31]).view(np.float32)
+    assert round_to_bf16(values).tobytes() == values.astype(ml_dtypes.bfloat16).tobytes()

@@ -9,6 +9,7 @@ import time
 from hashlib import sha256
 from pathlib import Path
 
+import ml_dtypes  # noqa: F401, which teaches numpy bfloat16
 import pytest
 from safetensors.numpy import load_file, save_file
 

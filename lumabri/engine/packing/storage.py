@@ -2,18 +2,25 @@
 
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from lumabri.kernels import Floats
 from lumabri.kernels.tiles import BLOCK, Bytes
 
-_BITS_OF = {
-    "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
-}
+
+def _floats_of_a_byte() -> dict[str, Floats]:
+    """What each of the 256 codes stands for. ml_dtypes knows, but takes a second to import."""
+    codes = np.arange(256)
+    exponents, mantissas = np.divmod(codes % 128, 8)
+    e4m3 = np.ldexp(mantissas + 8.0 * (exponents > 0), np.maximum(exponents, 1) - 10)
+    e4m3[128:] *= -1
+    e8m0 = np.ldexp(1.0, codes - 127)
+    e4m3[[127, 255]] = e8m0[255] = np.nan
+    return {"F8_E4M3": e4m3.astype(np.float32), "F8_E8M0": e8m0.astype(np.float32)}
+
+
+_BYTE_FLOATS = _floats_of_a_byte()
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
 
@@ -47,7 +54,15 @@ def spellings(name: str) -> list[tuple[str, ...]]:
 
 
 def widen(dtype: str, data: NDArray[Any]) -> Floats:
-    return (data.view(_BITS_OF[dtype]) if dtype in _BITS_OF else data).astype(np.float32)
+    if dtype == "BF16":  # It is the upper half of a float32.
+        return np.left_shift(data, 16, dtype=np.uint32).view(np.float32)
+    return _BYTE_FLOATS[dtype][data] if dtype in _BYTE_FLOATS else data.astype(np.float32)
+
+
+def round_to_bf16(values: Floats) -> NDArray[np.uint16]:
+    """The bits of finite values, with ties to even."""
+    bits = values.view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
 
 
 def scale_fp8(
