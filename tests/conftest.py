@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -32,6 +33,17 @@ for _number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
 
 # numpy's BLAS is never used, but its threads would spin at the start of each process under test.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The clients under test import millions of objects, which no garbage collection need visit."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)
