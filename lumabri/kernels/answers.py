@@ -6,6 +6,8 @@ KNOWN_ANSWERS = {
     "encode": 0xC2AA4D21C62D8130,
     "quantize.Q8": 0x4A52F70B4B44F553,
     "quantize.Q4": 0x17D542F1EBF467B7,
+    "superblocks.K4": 0x5792CF4332A44101,
+    "superblocks.K5": 0x8C75BBE238ABB7F6,
     "matmul.F32": 0x6C37F4DCF30B5304,
     "matmul.Q8": 0x4C280B73CDD8CA29,
     "matmul.Q4": 0xAC9107859821EEAA,

@@ -51,6 +51,8 @@ class Format:
     Q8: ClassVar["Format"]
     Q4: ClassVar["Format"]
     MXFP4: ClassVar["Format"]
+    K4: ClassVar["Format"]
+    K5: ClassVar["Format"]
 
     @property
     def is_grid(self) -> bool:
@@ -97,6 +99,8 @@ Format.F32 = Format("F32", 32)
 Format.Q8 = Format("Q8", 8)
 Format.Q4 = Format("Q4", 4)
 Format.MXFP4 = Format("MXFP4", 4)
+Format.K4 = Format("K4", 4, Factors.BYTE, has_mins=True)
+Format.K5 = Format("K5", 5, Factors.BYTE, has_mins=True)
 
 # In the order of `lk_format`. Those with `entry_cols` still want their codebook.
 FORMATS = {
@@ -114,8 +118,8 @@ FORMATS = {
         Format("MIN5", 5, has_mins=True),
         Format("K2", 2, Factors.TWO_NIBBLES, has_mins=True),
         Format("K3", 3, Factors.TWO_BYTES),
-        Format("K4", 4, Factors.BYTE, has_mins=True),
-        Format("K5", 5, Factors.BYTE, has_mins=True),
+        Format.K4,
+        Format.K5,
         Format("K6", 6, Factors.TWO_BYTES),
         Format("TABLE4", 4, entry_cols=1),
         Format("TABLE4K", 4, Factors.BYTE, entry_cols=1),

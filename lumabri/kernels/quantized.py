@@ -7,8 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lumabri.errors import BadInput
-from lumabri.kernels.formats import BLOCK, FORMATS, Factors, Format
-from lumabri.kernels.library import Floats, check, floats, native, pointer, require
+from lumabri.kernels.formats import BLOCK, FORMATS, SUPERBLOCK, Factors, Format
+from lumabri.kernels.library import Floats, check, ffi, floats, native, pointer, require
+
+ROUNDED_FORMATS = Format.Q8, Format.Q4, Format.K4, Format.K5
+"""Those that can be made from floats. The others only hold codes that were published."""
 
 
 class Quantized(NamedTuple):
@@ -57,15 +60,30 @@ class Quantized(NamedTuple):
 
 
 def quantize(format: Format, values: Floats) -> Quantized:
-    """Round a matrix to Q8 or Q4."""
+    """Round a matrix to one of `ROUNDED_FORMATS`."""
+    require(format in ROUNDED_FORMATS)
     rows, cols = values.shape
     if cols % BLOCK:
         values = np.pad(values, [(0, 0), (0, -cols % BLOCK)])
+    if format.has_mins:
+        return _to_superblocks(format, values)
     codes = np.empty(values.shape, np.uint8)
     scales = np.empty((rows, values.shape[1] // BLOCK), np.float16)
     out = pointer(codes, "int8_t[]"), pointer(scales, "uint16_t[]")
     check(native.lib.lk_quantize_weights(format.number, floats(values), scales.size, *out))
     return Quantized(format, codes, scales)
+
+
+def _to_superblocks(format: Format, values: Floats) -> Quantized:
+    rows, blocks = len(values), values.shape[1] // BLOCK
+    codes = np.empty(values.shape, np.uint8)
+    scales = np.empty((2, rows, -(-blocks // SUPERBLOCK)), np.float16)  # and the mins
+    factors = np.empty((2, rows, blocks), np.uint8)  # and the mins' factors
+    fields = [pointer(codes), *(pointer(each, "uint16_t[]") for each in scales)]
+    fields += [pointer(each, "int8_t[]") for each in factors]
+    out = ffi.new("lk_superblocks *", fields)
+    check(native.lib.lk_quantize_superblocks(format.number, floats(values), rows, blocks, out))
+    return Quantized(format, codes, *scales, *factors)
 
 
 def stack(parts: Sequence[Quantized]) -> Quantized:

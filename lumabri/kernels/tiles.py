@@ -58,7 +58,7 @@ def pad(array: NDArray[Any], *multiples: int) -> NDArray[Any]:
 
 
 def tile(format: Format, values: Floats) -> Bytes:
-    """Quantise a matrix to F32, Q8 or Q4, as [panels, panel_bytes]."""
+    """Quantise a matrix, or for F32 only lay it out, as [panels, panel_bytes]."""
     if format != Format.F32:
         return lay_out(quantize(format, values))
     panels = _by_lane(pad(values, BLOCK, BLOCK).astype(np.float32, copy=False))

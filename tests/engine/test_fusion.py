@@ -34,8 +34,9 @@ def test_fusing_changes_no_bit(family_pack_dir, monkeypatch):
     check_fusing_changes_no_bit(open_pack(family_pack_dir), monkeypatch)
 
 
-def test_nor_where_the_experts_have_another_format(checkpoint, tmp_path, monkeypatch):
-    pack_dir = ensure_pack(str(checkpoint), "q4", tmp_path)
+@pytest.mark.parametrize("quant", ["q4", "q4s"])
+def test_nor_in_other_formats(checkpoint, quant, tmp_path, monkeypatch):
+    pack_dir = ensure_pack(str(checkpoint), quant, tmp_path)
     check_fusing_changes_no_bit(open_pack(pack_dir), monkeypatch)
 
 

@@ -53,7 +53,7 @@ def unshard(folder):
     return tensors
 
 
-@pytest.mark.parametrize("quant", ["q8", "q4", "f32"])
+@pytest.mark.parametrize("quant", ["q8", "q4", "q4s", "f32"])
 def test_a_pack_is_the_same_from_any_shards_kernels_and_threads(checkpoint, copy, make, quant):
     expected = files(make(checkpoint, quant))
     tensors = {name: t.astype(np.float32) for name, t in unshard(copy).items()}

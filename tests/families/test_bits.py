@@ -1,4 +1,4 @@
-"""Each family in q8 gives the same bits, however its rows are cut, batched or rewound."""
+"""Each family gives the same bits, however its rows are cut, batched or rewound."""
 
 import functools
 from itertools import pairwise
@@ -51,6 +51,17 @@ def test_instruction_sets_and_threads(engine):
         kernels.configure(isa, threads)
         results.add(engine.whole(ids).tobytes())
     assert len(results) == 1
+
+
+@every_design
+@pytest.mark.usefixtures("_kernels_restored")
+def test_q4s_in_any_pieces_on_every_instruction_set(zoo, family):
+    engine, ids = Engine(zoo.pack(family, "q4s")), IDS[:24]
+    expected = engine.whole(ids)
+    for threads, isa in enumerate(reversed(kernels.runnable_isas()), start=1):
+        kernels.configure(isa, threads)
+        in_pieces = engine.in_pieces(engine.layers.open(), ids, (0, 17, 18, 19, 21, 24))
+        assert np.array_equal(in_pieces, expected)
 
 
 @every_design

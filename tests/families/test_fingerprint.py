@@ -84,7 +84,12 @@ def test_the_digest_is_of_what_the_model_calls(family, quant, zoo, tmp_path, mon
 
     used, functions, needed = kernels_used(pack), checks(), set()
     assert used <= KNOWN_ANSWERS.keys()
-    for function, format in noted.calls:
+    calls = noted.calls
+    if pack.kept_formats:  # Experts and groups are checked in q8, and each format as a matrix.
+        calls = {(function, format and "Q8") for function, format in calls}
+        calls |= {("lk_matmul", format) for _, format in noted.calls if format}
+        needed |= {"mixed"}
+    for function, format in calls:
         covering = {
             name
             for name in used

@@ -16,13 +16,14 @@ from tests.support.models import LASTING_HOME, local_generator, open_pack
 from tests.support.swarm import Swarm
 
 MODEL = os.environ.get("MODEL")
+CASES = [(design, "q8") for design in DESIGNS] + [("qwen3_moe", "q4s"), ("deepseek_v4", "q4s")]
 
 
 @pytest.mark.system
 @pytest.mark.timeout(0 if MODEL else 300)
-@pytest.mark.parametrize("model", [MODEL] if MODEL else DESIGNS)
-def test_two_peers_give_the_local_bits(zoo, model, tmp_path):
-    folder = ensure_pack(model, None, LASTING_HOME) if MODEL else zoo.pack_dir(model, "q8")
+@pytest.mark.parametrize(("model", "quant"), [(MODEL, None)] if MODEL else CASES)
+def test_two_peers_give_the_local_bits(zoo, model, quant, tmp_path):
+    folder = ensure_pack(model, quant, LASTING_HOME) if MODEL else zoo.pack_dir(model, quant)
     pack = open_pack(folder)
     with Swarm(tmp_path) as swarm:
         origin = swarm.serve("--model", folder, "--no-exec")

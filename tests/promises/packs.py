@@ -19,7 +19,7 @@ from lumabri.engine.fixture.random_pack import write_random_pack
 from lumabri.engine.fixture.tiny import CONFIGS, VOCAB_SIZE
 from lumabri.engine.packing import ensure_pack
 
-QUANTS = ("q8", "q4", "f32")
+QUANTS = ("q8", "q4", "q4s", "f32")
 MXFP4_FAMILIES = ("gpt_oss", "deepseek_v4", "kimi_k3")
 IDS = [(5 * i * i + 17 * i + i // 3) % VOCAB_SIZE for i in range(140)]  # past every window and pool
 SAMPLING = dict(seed=7, temperature=0.9, top_k=50, top_p=0.95, min_p=0.01, repetition_penalty=1.1)

@@ -67,7 +67,8 @@ def lay_out_experts(family: Family, formats: Format | Sequence[ExpertFormats]) -
 def quant_name(quant: str, experts: ExpertLayout, kept: Collection[Format]) -> str:
     """For people. A pack that keeps its source's codes goes by its experts' bits a weight."""
     weights = 3 * experts.shape.width * experts.shape.inner
-    return f"{8 * experts.mean_bytes / weights:.1f}-bit" if kept else quant
+    is_as_asked = not kept or (quant == "q4s" and experts.formats in ({Format.K4}, {Format.MXFP4}))
+    return quant if is_as_asked else f"{8 * experts.mean_bytes / weights:.1f}-bit"
 
 
 class PackedHead(NamedTuple):

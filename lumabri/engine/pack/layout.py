@@ -17,15 +17,16 @@ from lumabri.limits import MAX_EXPERTS_PER_ROW, MAX_ROWS_PER_CALL
 from lumabri.store.source import Extent
 
 PACK_VERSION = 1
-KEPT_PACK_VERSION = 2  # of a pack whose matrices keep formats that its `quant` does not give
+KEPT_PACK_VERSION = 2  # of a pack that names its matrices' formats
 DESCRIPTION_FILE = "pack.json"
 ENDS_FILE = "ends.safetensors"
 HEAD_PREFIX = "head-"  # A draft head's files are named as the trunk's, after this.
 
-# The formats of dense weights and of experts.
+# The formats of dense weights and of experts. A dense matrix may name another, as most do in q4s.
 QUANTS = {
     "q8": (Format.Q8, Format.Q8),
     "q4": (Format.Q8, Format.Q4),
+    "q4s": (Format.Q8, Format.K4),
     "f32": (Format.F32, Format.F32),
 }
 

@@ -13,7 +13,7 @@ from lumabri.engine.packing.storage import Mxfp4
 from lumabri.engine.weights import Tensor
 from lumabri.errors import BadInput
 from lumabri.kernels import Floats, Format
-from lumabri.kernels.quantized import Quantized, quantize, stack
+from lumabri.kernels.quantized import ROUNDED_FORMATS, Quantized, quantize, stack
 from lumabri.kernels.tiles import BLOCK, Bytes, lay_out, tile
 
 _CHUNK_VALUES = 1 << 20
@@ -68,7 +68,7 @@ class Quantizer:
         rows = self._source.rows(part)
         if isinstance(rows, Quantized) and rows.format == format:
             return rows
-        if format in (Format.Q8, Format.Q4):
+        if format in ROUNDED_FORMATS:
             return quantize(format, _floats(part, rows))
         if format == Format.MXFP4 and isinstance(rows, Mxfp4) and rows.exponents.max() < 255:
             return Quantized(format, *rows)  # 255 is E8M0's NaN

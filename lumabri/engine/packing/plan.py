@@ -16,6 +16,7 @@ from lumabri.engine.pack.bands import Band, bands_of, matrix_of
 from lumabri.engine.pack.description import Description, ExpertFormats, HeadDescription, label
 from lumabri.engine.pack.layout import ENDS_FILE, QUANTS, ExpertLayout, dense_file, expert_file
 from lumabri.engine.pack.tensor_file import DTYPES, make_header
+from lumabri.engine.packing.widths import narrowed_format
 from lumabri.engine.weights import Tensor, Weights
 from lumabri.kernels import Format, Matrix
 
@@ -37,13 +38,13 @@ class StackedMatrix(NamedTuple):
 class DenseFilePlan:
     """A `WeightSource` that hands out blanks, and so learns what belongs in one dense file."""
 
-    kept: KeptFormat = nothing_kept
+    own_format: KeptFormat = nothing_kept  # of a matrix that is not in the usual one
     matrices: dict[str, StackedMatrix] = field(default_factory=dict)
     arrays: dict[Tensor, str] = field(default_factory=dict)
     named_formats: set[Format] = field(default_factory=set)
 
     def matrix(self, key: str, format: Format, parts: tuple[Tensor, ...]) -> Matrix:
-        formats = [_format_for(part, format, self.kept) for part in parts]
+        formats = [_format_for(part, format, self.own_format) for part in parts]
         if set(formats) != {format}:
             key = f"{key}:{','.join(map(label, formats))}"
             self.named_formats.update(formats)
@@ -95,10 +96,10 @@ class Plan:
         self.experts = lay_out_experts(family, by_layer)
         self.expert_files = {expert_file(layer): layer for layer in self.experts.layers}
 
-        self.dense_files = {ENDS_FILE: DenseFilePlan(kept)}
+        self.dense_files = {ENDS_FILE: DenseFilePlan(self._dense_format)}
         ends = family.ends(Weights(self.dense_files[ENDS_FILE], dense_format))
         for layer in range(family.num_hidden_layers):
-            self.dense_files[dense_file(layer)] = recorder = DenseFilePlan(kept)
+            self.dense_files[dense_file(layer)] = recorder = DenseFilePlan(self._dense_format)
             family.layer(Weights(recorder, dense_format), layer)
 
         self.sizes = {name: file.size_bytes for name, file in self.dense_files.items()}
@@ -132,13 +133,16 @@ class Plan:
             parts = [*(t for stack in dense.matrices.values() for t in stack.parts), *dense.arrays]
         return {part.name: part for part in parts}
 
+    def _dense_format(self, tensor: Tensor) -> Format | None:
+        return self._kept(tensor) or (narrowed_format(tensor) if self.quant == "q4s" else None)
+
     def _formats_of(self, expert: Expert, usual: Format) -> ExpertFormats:
         gate, up, down = (_format_for(matrix, usual, self._kept) for matrix in expert[:3])
         return gate, up, down
 
     def _add_head(self, design: Head, ends: Ends, expert_format: Format) -> PackedHead:
         """Nothing else in the pack depends on it."""
-        files = [DenseFilePlan(self._kept) for _ in range(design.layers)]
+        files = [DenseFilePlan(self._dense_format) for _ in range(design.layers)]
         design.build([Weights(file, QUANTS[self.quant][0]) for file in files], ends, None)
         layers = range(design.layers if design.HAS_EXPERTS else 0)
         firsts = (design.expert(layer, 0, self._names) for layer in layers)

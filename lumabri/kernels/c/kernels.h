@@ -36,6 +36,16 @@ typedef struct {
 const int8_t *lk_levels(lk_format format); /* what the 16 codes of q4 or mxfp4 stand for */
 lk_status lk_quantize_weights(lk_format format, const float *values, size_t blocks, int8_t *codes,
                               uint16_t *scales);
+
+/* Rows in k4 or k5, before they are laid out. Each array has a row's items in turn. */
+typedef struct {
+    uint8_t *codes;                /* of each column */
+    uint16_t *scales, *mins;       /* of each superblock */
+    int8_t *factors, *min_factors; /* of each block */
+} lk_superblocks;
+
+lk_status lk_quantize_superblocks(lk_format format, const float *values, int rows, int blocks,
+                                  const lk_superblocks *out);
 void lk_encode_rows(const float *x, int rows, int width, uint8_t *encoded);
 
 /* matmul.c */

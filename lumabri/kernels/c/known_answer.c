@@ -71,6 +71,16 @@ static void check_quantize(exam *e, lk_format format) {
     note(e, codes, sizeof codes), note(e, scales, sizeof scales);
 }
 
+static void check_superblocks(exam *e, lk_format format) {
+    enum { BLOCKS = SUPERBLOCK + 3 }; /* in each of two rows */
+    uint8_t codes[2 * BLOCKS * BLOCK];
+    uint16_t scales[2][4];
+    int8_t factors[2][2 * BLOCKS];
+    lk_superblocks out = {codes, scales[0], scales[1], factors[0], factors[1]};
+    lk_quantize_superblocks(format, e->x, 2, BLOCKS, &out);
+    note(e, codes, sizeof codes), note(e, scales, sizeof scales), note(e, factors, sizeof factors);
+}
+
 static lk_coding random_coding(exam *e, lk_format format) {
     traits t = traits_of(format);
     for (int i = 0; t.entry_cols && i < t.entry_cols << t.bits; i++)
@@ -278,6 +288,7 @@ void lk_known_answers(lk_answer answers[64]) {
     for (int i = 0; i < BLOCK; i++) e.x[WIDTH + i] *= 0x1p-130f; /* denormals */
     ASK(encode);
     ASK_IN(quantize, Q8), ASK_IN(quantize, Q4);
+    ASK_IN(superblocks, K4), ASK_IN(superblocks, K5);
     ASK_IN(matmul, F32), ASK_IN(matmul, Q8), ASK_IN(matmul, Q4), ASK_IN(matmul, MXFP4);
     ASK_IN(experts, F32), ASK_IN(experts, Q8), ASK_IN(experts, Q4), ASK_IN(experts, MXFP4);
     ASK_IN(groups, F32), ASK_IN(groups, Q8);
