@@ -5,6 +5,7 @@ only the first, and are never reached elsewhere: `mount/`, and the counters in `
 """
 
 import ctypes
+import errno
 import fcntl
 import mmap
 import os
@@ -15,6 +16,7 @@ import struct
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -30,7 +32,7 @@ _OWNER_SHARE = 0.25  # of all RAM, left to whoever owns the machine
 _PROCESS_BYTES = 300_000_000  # the interpreter and its libraries
 _MEMORY_POLL_S = 0.01
 _M_ARENA_MAX = -8  # from glibc's malloc.h
-_F_PUNCHHOLE = 99  # from macOS's fcntl.h
+_F_NOCACHE, _F_PUNCHHOLE = 48, 99  # from macOS's fcntl.h
 _OPEN_MAX = 10_240  # from macOS's syslimits.h
 
 _range_locks: dict[int, tuple[int, range]] = {}  # Each descriptor's inode, and what it has locked.
@@ -67,21 +69,38 @@ def usable_cores() -> int:
 
 
 def spare_ram_bytes(settings: Settings) -> int:
-    """The RAM that may be filled: `LUMABRI_RAM_GB`, or else what is free beyond the owner's share.
-
-    Past `memory.high` a process is throttled rather than killed, which is as much to be avoided.
-    """
+    """The RAM that may be filled: `LUMABRI_RAM_GB`, or what is free beyond the owner's share."""
     if settings.ram_bytes is not None:
         return settings.ram_bytes
     memory = psutil.virtual_memory()
     free_bytes = memory.available - int(_OWNER_SHARE * memory.total)
     # On a machine that is already short, a little is better than nothing.
-    spare_bytes = max(free_bytes - _PROCESS_BYTES, memory.available // 8)
+    return min(max(free_bytes - _PROCESS_BYTES, memory.available // 8), available_ram_bytes())
+
+
+def available_ram_bytes() -> int:
+    """The most that the page cache could keep for this process, which counts the owner's share.
+
+    Past `memory.high` a process is throttled rather than killed, which is as much to be avoided.
+    """
+    available_bytes = psutil.virtual_memory().available
     for group in _control_groups("memory"):
         for file in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             for limit_bytes in _numbers(group, file):
-                spare_bytes = min(spare_bytes, limit_bytes - _PROCESS_BYTES)
-    return max(0, spare_bytes)
+                available_bytes = min(available_bytes, limit_bytes - _PROCESS_BYTES)
+    return max(0, available_bytes)
+
+
+def huge_pages(size: int) -> mmap.mmap:
+    """Anonymous memory, which takes RAM only as it is written to.
+
+    In huge pages a direct read is a piece or two for the disk, and in small ones it is hundreds.
+    """
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    if IS_LINUX:
+        with suppress(OSError):  # A kernel may be built without them.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 def keep_two_heaps() -> None:
@@ -156,6 +175,26 @@ def countable_descriptors() -> range:
 
 def sync_data(descriptor: int) -> None:
     (os.fdatasync if IS_LINUX else os.fsync)(descriptor)
+
+
+def read_at(descriptor: int, buffers: Sequence[memoryview], offset: int, *, direct: bool) -> int:
+    """As `os.preadv`. A `direct` read goes past the page cache, if the file system lets it.
+
+    Its offset, and each buffer's address and size, are whole pages. The descriptor stays direct.
+    """
+    if direct and IS_LINUX:
+        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+            return os.preadv(descriptor, buffers, offset)
+        except OSError as error:  # Some refuse the flag, and others the read.
+            if error.errno != errno.EINVAL:
+                raise
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+    elif direct:
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, _F_NOCACHE, 1)
+    return os.preadv(descriptor, buffers, offset)
 
 
 def punch_hole(descriptor: int, offset: int, size: int) -> None:

@@ -97,6 +97,8 @@ class FirstUse:
 
     def __init__(self, sizes: Mapping[str, int]) -> None:
         self._checked = {file: bytearray(-(-size // BLOCK_BYTES)) for file, size in sizes.items()}
+        self._claimed: set[tuple[str, int]] = set()  # The blocks that a `copy` is checking now.
+        self._claims_changed = threading.Condition()
 
     @cached_property
     def _threads(self) -> int:
@@ -122,6 +124,32 @@ class FirstUse:
             self._work(queue, check_blocks)
         for share in shares:
             share.result()
+
+    def copy(self, extent: Extent, copy_checking: Callable[[list[int]], bool]) -> bool:
+        """Returns whether a range was read well, and all its blocks are known to be sound.
+
+        `copy_checking` reads the range, checks the blocks that it is given, and says if all is
+        well. A block that two ranges share is given to one of them, and the other waits for it.
+        """
+        checked = self._checked[extent.file]
+        new = {(extent.file, block) for block in blocks_of(extent) if not checked[block]}
+        if not new:
+            return copy_checking([])
+        with self._claims_changed:
+            own = new - self._claimed
+            self._claimed |= own
+        try:
+            if not copy_checking(sorted(block for _, block in own)):
+                return False
+            for _, block in own:
+                checked[block] = 1
+        finally:
+            with self._claims_changed:
+                self._claimed -= own
+                self._claims_changed.notify_all()
+        with self._claims_changed:
+            self._claims_changed.wait_for(lambda: self._claimed.isdisjoint(new))
+        return all(checked[block] for _, block in new)
 
     def _work(
         self, queue: deque[tuple[str, range]], check_blocks: Callable[[str, range], None]

@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from lumabri.disk import disk_errors
@@ -12,6 +13,7 @@ from lumabri.errors import LumabriError
 from lumabri.store.blocks import block_hash, blocks_of, by_block, check_extent, cut_out
 from lumabri.store.checksum_list import DAMAGE_MARK, Damaged, damage_to, is_stored, read_list
 from lumabri.store.checksums import FirstUse, block_checksum, checksum, matches_on_disk, read_block
+from lumabri.store.copying import copy_checking, pages_of, place_of
 from lumabri.store.hash_memos import HashMemos, stamp_of
 from lumabri.store.listing import list_files
 from lumabri.store.mapping import Mappings
@@ -84,6 +86,10 @@ class Folder:
         check_extent(extent, self.sizes)
         return cut_out(extent, self._sound_blocks(extent.file, blocks_of(extent)))
 
+    def has(self, extent: Extent) -> bool:
+        check_extent(extent, self.sizes)
+        return True
+
     def fetch(self, *extents: Extent) -> None:
         for extent in extents:
             check_extent(extent, self.sizes)
@@ -96,6 +102,17 @@ class Folder:
         self.check(extent)
         self._check_unchanged(extent.file)
         return self._mappings.view(extent)
+
+    def copy(self, extent: Extent, buffer: memoryview, *, direct: bool) -> memoryview:
+        check_extent(extent, self.sizes)
+        file, view = extent.file, place_of(extent, buffer)
+        with self._opened(file) as opened:
+            read = partial(copy_checking, opened, self.sizes[file], pages_of(extent), buffer)
+            read = partial(read, is_sound=partial(self._is_sound, file), direct=direct)
+            is_well = self._first_use.copy(extent, read) if self._can_check(file) else read([])
+        if not is_well:
+            view[:] = self.read(extent)  # This finds what is wrong, and names it.
+        return view
 
     def anticipate(self, extent: Extent) -> None:
         self._mappings.anticipate(extent)
@@ -139,7 +156,7 @@ class Folder:
                     raise self._noted(self._damage_at(file, block))
                 yield data
 
-    def _is_sound(self, file: str, block: int, data: bytes) -> bool:
+    def _is_sound(self, file: str, block: int, data: bytes | memoryview) -> bool:
         if file in self._listed:
             return checksum(data) == block_checksum(self._listed[file].checksums, block)
         if hashes := self._known_hashes(file):

@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -14,6 +14,7 @@ from lumabri.errors import LumabriError, Unavailable
 from lumabri.store.blocks import block_hash, blocks_of, check_extent, cut_out, runs
 from lumabri.store.cache import Cache
 from lumabri.store.checksums import FirstUse, block_checksum, checksum, matches_on_disk, read_block
+from lumabri.store.copying import copy_checking, pages_of, place_of
 from lumabri.store.mapping import Mappings
 from lumabri.store.source import Extent
 from lumabri.store.sparse import CLOSED, MISSING
@@ -42,9 +43,11 @@ class Upstream(Protocol):
         """Also ends the calls in progress."""
 
 
-class _Download(NamedTuple):
-    blocks: range
-    future: Future[None]
+class _Downloads(NamedTuple):
+    """Those that bring some blocks: the ones that a caller has started, and those it found."""
+
+    own: set[Future[None]]
+    joined: set[Future[None]]
 
 
 class Mirror:
@@ -80,7 +83,7 @@ class Mirror:
         self._hashes: dict[str, bytes] = {}
         self._hash_locks = {file: threading.Lock() for file in self.sizes}
         self._lock = threading.Lock()
-        self._pending: dict[tuple[str, int], _Download] = {}
+        self._pending: dict[tuple[str, int], Future[None]] = {}
         self._closed = False
         self._closing = threading.Lock()
 
@@ -119,6 +122,17 @@ class Mirror:
         self._files.check_intact(extent.file)
         return self._mappings.view(extent)
 
+    def copy(self, extent: Extent, buffer: memoryview, *, direct: bool) -> memoryview:
+        self.fetch(extent)
+        file, view = extent.file, place_of(extent, buffer)
+        with self._files.opened(file) as opened:
+            read = partial(copy_checking, opened, self.sizes[file], pages_of(extent), buffer)
+            read = partial(read, is_sound=partial(self._is_sound, file), direct=direct)
+            is_well = self._first_use.copy(extent, read)
+        if not is_well:
+            view[:] = cut_out(extent, self._mended_blocks(file, blocks_of(extent)))
+        return view
+
     def anticipate(self, extent: Extent) -> None:
         self._mappings.anticipate(extent)
 
@@ -136,7 +150,7 @@ class Mirror:
         work = [(file, run) for file in wanted for run in runs(sorted(wanted[file]), _RUN_BLOCKS)]
         total = sum(len(run) for _, run in work) * BLOCK_BYTES
         # Only a few runs are queued at a time, so that other readers get their turn.
-        started: deque[tuple[str, range, set[_Download]]] = deque()
+        started: deque[tuple[str, range, _Downloads]] = deque()
         queue, done = deque(work), 0
         while queue or started:
             while queue and len(started) <= _STREAMS:
@@ -209,14 +223,10 @@ class Mirror:
 
     def _stored_blocks(self, file: str, blocks: range) -> Iterator[bytes | None]:
         """The data of each block, or None for one that was damaged and is now missing."""
-        checksums = self._files.checksums(file, blocks)
         with self._files.opened(file) as descriptor:
-            for index, block in enumerate(blocks):
+            for block in blocks:
                 data = read_block(descriptor, block)
-                if checksum(data) == block_checksum(checksums, index):
-                    yield data
-                elif digest(data) == block_hash(self.hashes(file), block):
-                    self._files.keep_checksum(file, block, data)
+                if self._is_sound(file, block, data):
                     yield data
                 else:
                     self._files.forget(file, [block])
@@ -225,6 +235,14 @@ class Mirror:
                         "fetching that part again"
                     )
                     yield None
+
+    def _is_sound(self, file: str, block: int, data: bytes | memoryview) -> bool:
+        if checksum(data) == self._files.checksums(file, range(block, block + 1)):
+            return True
+        if digest(data) != block_hash(self.hashes(file), block):
+            return False
+        self._files.keep_checksum(file, block, data)
+        return True
 
     def _fetch_again(self, file: str, block: int) -> bytes:
         blocks = range(block, block + 1)
@@ -254,34 +272,29 @@ class Mirror:
         self._cache.index.add(path, [(file.digest, 0, len(hashes))])
         return hashes
 
-    def _start(self, file: str, blocks: range) -> set[_Download]:
-        """The downloads that bring these blocks, of which some may have been started by others."""
+    def _start(self, file: str, blocks: range) -> _Downloads:
         with self._lock:
             if self._closed:
                 raise Unavailable(CLOSED)
             missing = self._files.missing(file, blocks)
             new = [block for block in missing if (file, block) not in self._pending]
+            joined = {self._pending[file, n] for n in missing if (file, n) in self._pending}
             for run in runs(new, _RUN_BLOCKS):
-                download = _Download(
-                    run, self._pool.submit(self._fill, self.manifest.files[file], run)
-                )
+                download = self._pool.submit(self._fill, self.manifest.files[file], run)
                 self._pending.update({(file, block): download for block in run})
-            return {self._pending[file, block] for block in missing}
+            return _Downloads({self._pending[file, block] for block in new}, joined)
 
-    def _finish(self, file: str, blocks: range, downloads: set[_Download]) -> None:
-        for download in downloads:
-            if download.blocks[0] in blocks and download.blocks[-1] in blocks:
-                download.future.result()
-            elif download.future.exception():
-                # Another reader's download may have failed on a block that we do not need.
-                self._finish(file, blocks, self._start(file, blocks))
+    def _finish(self, file: str, blocks: range, downloads: _Downloads) -> None:
+        """Only a caller's own download can fail it.
 
-    def _await_downloads(self) -> None:
-        with self._lock:
-            futures = {download.future for download in self._pending.values()}
-        for future in futures:
-            with suppress(Exception):
-                future.result()
+        An earlier one may have failed on a block that it does not need, or asked fewer peers.
+        """
+        while True:
+            for download in downloads.own:
+                download.result()
+            if not any(download.exception() for download in downloads.joined):
+                return
+            downloads = self._start(file, blocks)
 
     def _fill(self, file: File, blocks: range) -> None:
         places = []

@@ -36,6 +36,9 @@ class ByteSource(Protocol):
 class Store(ByteSource, Protocol):
     """`ByteSource` kept on this machine's disk, so that they can be mapped."""
 
+    def has(self, extent: Extent) -> bool:
+        """Whether the range is on this disk already."""
+
     def fetch(self, *extents: Extent) -> None:
         """Bring the ranges to this disk, and no block that they do not touch."""
 
@@ -49,6 +52,13 @@ class Store(ByteSource, Protocol):
         """Check the range, and return a read-only view of it that outlives `close`.
 
         The view's address is its offset in the file, modulo the page size.
+        """
+
+    def copy(self, extent: Extent, buffer: memoryview, *, direct: bool) -> memoryview:
+        """Read the range into a buffer, checked as by `check`, and return the view of it there.
+
+        The buffer begins on a page, and has room for `copying.pages_of(extent)`. The check uses
+        the bytes of the same read. A `direct` read leaves nothing in the page cache.
         """
 
     def anticipate(self, extent: Extent) -> None:

@@ -108,7 +108,7 @@ class SparseFiles:
             return os.pread(table, len(blocks) * CHECKSUM_BYTES, at)
         return b""
 
-    def keep_checksum(self, file: str, block: int, data: bytes) -> None:
+    def keep_checksum(self, file: str, block: int, data: bytes | memoryview) -> None:
         """Note the checksum of a block that the caller has verified."""
         at = (self.manifest.first_block[file] + block) * CHECKSUM_BYTES
         with (

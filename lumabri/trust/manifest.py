@@ -34,7 +34,7 @@ _MAX_PART_BYTES = 255  # of one name in a Linux folder
 _MAX_PARTS = 32
 
 
-def digest(data: bytes | bytearray) -> bytes:
+def digest(data: bytes | bytearray | memoryview) -> bytes:
     return sha256(data).digest()
 
 

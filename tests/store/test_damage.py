@@ -16,13 +16,14 @@ from lumabri.store.checksums import Checksummer
 from lumabri.store.folder import Folder
 from lumabri.store.slice import Slice
 from lumabri.store.source import Extent
-from tests.support.files import block, flip_bit, mirror_of, read_all, rot, write_files
+from tests.support.files import block, copied, flip_bit, mirror_of, read_all, rot, write_files
 
 SIZE = 20 * MIB + 7
 WHOLE = Extent("weights", 0, SIZE)
 USES = {
     "read": lambda store, extent: store.read(extent),
     "map": lambda store, extent: bytes(store.map(extent)),
+    "copy": copied,
 }
 
 

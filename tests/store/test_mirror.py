@@ -87,6 +87,31 @@ def test_a_lost_block_fails_only_those_who_need_it(opened, model):
     assert read_all(mirror) == model[1]
 
 
+def test_a_failed_download_is_tried_again_by_a_reader_that_only_joined_it(opened, model):
+    mirror, upstream = opened()
+    blocks, start = upstream.blocks, mirror._start
+    asked, joined = threading.Event(), threading.Event()
+
+    def fail_once(*_):
+        upstream.blocks = blocks
+        asked.set()
+        joined.wait()
+        raise Unavailable("nobody has it")
+
+    def start_and_tell(*arguments):
+        downloads = start(*arguments)
+        joined.set()
+        return downloads
+
+    upstream.blocks = fail_once
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(mirror.fetch, block(3))
+        asked.wait()
+        mirror._start = start_and_tell
+        assert mirror.read(Extent("weights", 0, 6 * MIB)) == model[1]["weights"][: 6 * MIB]
+    assert isinstance(first.exception(), Unavailable)
+
+
 def test_sharers_download_each_block_once(opened, model):
     pairs = [opened() for _ in range(3)]
     with ThreadPoolExecutor(6) as pool:

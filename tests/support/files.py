@@ -1,12 +1,18 @@
 """Models of random bytes, and mirrors of them that need no network."""
 
+import ctypes
+import mmap
 import random
 import subprocess
 
+import numpy as np
+
 from lumabri.errors import Unavailable
 from lumabri.limits import MIB
+from lumabri.machine import huge_pages
 from lumabri.settings import Settings
 from lumabri.store.cache import Cache
+from lumabri.store.copying import pages_of
 from lumabri.store.folder import Folder
 from lumabri.store.hash_memos import HashMemos, stamp_of
 from lumabri.store.mirror import Mirror
@@ -22,6 +28,20 @@ def write_files(folder, sizes, seed=0):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)
     return contents
+
+
+def copied(store, extent, direct=True):
+    buffer = memoryview(huge_pages(len(pages_of(extent)) or 1))
+    return bytes(store.copy(extent, buffer, direct=direct))
+
+
+def cached_pages(path):
+    """How many pages of a file are in the page cache."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as view:
+        address = ctypes.c_void_p(np.frombuffer(view, np.uint8).ctypes.data)
+        flags = ctypes.create_string_buffer(-(-len(view) // mmap.PAGESIZE))
+        assert ctypes.CDLL(None).mincore(address, ctypes.c_size_t(len(view)), flags) == 0
+    return sum(flag & 1 for flag in flags.raw)
 
 
 def read_all(source):

@@ -45,6 +45,7 @@ def drop_unmapped(files):
     """Empty the page cache of whatever no process has mapped, as a lack of RAM would."""
     for file in files:
         with file.open("rb") as opened:
+            os.fdatasync(opened)
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 

@@ -33,10 +33,7 @@ class SwarmMirror(Mirror):
         except Unavailable:
             if (second_try := list(map(self._widened, extents))) == first_try:
                 raise
-            # The peers that may know have failed meanwhile. Downloads that still ask only those
-            # will fail too, and must not be taken for the new ones.
-            self._await_downloads()
-            super().fetch(*second_try)
+            super().fetch(*second_try)  # The peers that may know have failed meanwhile.
 
     def _widened(self, extent: Extent) -> Extent:
         if self.has(extent) or not self._upstream.would_tell(extent):
