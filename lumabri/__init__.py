@@ -36,6 +36,7 @@ def load(
     from lumabri.engine.pack import Pack
     from lumabri.engine.packing import ensure_pack, model_name
     from lumabri.engine.run.device import check_device, open_workers
+    from lumabri.engine.run.expert_ram import divide_ram
     from lumabri.engine.run.layers import LocalLayers
     from lumabri.store.folder import Folder
 
@@ -47,14 +48,20 @@ def load(
     folder = ensure_pack(os.fspath(source), quant, settings.home, progress)
     with ExitStack() as stack:
         pack = Pack(stack.enter_context(closing(Folder(folder, settings.home, progress=progress))))
-        experts, products = stack.enter_context(
-            closing(open_workers(pack, settings, settings.ram_bytes))
-        )
+        ram = divide_ram(pack, settings)
+        experts, products = stack.enter_context(closing(open_workers(pack, settings, ram.budget)))
         layers = stack.enter_context(closing(LocalLayers(pack, experts, products=products)))
         name = model_name(os.fspath(source))
         opened = ExitStack()
         model = Model(
-            name, pack, layers, settings, context=context, release=opened.close, progress=progress
+            name,
+            pack,
+            layers,
+            settings,
+            context=context,
+            release=opened.close,
+            progress=progress,
+            pass_rows=ram.pass_rows,
         )
         opened.push(stack.pop_all())
         return model

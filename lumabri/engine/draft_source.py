@@ -14,7 +14,7 @@ from lumabri.engine.run.layers import LocalLayers
 from lumabri.engine.text.format import ChatFormat
 from lumabri.engine.text.vocabulary import Vocabulary
 from lumabri.errors import BadInput, LumabriError
-from lumabri.machine import spare_ram_bytes
+from lumabri.machine import available_ram_bytes, spare_ram_bytes
 from lumabri.settings import Settings
 from lumabri.store.folder import Folder
 from lumabri.store.mirror import Mirror
@@ -61,8 +61,9 @@ def _open_head(pack: Pack, context: int, settings: Settings, stack: ExitStack) -
             return None
         fetch.start()
         return head
-    if settings.ram_bytes is not None and sum(store.sizes.values()) > settings.ram_bytes:
-        log.info("the draft head is not used: the model's experts need all of LUMABRI_RAM_GB")
+    ram_bytes = available_ram_bytes() if settings.ram_bytes is None else settings.ram_bytes
+    if sum(store.sizes.values()) > ram_bytes:
+        log.info("the draft head is not used: the model's experts need all the RAM that there is")
         return None
     try:
         head.load()

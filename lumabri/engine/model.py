@@ -73,8 +73,12 @@ class Model:
         release: Callable[[], None],
         swarm: "Swarm | None" = None,
         progress: Progress = no_progress,
+        pass_rows: int = 0,
     ) -> None:
-        """`release` frees the pack and the layers, and is called by `close`."""
+        """`release` frees the pack and the layers, and is called by `close`.
+
+        A prompt that has the model to itself may take passes of `pass_rows`, if that is longer.
+        """
         self.name, self.family, self.quant = name, pack.family_name, pack.quant_name
         self.swarm = swarm
         self.tally = swarm.tally if swarm else Tally()
@@ -86,7 +90,9 @@ class Model:
         elif callable(context):
             context = context(pack)
         with ExitStack() as stack:
-            self._generator = Generator(pack, layers, context, settings.draft_mode != "off")
+            self._generator = Generator(
+                pack, layers, context, settings.draft_mode != "off", pass_rows
+            )
             self.context = self._generator.context
             self._format = ChatFormat(pack.store, pack.family_name, pack.config)
             stack.callback(self._format.close)
@@ -114,6 +120,7 @@ class Model:
                 context=context,
                 release=swarm.close,
                 swarm=swarm,
+                pass_rows=swarm.pass_rows,
                 progress=progress,
             )
         except BaseException:

@@ -127,10 +127,18 @@ class ExpertTable:
         address = pointer(np.frombuffer(weights, np.uint8))
         self.pointers[expert] = self._alive.setdefault(expert, address)
 
-    def run(self, rows: Bytes, experts: NDArray[np.int32], gates: Floats) -> NDArray[np.int64]:
-        """Fixed-point sums over the routes whose expert is here. Other routes add nothing."""
+    def run(
+        self,
+        rows: Bytes,
+        experts: NDArray[np.int32],
+        gates: Floats,
+        sums: NDArray[np.int64] | None = None,
+    ) -> NDArray[np.int64]:
+        """Fixed-point sums over the routes whose expert is here, added to any that are given."""
         call = _call(self.shape, rows, experts, gates)
-        sums = np.zeros((len(experts), self.shape.width), np.int64)
+        if sums is None:
+            sums = np.zeros((len(experts), self.shape.width), np.int64)
+        require(sums.shape == (len(experts), self.shape.width) and sums.dtype == np.int64)
         out = pointer(sums, "int64_t[]")
         check(native.lib.lk_experts(self.shape_struct, self.pointers, self.count, *call, out))
         return sums

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from lumabri.engine.fingerprint import fingerprint_of
 from lumabri.engine.pack import Pack
 from lumabri.engine.run.device import check_device, open_workers
+from lumabri.engine.run.expert_ram import divide_ram
 from lumabri.engine.seams import Experts
 from lumabri.errors import BadInput
 from lumabri.machine import spare_ram_bytes
@@ -20,6 +21,7 @@ from lumabri.swarm.peers.table import PeerTable
 from lumabri.swarm.peers.waiting import REPAIR_S
 from lumabri.swarm.snapshot import Snapshot, Viewpoint
 from lumabri.swarm.spans.estimator import Estimator
+from lumabri.swarm.spans.local_stage import LocalStage
 from lumabri.swarm.spans.plan import ALONE
 from lumabri.swarm.spans.routing import RoutePlanner
 from lumabri.swarm.view import SwarmView
@@ -47,6 +49,7 @@ class Swarm:
     _mirror: SwarmMirror
     _trust: Trust
     _opened: ExitStack
+    pass_rows: int  # as `Model` takes it
 
     def view(self) -> SwarmView:
         chatter = Viewpoint(self.layers.route, self._experts_mode, self._mirror.has)
@@ -84,7 +87,8 @@ def open_swarm(
         directory = directory or stack.enter_context(Directory(settings))
         mirror = open_model(directory, settings.model, settings, tally, progress, discreet=True)
         pack, table = Pack(stack.enter_context(closing(mirror))), mirror.table
-        workers = stack.enter_context(closing(open_workers(pack, settings, settings.ram_bytes)))
+        ram = divide_ram(pack, settings)
+        workers = stack.enter_context(closing(open_workers(pack, settings, ram.budget)))
         local = workers.experts
         executors = Executors(table, pack.experts, fingerprint_of(pack))
         prober = Prober(executors, spans=uses_spans, dialling=uses_spans or experts != "local")
@@ -98,7 +102,8 @@ def open_swarm(
         layers = stack.enter_context(closing(SwarmLayers(routing, runner, settings.verify, tally)))
         stack.callback(table.close)  # This runs first, and ends the calls that the rest await.
         shown = mirror.version.name, pack, runner, layers, tally, directory, table, uses_spans
-        return Swarm(*shown, experts, mirror, Trust(directory, settings), stack.pop_all())
+        rows = min(ram.pass_rows, LocalStage.max_rows) if experts == "local" else 0
+        return Swarm(*shown, experts, mirror, Trust(directory, settings), stack.pop_all(), rows)
 
 
 def _await_probes(prober: Prober, table: PeerTable, estimator: Estimator) -> None:

@@ -1,6 +1,7 @@
 """A pack whose matrices keep formats of their own."""
 
 import json
+import mmap
 import shutil
 from contextlib import closing
 
@@ -10,6 +11,7 @@ import pytest
 from lumabri.engine.fingerprint import fingerprint_of, kernels_used
 from lumabri.engine.packing.plan import Plan
 from lumabri.engine.run import device, layers
+from lumabri.engine.run.expert_cache import slot_bytes
 from lumabri.engine.run.experts import LocalExperts
 from lumabri.errors import BadInput
 from lumabri.kernels import Format
@@ -17,7 +19,7 @@ from lumabri.kernels.answers import KNOWN_ANSWERS
 from lumabri.kernels.formats import FORMATS
 from lumabri.settings import Settings
 from tests.support.chatter import Chatter
-from tests.support.experts_suite import ExpertsSuite, random_call
+from tests.support.experts_suite import ExpertsSuite
 from tests.support.families import IDS
 from tests.support.mixed_pack import CONFIG, write_mixed_pack
 from tests.support.models import local_generator, open_pack
@@ -73,16 +75,9 @@ def test_the_version_is_the_oldest_that_will_do(quant, kept, version):
     assert (plan.sizes == Plan(CONFIG, quant).sizes) == (version == 1)
 
 
-def test_the_ram_budget_counts_each_layers_own_bytes(pack, monkeypatch):
+def test_a_slot_in_ram_takes_an_expert_of_any_layer(pack):
     assert len(set(sizes(pack))) == 3
-    resident, most_bytes, peaks = set(), 3 * max(sizes(pack)), []
-    monkeypatch.setattr(pack.store, "anticipate", resident.add)
-    monkeypatch.setattr(pack.store, "release", resident.remove)
-    experts = LocalExperts(pack, most_bytes)
-    for seed in range(6):
-        experts.start(random_call(pack, 16, seed))()
-        peaks.append(sum(extent.size for extent in resident))
-    assert most_bytes - max(sizes(pack)) < min(peaks) <= max(peaks) <= most_bytes
+    assert 0 <= slot_bytes(pack.experts) - max(sizes(pack)) < 2 * mmap.PAGESIZE
 
 
 def test_a_gpu_leaves_it_to_the_processor(pack, tmp_path, monkeypatch, caplog):

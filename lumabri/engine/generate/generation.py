@@ -120,7 +120,12 @@ class Generator:
     """For any thread. Concurrent replies share passes, and each is what it would be alone."""
 
     def __init__(
-        self, pack: Pack, layers: Layers, context: int | None = None, speculate: bool = True
+        self,
+        pack: Pack,
+        layers: Layers,
+        context: int | None = None,
+        speculate: bool = True,
+        pass_rows: int = 0,
     ) -> None:
         check_whole("context", 0 if context is None else context)
         if context is not None and not 1 < context <= pack.max_context:
@@ -131,7 +136,7 @@ class Generator:
         self.context = context or pack.max_context
         self._vocab_size, self._speculate = pack.vocab_size, speculate
         self.draft_source: DraftSource | None = None  # It guesses beside the lookup.
-        self._scheduler = Scheduler(pack.ends(), layers, self.context)
+        self._scheduler = Scheduler(pack.ends(), layers, self.context, pass_rows)
 
     def logits(self, ids: Iterable[int]) -> Floats:
         """One row for each position."""

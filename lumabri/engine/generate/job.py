@@ -19,7 +19,7 @@ from lumabri.errors import LumabriError, Tainted
 from lumabri.kernels import Floats
 
 CHUNK_ROWS = 512
-"""The most rows of one job in one pass."""
+"""The most rows of one job in one pass, unless experts come from disk."""
 
 _NO_TOKEN = -1
 
@@ -134,7 +134,10 @@ class Job(ABC):
         """A turn that would have been all guesses may have no rows."""
         assert self.state
         first = self.fed
-        rows = self.ids[first : first + self._chunk_rows]
+        stop = first + self._chunk_rows
+        if traffic.replies == 1:  # Logits take much RAM, so a long pass ends at the first of them.
+            stop = max(stop, min(first + traffic.pass_rows, self._drawn + 1))
+        rows = self.ids[first:stop]
         guesses = [] if self.prefilling else self._guess(traffic, with_token=bool(rows))
         rows += guesses
         wanted = max(0, first + len(rows) - max(first, self._drawn))

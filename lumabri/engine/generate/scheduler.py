@@ -54,8 +54,8 @@ class _Pass(NamedTuple):
 class Scheduler:
     """Any thread may call `add`, `wake`, `forget` and `close`."""
 
-    def __init__(self, ends: Ends, layers: Layers, context: int) -> None:
-        self._ends, self._layers = ends, layers
+    def __init__(self, ends: Ends, layers: Layers, context: int, pass_rows: int = 0) -> None:
+        self._ends, self._layers, self._pass_rows = ends, layers, pass_rows
         self._prefixes = Prefixes(layers, context)
         self._jobs: list[Job] = []
         self._passes: deque[_Pass] = deque()
@@ -131,7 +131,9 @@ class Scheduler:
     # Starting a pass
 
     def _start_pass(self) -> bool:
-        traffic = Traffic(self._layers.peers, sum(not job.end for job in self._jobs))
+        traffic = Traffic(
+            self._layers.peers, sum(not job.end for job in self._jobs), self._pass_rows
+        )
         hungry = self._hungry(traffic)
         try:
             if not hungry or not self._layers.prepare():

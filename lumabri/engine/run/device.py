@@ -10,6 +10,7 @@ import numpy as np
 
 from lumabri.engine.pack import Pack
 from lumabri.engine.pack.layout import QUANTS, ExpertLayout
+from lumabri.engine.run.expert_ram import RamBudget
 from lumabri.engine.run.experts import LocalExperts
 from lumabri.engine.run.layers import Workers
 from lumabri.engine.seams import NO_EXPERT, ExpertCall, Sums
@@ -65,7 +66,7 @@ class OwnWorkers(Workers):
 
 
 def open_workers(
-    pack: Pack, settings: Settings, ram_bytes: int | None, dense_bytes: int | None = None
+    pack: Pack, settings: Settings, ram_bytes: RamBudget, dense_bytes: int | None = None
 ) -> OwnWorkers:
     """Both seams, on the device that the settings name. `ram_bytes` is the experts' budget.
 
@@ -75,7 +76,7 @@ def open_workers(
 
 
 def open_experts(
-    pack: Pack, settings: Settings, ram_bytes: int | None
+    pack: Pack, settings: Settings, ram_bytes: RamBudget
 ) -> "LocalExperts | DeviceExperts":
     """The pack's experts, on the device that the settings name."""
     vram_bytes = spare_vram_bytes(settings)
@@ -101,7 +102,7 @@ class DeviceExperts:
     """
 
     def __init__(
-        self, pack: Pack, card: Card, vram_bytes: int, ram_bytes: int | None = None
+        self, pack: Pack, card: Card, vram_bytes: int, ram_bytes: RamBudget = None
     ) -> None:
         self._store, self._layout = pack.store, pack.experts
         shape, layers, count = pack.experts.shape, pack.experts.layers, pack.experts.count

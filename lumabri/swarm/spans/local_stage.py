@@ -15,7 +15,7 @@ from lumabri.telemetry import Tally
 class LocalStage:
     """`tally` is the one to which `experts` charge their waits for peers."""
 
-    max_rows = 1024  # This is more than a pass has, so only a replay is cut.
+    max_rows = 1024  # This is as much as a pass has, so only a replay is cut.
     streams = False
 
     def __init__(

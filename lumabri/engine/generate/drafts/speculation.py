@@ -18,6 +18,7 @@ class Traffic(NamedTuple):
 
     peers: int  # This is `Layers.peers`. With any, passes overlap.
     replies: int  # All of these wait while one of them guesses.
+    pass_rows: int = 0  # Where each pass reads experts from disk, a lone prompt may take so many.
 
 
 class _Guess(NamedTuple):
