@@ -61,6 +61,15 @@ def test_cleared_pages_are_zeros_and_their_neighbours_stay(each_system):
         assert memory[:] == b"x" * page + bytes(page) + b"x" * page
 
 
+def test_a_direct_read_fills_its_buffers_and_stops_at_the_end(each_system, tmp_path):
+    page, data = mmap.PAGESIZE, os.urandom(2 * mmap.PAGESIZE + 5)
+    (tmp_path / "file").write_bytes(data)
+    buffers = [memoryview(machine.huge_pages(page)) for _ in range(2)]
+    with (tmp_path / "file").open("rb") as file:
+        assert machine.read_at(file.fileno(), buffers, page, direct=True) == page + 5
+    assert b"".join(buffers)[: page + 5] == data[page:]
+
+
 def test_a_locked_range_shuts_out_only_ranges_that_overlap(each_system, tmp_path):
     first, second, third, other = (
         os.open(tmp_path / name, os.O_WRONLY | os.O_CREAT) for name in "aaab"
