@@ -1,27 +1,31 @@
-"""Unary calls over kept-open streams, which cost a third less than a call of their own.
+"""Unary calls over kept-open streams, which cost far less than calls of their own.
 
 A stream's calls are answered in order, so they need no ids. Cancelling one closes its stream. A
 pool gives each call a stream to itself, so that its calls cannot block or cancel one another.
+
+A request is written by the thread that sends it. In a pool, the reply is read by the thread that
+waits for it, so no other Python thread has to run in between.
 """
 
+import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, InvalidStateError
-from contextlib import closing, contextmanager, suppress
-from queue import SimpleQueue
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
+from contextlib import suppress
 from typing import Any, Generic, Protocol, TypeVar
 
-import grpc
-
 from lumabri.errors import LumabriError, Unavailable
+from lumabri.rpc.direct_call import DIRECT, CallEnded, DirectCall, Event
 from lumabri.rpc.status import error_of
 
 Request = TypeVar("Request")
 Reply = TypeVar("Reply")
 
 _IDLE_STREAMS = 8
+# A pooled stream's own thread reads once callers have left the stream alone for this long.
+_UNATTENDED_S = 0.02
 
 
 class PendingCall(Future[Reply], Generic[Request, Reply]):
@@ -33,6 +37,17 @@ class PendingCall(Future[Reply], Generic[Request, Reply]):
         self.stream = stream
         self.written_at = 0.0  # This is on the clock of `time.perf_counter`.
         self.elapsed_s = 0.0  # It runs from writing to the reply, without opening the stream.
+        self.was_awaited = True  # If not, the reply lay unread, and `elapsed_s` is an upper bound.
+
+    def result(self, timeout: float | None = None) -> Reply:
+        return super().result(self.stream.read_for(self, timeout))
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        return super().exception(self.stream.read_for(self, timeout))
+
+    def done(self) -> bool:
+        self.stream.read_for(self, 0)
+        return super().done()
 
     def cancel(self, *, late: bool = True) -> bool:
         """Unless it was `late`, the call is merely not needed, and the peer is not blamed."""
@@ -43,6 +58,13 @@ class PendingCall(Future[Reply], Generic[Request, Reply]):
         return self.cancelled()
 
 
+def wait_for_any(calls: Collection[PendingCall[Any, Any]], timeout_s: float) -> bool:
+    """Whether one of the calls ended in time."""
+    for call in calls:
+        call.stream.read_in_background()
+    return bool(wait(calls, timeout_s, FIRST_COMPLETED).done)
+
+
 class FarEnd(Protocol[Request, Reply]):
     """The peer that streams lead to. It hears how a call ended before the caller does."""
 
@@ -50,7 +72,7 @@ class FarEnd(Protocol[Request, Reply]):
     def name(self) -> str: ...
 
     def open_stream(self, requests: Iterator[Request]) -> Any:
-        """Call the stub's streaming method, without blocking."""
+        """Pass `requests` to the streaming method of a stub on a `ClosableChannel`."""
 
     def greet(self, metadata: Iterable[tuple[str, str | bytes]]) -> None:
         """See a new stream's initial metadata. If this raises, no request is sent."""
@@ -65,75 +87,113 @@ class FarEnd(Protocol[Request, Reply]):
 
 
 class CallStream(Generic[Request, Reply]):
-    """One stream, with any number of calls in flight. A failure or a cancel fails the rest."""
+    """One stream, with any number of calls in flight. A failure or a cancel fails the rest.
+
+    A thread of its own reads the replies.
+    """
 
     def __init__(self, far_end: FarEnd[Request, Reply]) -> None:
         self.far_end = far_end
         self.error: LumabriError | None = None  # This says why the stream ended.
         self._lock = threading.Lock()
-        self._unanswered: deque[PendingCall[Request, Reply]] = deque()
-        # In both queues, None says that the stream has ended.
-        self._unwritten: SimpleQueue[PendingCall[Request, Reply] | None] = SimpleQueue()
-        self._unread: SimpleQueue[PendingCall[Request, Reply] | None] = SimpleQueue()
-        self._reader: threading.Thread | None = None
-        self._rpc: Any = None
-        try:
-            with self._lock:
-                self._rpc = far_end.open_stream(self._requests())
-        except ValueError:  # This is how gRPC refuses a call on a closed channel.
-            self.close()
-        else:
-            self._rpc.add_done_callback(self._ended)
+        self._unwritten: deque[PendingCall[Request, Reply]] = deque()
+        self._unanswered: deque[PendingCall[Request, Reply]] = deque()  # These have been written.
+        self._may_write = False
+        self._nudges = 0  # While any is outstanding, the reader is catching up with old events.
+        # gRPC refuses a call on a closed channel with this, which an interceptor returns instead.
+        with suppress(ValueError):
+            if isinstance(rpc := far_end.open_stream(DIRECT), DirectCall):
+                self._rpc = rpc
+                threading.Thread(target=self._attend, name="replies", daemon=True).start()
+                return
+        self.error = self._closed()
 
     def send(self, request: Request) -> PendingCall[Request, Reply]:
-        """Never blocks or raises. The request is written without waiting for earlier replies."""
+        """Never waits or raises. The request is written without waiting for earlier replies."""
         call = PendingCall(request, self)
         with self._lock:
-            self._unanswered.append(call)
-            self._unwritten.put(call)
-        if self.error:
-            self._fail(self.error)
+            if not (error := self.error):
+                self._unwritten.append(call)
+                self._write_next()
+        if error:
+            self._fail_calls([call], error)
         return call
 
     def close(self) -> None:
-        self._fail(Unavailable(f"the stream to {self.far_end.name} was closed; try again"))
+        self._fail(self._closed())
 
-    def _requests(self) -> Iterator[Request]:
-        """gRPC drains this on a thread of its own, and resumes it once a request is written."""
+    def read_for(self, call: PendingCall[Request, Reply], timeout_s: float | None) -> float | None:
+        """See that a call's reply gets read, and return what is left of the timeout."""
+        return timeout_s
+
+    def read_in_background(self) -> None:
+        """See that the next reply gets read at once, with no caller waiting for it."""
+
+    def _attend(self) -> None:
+        try:
+            while not self._rpc.is_over:
+                self._take_turn()
+        finally:  # After a bug in a hook, there are still events to take.
+            while not self._rpc.is_over:
+                self._take_turn()
+
+    def _take_turn(self) -> None:
+        self._handle_event()
+
+    def _handle_event(self) -> None:
+        try:
+            event, content = self._rpc.next_event()
+            if event is Event.RECEIVED and content is not None:
+                self._answer(content)
+            elif event is Event.NUDGED:
+                with self._lock:
+                    self._nudges -= 1
+            elif event is Event.WRITTEN:
+                self._resume_writing()
+            elif event is Event.GREETED and content:
+                self.far_end.greet(content)
+                self._resume_writing()
+            if self._rpc.is_over:
+                raise self._rpc.status
+        except CallEnded as status:
+            self._fail(error_of(status, self.far_end.name))
+        except LumabriError as error:
+            self._fail(error)
+        except BaseException:
+            self.close()
+            raise
+
+    def _resume_writing(self) -> None:
         with self._lock:
-            rpc = self._rpc
-        with self._failing_on_error():
-            if not (metadata := rpc.initial_metadata()):
-                next(rpc)  # A stream that failed at once has none, and this raises the reason.
-            self.far_end.greet(metadata)
-            for call in iter(self._unwritten.get, None):
-                call.written_at = time.perf_counter()
-                yield call.request
-                self._written(call)
-                del call  # Otherwise an idle stream would keep up to 32 MiB of sums.
+            self._may_write = True
+            self._write_next()
 
-    def _written(self, call: PendingCall[Request, Reply]) -> None:
-        """Leave the reply to a second thread, so that this one is free for the next request."""
-        self._unread.put(call)
-        if self._reader is None:
-            self._reader = threading.Thread(target=self._read_replies, name="replies", daemon=True)
-            self._reader.start()
+    def _write_next(self) -> None:
+        if self._may_write and self._unwritten:
+            self._may_write, call = False, self._unwritten.popleft()
+            self._unanswered.append(call)
+            call.written_at = time.perf_counter()
+            self._write(call.request)
 
-    def _read_replies(self) -> None:
-        with closing(self), self._failing_on_error():
-            for call in iter(self._unread.get, None):
-                self._read_reply(call)
-                del call
+    def _write(self, request: Request) -> None:
+        self._rpc.write(request)
+        if len(self._unanswered) == 1:
+            self._rpc.receive()
 
-    def _read_reply(self, call: PendingCall[Request, Reply]) -> None:
-        reply = next(self._rpc)
-        call.elapsed_s = time.perf_counter() - call.written_at
+    def _answer(self, reply: Reply) -> None:
+        try:
+            call = self._unanswered[0]
+        except IndexError:  # The stream has just been closed.
+            return
+        call.elapsed_s, call.was_awaited = time.perf_counter() - call.written_at, not self._nudges
         self.far_end.answered(call, reply)
         with self._lock:
             # A running future cannot be cancelled, so nobody closes the stream for its sake.
             wanted = not self.error and call.set_running_or_notify_cancel()
             if wanted:
                 self._unanswered.popleft()
+                if self._unanswered:
+                    self._rpc.receive()
         if wanted:
             self._deliver(call, reply)
         else:
@@ -142,27 +202,20 @@ class CallStream(Generic[Request, Reply]):
     def _deliver(self, call: PendingCall[Request, Reply], reply: Reply) -> None:
         call.set_result(reply)
 
-    @contextmanager
-    def _failing_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except LumabriError as error:
-            self._fail(error)
-        except (grpc.RpcError, StopIteration):
-            self._ended(self._rpc)
-
-    def _ended(self, rpc: Any) -> None:
-        self._fail(error_of(rpc, self.far_end.name))
+    def _closed(self) -> Unavailable:
+        return Unavailable(f"the stream to {self.far_end.name} was closed; try again")
 
     def _fail(self, error: LumabriError) -> None:
         with self._lock:
-            self.error = error = self.error or error
-            calls = list(self._unanswered)
+            if self.error:
+                return
+            self.error, calls = error, [*self._unanswered, *self._unwritten]
             self._unanswered.clear()
-        self._unwritten.put(None)
-        self._unread.put(None)
-        if self._rpc is not None:
-            self._rpc.cancel()
+            self._unwritten.clear()
+        self._rpc.cancel()
+        self._fail_calls(calls, error)
+
+    def _fail_calls(self, calls: list[PendingCall[Request, Reply]], error: LumabriError) -> None:
         if calls and not any(call.cancelled() for call in calls):
             self.far_end.failed(calls[0], error)
         for call in calls:
@@ -171,18 +224,91 @@ class CallStream(Generic[Request, Reply]):
 
 
 class _PooledStream(CallStream[Request, Reply]):
-    """It has one call at a time, so the thread that writes a request also reads the reply."""
+    """It has one call at a time, whose reply is read by the thread that waits for it.
+
+    The stream's own thread wakes such a caller when its time is up. It also reads while nobody else
+    does, so every call ends by itself, and an idle stream notices that it has been closed.
+    """
 
     def __init__(
-        self, far_end: FarEnd[Request, Reply], on_idle: Callable[[CallStream[Request, Reply]], None]
+        self,
+        far_end: FarEnd[Request, Reply],
+        on_idle: Callable[["_PooledStream[Request, Reply]"], None],
     ) -> None:
         self._on_idle = on_idle
+        self._reading = threading.Lock()
+        self._alarm = threading.Event()  # It wakes the stream's thread.
+        self._deadline = math.inf  # This is for the caller that is reading.
+        self._unattended_at = 0.0
+        self._is_urgent = False  # Somebody waits for the next reply, and cannot read it.
+        self._replies = 0
         super().__init__(far_end)
 
-    def _written(self, call: PendingCall[Request, Reply]) -> None:
-        self._read_reply(call)
+    @property
+    def is_open(self) -> bool:
+        return not (self.error or self._rpc.channel_closed.is_set())
+
+    def read_for(self, call: PendingCall[Request, Reply], timeout_s: float | None) -> float | None:
+        if Future.done(call) or self.error:
+            return timeout_s
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if is_main_thread or not self._reading.acquire(blocking=False):
+            self.read_in_background()
+            return timeout_s
+        limit_s = math.inf if timeout_s is None else timeout_s
+        self._deadline = deadline = time.monotonic() + limit_s
+        try:
+            if 0 < limit_s < _UNATTENDED_S:
+                self._alarm.set()
+            # Until now, another reader could have answered the call and begun the next.
+            if not Future.done(call):
+                self._read_reply(deadline)
+        finally:
+            self._deadline, self._unattended_at = math.inf, time.monotonic() + _UNATTENDED_S
+            self._reading.release()
+        if self._is_urgent:
+            self._alarm.set()
+        return None if timeout_s is None else deadline - time.monotonic()
+
+    def read_in_background(self) -> None:
+        self._is_urgent = True
+        self._alarm.set()
+
+    def _take_turn(self) -> None:
+        self._alarm.clear()
+        now = time.monotonic()
+        if (self._is_urgent or now >= self._unattended_at) and self._reading.acquire(blocking=False):
+            try:
+                self._read_reply(math.inf)
+            finally:
+                self._reading.release()
+        elif (left_s := self._deadline - now) > 0:
+            self._alarm.wait(min(left_s, _UNATTENDED_S))
+        else:
+            self._nudge()
+            self._alarm.wait(_UNATTENDED_S)
+
+    def _read_reply(self, deadline: float) -> None:
+        """Take every event that is there already, and wait for more until the deadline."""
+        replies = self._replies
+        self._nudge()
+        while replies == self._replies and not self._rpc.is_over:
+            self._handle_event()
+            if not self._nudges and time.monotonic() >= deadline:
+                return
+
+    def _nudge(self) -> None:
+        with self._lock:
+            self._nudges += 1
+        self._rpc.nudge()
+
+    def _write(self, request: Request) -> None:
+        self._rpc.exchange(request)
 
     def _deliver(self, call: PendingCall[Request, Reply], reply: Reply) -> None:
+        self._replies += 1
+        self._may_write, self._is_urgent = True, False
+        self._unattended_at = time.monotonic() + _UNATTENDED_S
         self._on_idle(self)  # This comes first, so that the caller's next call finds the stream.
         call.set_result(reply)
 
@@ -192,18 +318,19 @@ class StreamPool(Generic[Request, Reply]):
 
     def __init__(self, far_end: FarEnd[Request, Reply]) -> None:
         self._far_end = far_end
-        self._idle: list[CallStream[Request, Reply]] = []
+        self._idle: list[_PooledStream[Request, Reply]] = []
 
     def send(self, request: Request) -> PendingCall[Request, Reply]:
         """The streams end when their channel is closed."""
-        with suppress(IndexError):
-            while True:
+        while True:
+            try:
                 stream = self._idle.pop()
-                if not stream.error:
-                    return stream.send(request)
-        return _PooledStream(self._far_end, self._keep).send(request)
+            except IndexError:
+                return _PooledStream(self._far_end, self._keep).send(request)
+            if stream.is_open:
+                return stream.send(request)
 
-    def _keep(self, stream: CallStream[Request, Reply]) -> None:
+    def _keep(self, stream: _PooledStream[Request, Reply]) -> None:
         if len(self._idle) < _IDLE_STREAMS:
             self._idle.append(stream)
         else:

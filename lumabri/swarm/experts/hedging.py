@@ -5,12 +5,12 @@ Every executor gives the same bits, so it does not matter which one wins.
 
 import time
 from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, wait
 from functools import partial
 from typing import Any
 
 import grpc
 
+from lumabri.rpc.streams import wait_for_any
 from lumabri.swarm.experts.exec_channel import PendingShare
 from lumabri.swarm.experts.shares import Rank, Share, ShareAnswer, deal
 from lumabri.swarm.peers.table import PeerTable
@@ -69,7 +69,7 @@ class _Race:
             elif all(call is first for call in running):
                 self._first.cancel(late=True)
                 return [answer for rival in self._rivals for answer in rival.result(0)]
-            elif not wait(running, deadline - time.monotonic(), FIRST_COMPLETED).done:
+            elif not wait_for_any(running, deadline - time.monotonic()):
                 raise TimeoutError
         return self._first.result(deadline - time.monotonic())
 
