@@ -110,7 +110,9 @@ class _ExpertFarEnd:
         if not codec.answers(reply, len(call.request.rows) // codec.row_bytes):
             raise Unavailable(f"{self.name} sent a reply of the wrong size")
         filled = len(slots) - slots.count(-1)
-        contact.speed.record_call(filled, call.elapsed_s, reply.compute_us / 1e6)
+        # The time of a reply that lay unread is only an upper bound.
+        if call.was_awaited or call.elapsed_s < contact.speed.predict_call_s(filled):
+            contact.speed.record_call(filled, call.elapsed_s, reply.compute_us / 1e6)
 
     def failed(self, call: PendingExec, error: LumabriError) -> None:
         set_aside(self._contact, error)
