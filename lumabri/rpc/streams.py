@@ -277,7 +277,9 @@ class _PooledStream(CallStream[Request, Reply]):
     def _take_turn(self) -> None:
         self._alarm.clear()
         now = time.monotonic()
-        if (self._is_urgent or now >= self._unattended_at) and self._reading.acquire(blocking=False):
+        if (self._is_urgent or now >= self._unattended_at) and self._reading.acquire(
+            blocking=False
+        ):
             try:
                 self._read_reply(math.inf)
             finally:
