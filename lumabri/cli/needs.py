@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,13 +13,15 @@ from click.core import ParameterSource
 from lumabri.chat.report import count
 from lumabri.cli.shared.options import quant_option, with_flags
 from lumabri.cli.shared.progress import show_progress
-from lumabri.engine.packing.needs import USUAL_CONTEXT, Needs, needs_in
+from lumabri.engine.packing.needs import USUAL_CONTEXT, Needs, needs_of
 from lumabri.engine.packing.outline import Outline, outline_of
 from lumabri.limits import MAX_PEERS, MAX_SET_MEMBERS
+from lumabri.machine import spare_ram_bytes
 from lumabri.settings import Settings
+from lumabri.sizing.advice import suited_quant, weight_bytes
 from lumabri.sizing.hardware import DONORS, LAN, Link, Machine
 from lumabri.sizing.prediction import USUAL_CHANCE, Prediction, predict
-from lumabri.sizing.simulation import PROMPT_TOKENS
+from lumabri.sizing.simulation import PROMPT_TOKENS, token_bytes
 
 _ABOVE_ZERO, _MILLISECONDS = click.FloatRange(1e-3, 1e9), click.FloatRange(0, 1e6)
 _DESKTOP = DONORS["desktop"]
@@ -88,21 +91,27 @@ def _size(size_bytes: int | None) -> str:
 def command(
     model: str, quant: str | None, ctx: int | None, as_json: bool, predicts: bool, **swarm: Any
 ) -> None:
-    """Show the disk and RAM that MODEL takes, and predict its speed. No weights are downloaded.
+    """Show the disk and RAM that MODEL takes, the format that suits this machine, and its speed.
 
     MODEL is a hub id, a checkpoint, a GGUF file, a pack, a folder with only a config.json, or a
-    shape that `lumabri fixture` knows.
+    shape that `lumabri fixture` knows. No weights are downloaded.
     """
+    settings = Settings.load()
     with show_progress():
-        outline = outline_of(model, quant, Settings.load().home)
+        outline = outline_of(model, quant, settings.home)
+        choices = outline.choices()
     source_of = click.get_current_context().get_parameter_source
     predicts |= any(source_of(name) is ParameterSource.COMMANDLINE for name in swarm)
-    needs, prediction = needs_in(outline, ctx), _predict(outline, swarm) if predicts else None
+    needs, prediction = needs_of(outline, ctx), _predict(outline, swarm) if predicts else None
+    ram_bytes = max(spare_ram_bytes(settings) - needs.context_bytes, 0)
+    suited = suited_quant(choices, ram_bytes) if len(choices) > 1 else None
     if as_json:
         predicted = {"prediction": dataclasses.asdict(prediction)} if prediction else {}
-        click.echo(json.dumps(dataclasses.asdict(needs) | predicted))
+        click.echo(json.dumps(dataclasses.asdict(needs) | {"suited_quant": suited} | predicted))
         return
     _show_needs(needs)
+    if suited:
+        _show_choices(choices, suited, ram_bytes)
     if prediction:
         _show_prediction(prediction, swarm["right"])
 
@@ -113,6 +122,15 @@ def _predict(outline: Outline, swarm: dict[str, Any]) -> Prediction:
     link = Link(swarm["rtt_ms"] / 1e3, bits_s, bits_s, between_s)
     donors, hold, chance = swarm["donors"], swarm["hold"], swarm["right"]
     return predict(outline, machine, link, count=donors, hold=hold, chance=chance)
+
+
+def _show_choices(choices: Sequence[Outline], suited: str, ram_bytes: int) -> None:
+    click.echo(f"\nOn this machine alone, with {_size(ram_bytes)} of RAM to spare for weights:")
+    for pack in choices:
+        place = "all in RAM" if weight_bytes(pack) <= ram_bytes else "partly from SSD"
+        note = f"a token reads {_size(token_bytes(pack))}, {place}"
+        click.echo(f"  {pack.quant:12}{_size(weight_bytes(pack)):>11}   {note}")
+    click.echo(f"--quant {suited} suits it.")
 
 
 def _show_prediction(prediction: Prediction, chance: float) -> None:

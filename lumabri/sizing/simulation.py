@@ -35,28 +35,18 @@ def head_bytes(pack: Pack) -> int:
     return pack.store.sizes[ENDS_FILE] // (2 - pack.family.tie_word_embeddings)
 
 
-def dense_bytes(pack: Pack, layers: range) -> int:
-    return sum(pack.dense_extent(layer).size for layer in layers)
-
-
-def active_bytes(pack: Pack, layers: range) -> int:
-    """The experts that one token reads."""
-    layout = pack.experts
-    return layout.top_k * sum(layout.extent(i, 0).size for i in layers if i in layout.layers)
-
-
 def token_bytes(pack: Pack) -> int:
     layers = range(pack.layer_count)
-    return head_bytes(pack) + dense_bytes(pack, layers) + active_bytes(pack, layers)
+    return head_bytes(pack) + pack.dense_bytes(layers) + pack.active_bytes(layers)
 
 
 def alone_tok_s(pack: Pack, machine: Machine) -> float:
     """With no swarm. Dense weights have the RAM first, and what is left over caches experts."""
     layers, layout = range(pack.layer_count), pack.experts
-    dense = head_bytes(pack) + dense_bytes(pack, layers)
+    dense = head_bytes(pack) + pack.dense_bytes(layers)
     cached = max(machine.ram_bytes - dense, 0) / sum(map(layout.file_bytes, layout.layers))
     dense_s = machine.read_s(dense, min(machine.ram_bytes / dense, 1))
-    return 1 / (dense_s + machine.read_s(active_bytes(pack, layers), min(cached, 1)))
+    return 1 / (dense_s + machine.read_s(pack.active_bytes(layers), min(cached, 1)))
 
 
 class _PassTime(NamedTuple):
@@ -81,7 +71,7 @@ class Simulation:
         self._holders = sum(leg.remote for leg in self.route)
         here = [leg.layers for leg in self.route if not leg.remote]
         self._calling = [i for layers in here for i in layers if i in self._pack.experts.layers]
-        self._dense_here_bytes = sum(dense_bytes(self._pack, layers) for layers in here)
+        self._dense_here_bytes = sum(self._pack.dense_bytes(layers) for layers in here)
         self.chatter_bytes = head_bytes(self._pack) + self._dense_here_bytes
         self.round_trips = self._holders - len(self._forwarded) + len(self._calling)
 
@@ -136,7 +126,7 @@ class Simulation:
 
     def _span_s(self, leg: Leg, rows: int) -> float:
         donor, layout = self._donors.by_key[bytes.fromhex(leg.place)], self._pack.experts
-        dense, active = dense_bytes(self._pack, leg.layers), active_bytes(self._pack, leg.layers)
+        dense, active = self._pack.dense_bytes(leg.layers), self._pack.active_bytes(leg.layers)
         touched = (1 - (1 - layout.top_k / layout.count) ** rows) * layout.count / layout.top_k
         dense_s = donor.machine.read_s(dense, work_bytes=rows * dense)
         return dense_s + donor.experts_s(touched * active, rows * active)

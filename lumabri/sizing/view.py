@@ -46,5 +46,5 @@ def route_of(
     estimator = Estimator(pack, table, int(chatter.ram_bytes), experts="remote", spans=spans)
     estimator.hops = Hops(unmeasured_s=link.hop_rtt_s + link.call_s)
     for _ in range(_SAMPLES):
-        estimator.record(here, chatter.read_s(sum(pack.dense_extent(i).size for i in here.layers)))
+        estimator.record(here, chatter.read_s(pack.dense_bytes(here.layers)))
     return plan(estimator.estimates(), here.layers) or (here,), estimator.hops

@@ -130,7 +130,7 @@ class Snapshot:
         pack, pieces = self._pack, self._pieces
         served = contact.files.held & pieces.every if contact.files else Bitset()
         whole = (layer for layer in contact.whole_layers if layer < pack.layer_count)
-        run_bytes = sum(pack.dense_extent(layer).size for layer in whole)
+        run_bytes = pack.dense_bytes(whole)
         run_bytes += self._bytes_of({layer: len(held) for layer, held in contact.experts.items()})
         return max(run_bytes, sum(pack.store.sizes.values()) * len(served) // pieces.count)
 

@@ -5,6 +5,7 @@ import pytest
 from lumabri.cli.guide.catalogue import PUBLISHED, candidates, missing_ram_bytes
 from lumabri.engine.packing import ensure_pack
 from lumabri.engine.packing.needs import needs_of
+from lumabri.engine.packing.outline import outline_of
 from lumabri.engine.packing.stored import stored_packs
 
 GB = 10**9
@@ -45,6 +46,6 @@ def test_a_pack_is_offered_whatever_its_folder_says_of_its_format(checkpoint, tm
 @pytest.mark.granite
 def test_the_stated_sizes_are_those_of_needs(tmp_path):
     granite = PUBLISHED[0]
-    needs = needs_of(granite.source, granite.quant, tmp_path)
+    needs = needs_of(outline_of(granite.source, granite.quant, tmp_path))
     assert round(needs.pack_bytes, -8) == granite.pack_bytes
     assert round(needs.chatter_ram_bytes, -8) == granite.dense_bytes

@@ -159,7 +159,10 @@ def test_needs_are_exact_and_download_no_weights(lumabri, hub, published, expect
     assert needs["download_bytes"] == sum(p.stat().st_size for p in published.glob("*.safetensors"))
     assert needs["pack_bytes"] == sum(len(expected[name]) for name in shards_in(expected))
     assert needs["experts"] == LAYERS * 16
-    assert "192 experts" in lumabri("needs", published, "--quant", "Q4").stdout
+    assert needs["suited_quant"] == "q8"
+    shown = lumabri("needs", published, "--quant", "Q4").stdout
+    assert "192 experts" in shown
+    assert shown.endswith("--quant q8 suits it.\n")
 
 
 @pytest.mark.parametrize(

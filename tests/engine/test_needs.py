@@ -8,14 +8,16 @@ import pytest
 
 from lumabri.engine.fixture.tiny import CONFIGS
 from lumabri.engine.packing.needs import needs_of
+from lumabri.engine.packing.outline import outline_of
 from lumabri.errors import BadInput
+from lumabri.sizing.advice import suited_quant
 
 
 @pytest.fixture
 def of_config(tmp_path):
     def of_config(config, **options):
         (tmp_path / "config.json").write_text(json.dumps(config))
-        return needs_of(str(tmp_path), None, tmp_path / "home", **options)
+        return needs_of(outline_of(str(tmp_path), None, tmp_path / "home"), **options)
 
     return of_config
 
@@ -23,12 +25,12 @@ def of_config(tmp_path):
 def test_a_config_a_checkpoint_and_a_pack_agree(checkpoint, pack_dir, tmp_path):
     (bare := tmp_path / "bare").mkdir()
     shutil.copy(checkpoint / "config.json", bare)
-    of_pack = needs_of(str(pack_dir), None, tmp_path)
+    of_pack = needs_of(outline_of(str(pack_dir), None, tmp_path))
     assert of_pack.pack_bytes == sum(file.stat().st_size for file in pack_dir.glob("*.safetensors"))
-    assert needs_of(str(checkpoint), None, tmp_path) == of_pack
-    assert needs_of(str(bare), None, tmp_path) == replace(of_pack, download_bytes=None)
+    assert needs_of(outline_of(str(checkpoint), None, tmp_path)) == of_pack
+    assert needs_of(outline_of(str(bare), None, tmp_path)) == replace(of_pack, download_bytes=None)
     with pytest.raises(BadInput, match="already packed as q8"):
-        needs_of(str(pack_dir), "q4", tmp_path)
+        outline_of(str(pack_dir), "q4", tmp_path)
 
 
 def test_a_config_says_how_its_experts_are_stored(of_config):
@@ -49,3 +51,24 @@ def test_the_context_is_counted(of_config):
     assert of_config(config).context == 4096
     with pytest.raises(BadInput, match="at most 4,096 tokens"):
         of_config(config, context=4097)
+
+
+@pytest.mark.parametrize(
+    ("shape", "ram_gb", "suited"),
+    [
+        ("Qwen3-30B-A3B", 40, "q8"),
+        ("Qwen3-30B-A3B", 24, "q4s"),
+        ("Qwen3-30B-A3B", 4, "q4s"),
+        ("Qwen3-30B-A3B", 0, "q4s"),
+        ("MiniMax-M2.5", 14, "q4"),  # It waits for the disk, and these experts are 3% smaller.
+        ("gpt-oss-120b", 32, "q4s"),
+    ],
+)
+def test_the_format_that_suits_a_machine(shape, ram_gb, suited, tmp_path):
+    assert suited_quant(outline_of(shape, None, tmp_path).choices(), ram_gb * 10**9) == suited
+
+
+def test_only_formats_that_make_a_difference_are_offered(pack_dir, tmp_path):
+    choices = outline_of("gpt-oss-120b", "f32", tmp_path).choices()  # Its experts stay MXFP4.
+    assert [pack.quant for pack in choices] == ["q8", "q4s"]
+    assert not outline_of(str(pack_dir), None, tmp_path).choices()

@@ -11,6 +11,7 @@ from lumabri.engine.pack.tensor_file import DTYPES, make_header
 from lumabri.engine.packing import ensure_pack
 from lumabri.engine.packing.colibri.conversation import missing_files
 from lumabri.engine.packing.needs import needs_of
+from lumabri.engine.packing.outline import outline_of
 from lumabri.errors import BadInput
 from tests.support import conversations as cases
 from tests.support.containers import CONTAINERS, digest_of, write_container
@@ -57,7 +58,7 @@ def test_a_container_keeps_its_codes(zoo, tmp_path, case):
     assert {format.name for format in pack.experts.formats} == formats
     assert np.median(np.abs(logits_of(container, "q8") - exact)) < exact.std() / 5
     weights = [size for file, size in pack.store.sizes.items() if file.endswith(".safetensors")]
-    assert needs_of(str(container), None, tmp_path).pack_bytes == sum(weights)
+    assert needs_of(outline_of(str(container), None, tmp_path)).pack_bytes == sum(weights)
 
 
 @pytest.mark.parametrize("case", ["glm int4-g64", "glm int3"])

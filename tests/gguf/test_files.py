@@ -11,6 +11,7 @@ import lumabri
 from lumabri.engine.packing import ensure_pack, open_shards
 from lumabri.engine.packing.gguf.parts import choose
 from lumabri.engine.packing.needs import needs_of
+from lumabri.engine.packing.outline import outline_of
 from lumabri.errors import BadInput
 from lumabri.kernels import Format
 from lumabri.peer.files.model_flag import default_name, model_folder
@@ -121,7 +122,7 @@ def test_a_quant_on_the_hub_downloads_only_its_parts(hub, whole, parts, discard,
 
 def test_needs_downloads_nothing(hub, converted, tmp_path):
     """Llama 3's config depends on a tensor too."""
-    needs = needs_of(f"{hub.repo}:tiny-BF16.gguf", None, tmp_path)
+    needs = needs_of(outline_of(f"{hub.repo}:tiny-BF16.gguf", None, tmp_path))
     weights = packed(converted("llama"), None).glob("*.safetensors")
     assert needs.pack_bytes == sum(file.stat().st_size for file in weights)
     assert (needs.download_bytes, hub.downloads) == (converted("llama").stat().st_size, [])

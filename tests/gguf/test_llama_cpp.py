@@ -13,6 +13,7 @@ import pytest
 from lumabri.engine.packing import ensure_pack
 from lumabri.engine.packing.gguf.header import read_header
 from lumabri.engine.packing.needs import needs_of
+from lumabri.engine.packing.outline import outline_of
 from lumabri.engine.packing.packer import open_source
 from lumabri.engine.packing.shards import FolderShards
 from lumabri.engine.packing.storage import widen
@@ -162,6 +163,6 @@ def zeros(tmp_path_factory):
 def test_the_size_of_a_type_that_is_slow_to_make(zeros, quant, tmp_path):
     file = llama_cpp.quantise(zeros, tmp_path / f"{quant}.gguf", quant)
     others = open_source(FolderShards(file)).companions().values()
-    size = needs_of(str(file), None, tmp_path).pack_bytes + sum(map(len, others))
+    size = needs_of(outline_of(str(file), None, tmp_path)).pack_bytes + sum(map(len, others))
     print(f"\n{quant}: the pack is {size / file.stat().st_size:.3f} times the file")
     assert size <= 1.15 * file.stat().st_size

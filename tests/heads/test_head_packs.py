@@ -10,6 +10,7 @@ from lumabri.engine.fixture import write_fixture
 from lumabri.engine.pack import is_head_file
 from lumabri.engine.packing import ensure_pack, packer
 from lumabri.engine.packing.needs import needs_of
+from lumabri.engine.packing.outline import outline_of
 from lumabri.errors import BadInput
 from lumabri.store.checksum_list import LIST_FILE
 from tests.support.families import Raw, packed, read_tensors, write_checkpoint
@@ -32,7 +33,7 @@ def test_a_head_adds_files_and_changes_none(heads, name, tmp_path):
     files = weights_of(whole := heads.pack_dir(name))
     assert {name: it for name, it in files.items() if not is_head_file(name)} == weights_of(plain)
     assert "head" not in json.loads((plain / "pack.json").read_text())
-    needs = needs_of(str(heads.checkpoint(name)), "q8", tmp_path)
+    needs = needs_of(outline_of(str(heads.checkpoint(name)), "q8", tmp_path))
     assert needs.pack_bytes == sum(map(len, files.values()))
 
     # Only a head that widens the carry sets its peers apart from those that do not know it.

@@ -1,6 +1,6 @@
 """Opening a pack: a model in the kernels' own layout, so that loading it is mapping it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -124,6 +124,15 @@ class Pack:
 
     def dense_extent(self, layer: int) -> Extent:
         return self._whole(dense_file(layer))
+
+    def dense_bytes(self, layers: Iterable[int]) -> int:
+        return sum(self.dense_extent(layer).size for layer in layers)
+
+    def active_bytes(self, layers: Iterable[int]) -> int:
+        """Of the experts that one token reads in these layers."""
+        layout = self.experts
+        sizes = (layout.shape_of(layer).size_bytes for layer in layers if layer in layout.layers)
+        return layout.top_k * sum(sizes)
 
     def ends(self) -> Ends:
         return self.family.ends(self._weights(ENDS_FILE, self.kept_formats))

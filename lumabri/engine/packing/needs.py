@@ -1,12 +1,11 @@
 """What a model takes to run, told before any of its weights are downloaded or read."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from lumabri.engine.pack import is_head_file
-from lumabri.engine.pack.layout import ENDS_FILE, QUANTS, dense_file, expert_file
-from lumabri.engine.packing.outline import Outline, outline_of
-from lumabri.engine.packing.plan import DenseFilePlan
+from lumabri.engine.pack.layout import ENDS_FILE, QUANTS
+from lumabri.engine.pack.matrices import Blanks
+from lumabri.engine.packing.outline import Outline
 from lumabri.engine.weights import Weights
 from lumabri.errors import BadInput
 
@@ -30,38 +29,27 @@ class Needs:
     context_bytes: int  # of one conversation of that many tokens, wherever the layers run
 
 
-def needs_of(model: str, quant: str | None, home: Path, context: int | None = None) -> Needs:
-    return needs_in(outline_of(model, quant, home), context)
-
-
-def needs_in(outline: Outline, context: int | None) -> Needs:
-    family, quant, layout, sizes = (
-        outline.family,
-        outline.quant,
-        outline.experts,
-        outline.store.sizes,
-    )
-    longest, layers = family.max_position_embeddings, range(family.num_hidden_layers)
+def needs_of(outline: Outline, context: int | None = None) -> Needs:
+    family, layout, sizes = outline.family, outline.experts, outline.store.sizes
+    longest, layers = family.max_position_embeddings, range(outline.layer_count)
     if (context := context or min(USUAL_CONTEXT, longest)) > longest:
         raise BadInput(f"this model holds at most {longest:,} tokens; lower --ctx")
-    blanks = Weights(DenseFilePlan(), QUANTS[quant][0])
+    blanks = Weights(Blanks(), QUANTS[outline.quant][0])
     for layer in layers:
         family.layer(blanks, layer)
 
-    dense_bytes = sum(sizes[file] for file in (ENDS_FILE, *map(dense_file, layers)))
-    expert_bytes = [layout.extent(layer, 0).size for layer in layout.layers]
-    routed_bytes = sum(sizes[expert_file(layer)] for layer in layout.layers)
+    dense_bytes = sizes[ENDS_FILE] + outline.dense_bytes(layers)
     head_bytes = sum(size for file, size in sizes.items() if is_head_file(file))
     return Needs(
         quant=outline.quant_name,
         download_bytes=outline.download_bytes,
-        pack_bytes=dense_bytes + routed_bytes + head_bytes,
+        pack_bytes=dense_bytes + sum(map(layout.file_bytes, layout.layers)) + head_bytes,
         chatter_ram_bytes=dense_bytes,
         span_chatter_ram_bytes=sizes[ENDS_FILE],
-        swarm_ram_bytes=layout.count * sum(expert_bytes),
+        swarm_ram_bytes=sum(layout.all_of(layer).size for layer in layout.layers),
         experts=len(layout.layers) * layout.count,
-        expert_bytes=sum(expert_bytes) // len(expert_bytes),
-        expert_bytes_per_token=layout.top_k * sum(expert_bytes),
+        expert_bytes=layout.mean_bytes,
+        expert_bytes_per_token=outline.active_bytes(layers),
         context=context,
         context_bytes=sum(cache.most_bytes(context) for cache in blanks.caches),
     )

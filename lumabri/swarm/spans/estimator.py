@@ -33,12 +33,9 @@ class Estimator:
         self.hops = Hops()
         self.ram_bytes, self.experts_mode, self.spans_mode = ram_bytes, experts, spans
         self._pack, self._table = pack, table
-        self._layers, layout = range(pack.layer_count), pack.experts
+        self._layers = range(pack.layer_count)
         self._dense_bytes = [pack.dense_extent(layer).size for layer in self._layers]
-        self._expert_bytes = [
-            layout.top_k * layout.shape_of(layer).size_bytes * (layer in layout.layers)
-            for layer in self._layers
-        ]
+        self._expert_bytes = [pack.active_bytes([layer]) for layer in self._layers]
         self._own_byte_s = {HERE: RecentMedian(), ALONE: RecentMedian()}
 
     def record(self, leg: Leg, busy_s: float) -> None:
