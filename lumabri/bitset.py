@@ -67,6 +67,15 @@ class Bitset:
         """The set with `offset` added to each member."""
         return _of(self._bits << offset)
 
+    def runs(self) -> Iterator[range]:
+        """The ranges of consecutive members, in order."""
+        bits = self._bits
+        while bits:
+            lowest = bits & -bits
+            carried = bits + lowest
+            yield range(lowest.bit_length() - 1, (carried & -carried).bit_length() - 1)
+            bits &= carried
+
     def lowest(self, count: int) -> "Bitset":
         """The first `count` members, or all if there are no more."""
         if len(self) <= count:

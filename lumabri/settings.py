@@ -67,6 +67,12 @@ def _switch(text: str) -> bool:
     raise ValueError("use 1 or 0")
 
 
+def _split(text: str) -> str:
+    if text.lower() not in ("auto", "never", "always"):
+        raise ValueError("use auto, never or always")
+    return text.lower()
+
+
 def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
@@ -125,6 +131,7 @@ class Settings:
 
     verify: float | None = _setting(_number(float, 0, 100))
     hedge_ms: float | None = _setting(_number(float, 0, 600_000))
+    split: str = _setting(_split, "auto")
     spread: bool = _setting(_switch, False)
     allow_codegen_skew: bool = _setting(_switch, False)
     speculate: bool = _setting(_switch, True)

@@ -1,6 +1,6 @@
 """The three seams where arithmetic can move to another machine without changing a bit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -25,6 +25,16 @@ class ExpertCall:
     rows: NDArray[np.uint8]  # [rows, ExpertShape.row_bytes], from `ExpertShape.encode`
     experts: NDArray[np.int32]  # [rows, slots]; NO_EXPERT where a slot is somebody else's
     gates: NDArray[np.float32]  # [rows, slots]
+
+    @property
+    def row_count(self) -> int:
+        return len(self.rows)
+
+    def cut(self, rows: int) -> Iterator["ExpertCall"]:
+        """The call in pieces of at most so many rows. Their sums, end to end, are the call's."""
+        for first in range(0, self.row_count, rows):
+            piece = slice(first, first + rows)
+            yield ExpertCall(self.layer, self.rows[piece], self.experts[piece], self.gates[piece])
 
     def share(self, slots: NDArray[np.bool_]) -> tuple[NDArray[np.intp], "ExpertCall"]:
         """The call for the chosen [rows, slots] alone, and the rows that its sums belong to."""
@@ -54,6 +64,15 @@ class ProductCall:
     matrix: str  # a key of `Pack.matrices`
     rows: NDArray[np.uint8]  # from `MatrixShape.encode`, for the groups that the slices read
     slices: range = EVERY_SLICE
+
+    @property
+    def row_count(self) -> int:
+        return int(self.rows.shape[1])
+
+    def cut(self, rows: int) -> Iterator["ProductCall"]:
+        """The call in pieces of at most so many rows."""
+        for first in range(0, self.row_count, rows):
+            yield ProductCall(self.matrix, self.rows[:, first : first + rows], self.slices)
 
     def share(self, shape: MatrixShape, slices: range) -> "ProductCall":
         """The call for some of its slices alone."""

@@ -1,6 +1,6 @@
 """Expert calls, their sums and fingerprints, to and from the messages of expert.proto."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -24,13 +24,6 @@ def encode_fingerprint(fingerprint: Fingerprint) -> Metadata:
 def decode_fingerprint(metadata: Iterable[tuple[str, str | bytes]]) -> Fingerprint:
     values = {key: str(value) for key, value in metadata}
     return {name: values[_PREFIX + name] for name in _FIELDS if _PREFIX + name in values}
-
-
-def cut(call: ExpertCall, rows: int) -> Iterator[ExpertCall]:
-    """The call in pieces of at most so many rows. Their sums, end to end, are the call's."""
-    for first in range(0, len(call.rows), rows):
-        piece = slice(first, first + rows)
-        yield ExpertCall(call.layer, call.rows[piece], call.experts[piece], call.gates[piece])
 
 
 class Codec:

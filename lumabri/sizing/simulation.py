@@ -7,6 +7,7 @@ overhead, and its bytes on the links. Tokens choose their experts uniformly.
 import math
 import random
 import statistics
+from collections import Counter
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -20,8 +21,9 @@ from lumabri.limits import MAX_HANDOVER_BYTES
 from lumabri.rpc.span_wire import Boundary
 from lumabri.sizing.donors import Donors
 from lumabri.sizing.hardware import Link, Machine
-from lumabri.sizing.view import SimulatedTable, route_of
-from lumabri.swarm.peers.choice import PEER_COST_S, Candidate, choose
+from lumabri.sizing.view import SimulatedTable, divider_of, route_of
+from lumabri.swarm.peers.divider import ExpertLoad
+from lumabri.swarm.peers.division import PEER_COST_S
 from lumabri.swarm.spans.pipeline import PIPELINE_ROWS
 from lumabri.swarm.spans.plan import Leg
 
@@ -60,6 +62,7 @@ class Simulation:
     def __init__(self, donors: Donors, chatter: Machine, link: Link, spans: str = "auto") -> None:
         self._donors, self._pack, self._chatter, self._link = donors, donors.pack, chatter, link
         self._table = SimulatedTable(donors, link)
+        self._divider = divider_of(donors, self._table, chatter)
         self.route, hops = route_of(donors, self._table, chatter, link, spans)
         contacts = self._table.contacts
         self._forwarded = {
@@ -140,13 +143,12 @@ class Simulation:
         """The wait for a layer's experts, whose executors work at the same time."""
         layout, size_bytes = self._pack.experts, self._pack.experts.extent(layer, 0).size
         picks = [Bitset(draw.sample(range(layout.count), layout.top_k)) for _ in range(rows)]
-        candidates = (
-            Candidate(contact.key, held, contact.speed.predict_call_s)
-            for contact, held in self._table.offers(layer)
-        )
-        parts = choose(Bitset().union(*picks), rows * layout.top_k, candidates)
+        load = ExpertLoad(layer, rows, Counter(expert for pick in picks for expert in pick))
+        parts = self._divider.cover_experts(load, self._table.offers(layer)).portions
         compute_s, rows_sent = 0.0, 0
-        for key, experts, _ in parts:
+        for machine, experts, _ in parts:
+            assert machine.peer
+            key = machine.peer.key
             slots = [len(experts & pick) for pick in picks]
             work = len(experts) * size_bytes, sum(slots) * size_bytes
             compute_s = max(compute_s, self._donors.by_key[key].experts_s(*work))

@@ -11,18 +11,19 @@ from lumabri.engine.seams import Experts
 from lumabri.errors import BadInput
 from lumabri.machine import spare_ram_bytes
 from lumabri.settings import Settings
-from lumabri.swarm.experts.remote_experts import RemoteExperts
+from lumabri.swarm.crew import Crew
 from lumabri.swarm.layers import SwarmLayers
 from lumabri.swarm.peers.contact import Status
 from lumabri.swarm.peers.directory import Directory
+from lumabri.swarm.peers.divider import Divider
 from lumabri.swarm.peers.executors import Executors
+from lumabri.swarm.peers.own_machine import OwnMachine
 from lumabri.swarm.peers.prober import Prober
 from lumabri.swarm.peers.table import PeerTable
 from lumabri.swarm.peers.waiting import REPAIR_S
 from lumabri.swarm.snapshot import Snapshot, Viewpoint
 from lumabri.swarm.spans.estimator import Estimator
 from lumabri.swarm.spans.local_stage import LocalStage
-from lumabri.swarm.spans.plan import ALONE
 from lumabri.swarm.spans.routing import RoutePlanner
 from lumabri.swarm.view import SwarmView
 from lumabri.swarm.weights.files import SwarmMirror, open_model
@@ -39,20 +40,24 @@ _FIRST_PROBES_S = 2.0  # A slower peer joins in when it has answered.
 class Swarm:
     name: str
     pack: Pack
-    experts: Experts
+    crew: Crew
     layers: SwarmLayers
     tally: Tally
     directory: Directory
     table: PeerTable
     uses_spans: bool
-    _experts_mode: str
+    _estimator: Estimator
     _mirror: SwarmMirror
     _trust: Trust
     _opened: ExitStack
     pass_rows: int  # as `Model` takes it
 
+    @property
+    def experts(self) -> Experts:
+        return self.crew.experts
+
     def view(self) -> SwarmView:
-        chatter = Viewpoint(self.layers.route, self._experts_mode, self._mirror.has)
+        chatter = Viewpoint(self.layers.route, self._estimator, self.crew.undivided)
         view = Snapshot(self.table, self.pack, self._mirror.manifest, chatter).view()
         return view if self.uses_spans else replace(view, route=())
 
@@ -89,27 +94,33 @@ def open_swarm(
         pack, table = Pack(stack.enter_context(closing(mirror))), mirror.table
         ram = divide_ram(pack, settings)
         workers = stack.enter_context(closing(open_workers(pack, settings, ram.budget)))
-        local = workers.experts
-        executors = Executors(table, pack.experts, fingerprint_of(pack))
+        executors = Executors(table, pack, fingerprint_of(pack))
         prober = Prober(executors, spans=uses_spans, dialling=uses_spans or experts != "local")
         stack.callback(prober.close)
-        estimator = Estimator(pack, table, spare_ram_bytes(settings), experts=experts, spans=spans)
-        _await_probes(prober, table, estimator)
-        runner: Experts = local
-        if experts != "local":
-            runner = RemoteExperts(executors, local if experts == "auto" else None, settings, tally)
-        routing = RoutePlanner(pack, executors, estimator, local)
-        layers = stack.enter_context(closing(SwarmLayers(routing, runner, settings.verify, tally)))
+        divider = Divider(
+            pack,
+            table,
+            OwnMachine(pack, spare_ram_bytes(settings), runs_experts=experts != "remote"),
+            split="never" if experts == "local" else settings.split,
+            spread=settings.spread,
+            verify=settings.verify,
+        )
+        estimator = Estimator(divider, experts=experts, spans=spans)
+        _await_probes(prober, table, estimator, pack)
+        routing = RoutePlanner(executors, divider, estimator, workers)
+        crew = Crew(workers, executors, divider, experts, settings, tally)
+        layers = stack.enter_context(closing(SwarmLayers(routing, crew, settings.verify, tally)))
         stack.callback(table.close)  # This runs first, and ends the calls that the rest await.
-        shown = mirror.version.name, pack, runner, layers, tally, directory, table, uses_spans
+        shown = mirror.version.name, pack, crew, layers, tally, directory, table, uses_spans
         rows = min(ram.pass_rows, LocalStage.max_rows) if experts == "local" else 0
-        return Swarm(*shown, experts, mirror, Trust(directory, settings), stack.pop_all(), rows)
+        return Swarm(*shown, estimator, mirror, Trust(directory, settings), stack.pop_all(), rows)
 
 
-def _await_probes(prober: Prober, table: PeerTable, estimator: Estimator) -> None:
+def _await_probes(prober: Prober, table: PeerTable, estimator: Estimator, pack: Pack) -> None:
     """Planning before a distant peer has answered would fetch dense weights for nothing."""
     always = estimator.spans_mode == "always"
-    if estimator.estimates().normal == ALONE and not always:
+    is_all_here = len(estimator.layers_on_disk()) == pack.layer_count
+    if is_all_here and estimator.experts_mode == "auto" and not always:
         return  # The model is all here, so the reply can start, and move if peers prove quicker.
 
     def has_peer() -> bool:

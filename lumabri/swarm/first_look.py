@@ -6,11 +6,14 @@ from typing import cast
 from lumabri.engine.fingerprint import fingerprint_of
 from lumabri.engine.pack import Pack, is_pack
 from lumabri.store.source import Store
+from lumabri.swarm.peers.divider import Divider
 from lumabri.swarm.peers.executors import Executors
+from lumabri.swarm.peers.own_machine import OwnMachine
 from lumabri.swarm.peers.prober import Prober
 from lumabri.swarm.peers.table import PeerTable
 from lumabri.swarm.peers.waiting import REPAIR_S
 from lumabri.swarm.snapshot import Snapshot, Viewpoint
+from lumabri.swarm.spans.estimator import Estimator
 from lumabri.swarm.spans.plan import HERE, Leg
 from lumabri.swarm.view import SwarmView
 from lumabri.swarm.weights.maintainers import Maintainers
@@ -27,8 +30,10 @@ def first_look(table: PeerTable) -> SwarmView | None:
     if not is_pack(remote.sizes):
         return None
     pack = Pack(cast(Store, remote))  # Only its description is read, and nothing is mapped.
-    executors = Executors(table, pack.experts, fingerprint_of(pack))
+    executors = Executors(table, pack, fingerprint_of(pack))
     with closing(Prober(executors, spans=False, dialling=True)) as prober:
         table.wait(prober.is_done, lambda: REPAIR_S)
-    newcomer = Viewpoint((Leg(range(pack.layer_count), HERE),), "auto", lambda extent: False)
+    divider = Divider(pack, table, OwnMachine(pack, 0, runs_experts=False))
+    route = (Leg(range(pack.layer_count), HERE),)
+    newcomer = Viewpoint(route, Estimator(divider, experts="auto", spans="never"))
     return Snapshot(table, pack, remote.manifest, newcomer).view()

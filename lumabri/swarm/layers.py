@@ -6,16 +6,19 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from lumabri.engine.seams import Carry, Experts, Feed, PendingPass, Review, State, between_layers
+from lumabri.engine.dense import multiplying_on
+from lumabri.engine.seams import Carry, Feed, PendingPass, Review, State, between_layers
 from lumabri.errors import BadInput, Unavailable
 from lumabri.kernels import Floats
 from lumabri.swarm.checks.checkers import Checkers
+from lumabri.swarm.crew import Crew
 from lumabri.swarm.passes import Pass
 from lumabri.swarm.reviewer import Reviewer
 from lumabri.swarm.spans.pipeline import Pipeline
-from lumabri.swarm.spans.plan import Leg, Route
+from lumabri.swarm.spans.plan import HERE, Leg, Route
 from lumabri.swarm.spans.remote_stage import Lied, Lost
 from lumabri.swarm.spans.routing import RoutePlanner
+from lumabri.swarm.spans.tape import row_count
 from lumabri.swarm.spans.track import Track
 from lumabri.swarm.state import SwarmState
 from lumabri.telemetry import Tally
@@ -26,12 +29,12 @@ REPLAN_S = 1.0
 
 
 class SwarmLayers:
-    """Layers that run `HERE` use `experts`. `verify` is the setting."""
+    """The `crew` works for the head, and for layers that run `HERE`. `verify` is the setting."""
 
     def __init__(
-        self, routing: RoutePlanner, experts: Experts, verify: float | None, tally: Tally
+        self, routing: RoutePlanner, crew: Crew, verify: float | None, tally: Tally
     ) -> None:
-        self._routing, self._experts, self._tally = routing, experts, tally
+        self._routing, self._crew, self._tally = routing, crew, tally
         self._checkers = Checkers(routing, verify, tally)
         self._pipeline = Pipeline([], tally, forwards=True)
         self._states: dict[Track, SwarmState] = {}
@@ -42,7 +45,7 @@ class SwarmLayers:
         route = routing.first_route()
         self._checkers.require(route)
         self._take(route)
-        self._reviewer = Reviewer(routing, self._checkers, self._states, verify, tally)
+        self._reviewer = Reviewer(routing, crew, self._checkers, self._states, verify, tally)
 
     @property
     def route(self) -> Route:
@@ -79,7 +82,19 @@ class SwarmLayers:
     def run_head(
         self, head: Callable[[Carry], Floats], carry: Carry, firsts: Sequence[tuple[State, int]]
     ) -> Floats:
-        return head(carry)
+        last = self._routing.layers.stop
+        leg, users = Leg(range(last, last + 1), HERE), dict[SwarmState, range]()
+        for state, first in firsts:
+            assert isinstance(state, SwarmState)
+            users[state] = range(first, first + 1)
+        try:
+            with (
+                self._crew.working(leg.layers, row_count(carry)) as workers,
+                multiplying_on(workers.products),
+            ):
+                return head(carry)
+        finally:
+            self._reviewer.note_calls(leg, users)
 
     def review(self, state: State, *, hurry: bool) -> Review:
         assert isinstance(state, SwarmState)
@@ -126,7 +141,7 @@ class SwarmLayers:
         tracks = list(dict.fromkeys(track for each in self._passes for track in each.due))
         try:
             if done := self._pipeline.step(tracks, wake):
-                self._reviewer.note_work(*done, self._experts)
+                self._reviewer.note_work(*done)
         except Lost as lost:
             self._fail_over(lost, [track for track in tracks if not track.error])
             return True
@@ -135,6 +150,7 @@ class SwarmLayers:
     # Routes
 
     def _replan(self) -> None:
+        self._crew.refresh()
         self._next_route = self._routing.better_route(self.route, self._busy_rows)
         if self._next_route:
             try:
@@ -167,7 +183,7 @@ class SwarmLayers:
     def _take(self, route: Route, without: Leg | None = None) -> None:
         """If fetching fails, the old route stands, and a lost leg of it will be lost again."""
         kept = [stage for stage in self._pipeline.stages if stage.leg != without]
-        self._pipeline.replace(self._routing.stages(route, self._experts, self._tally, kept))
+        self._pipeline.replace(self._routing.stages(route, self._crew.working, self._tally, kept))
         for track in self._states:
             if not track.error:
                 track.follow(self._pipeline.stages)

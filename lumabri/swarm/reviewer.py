@@ -4,11 +4,10 @@ import math
 import time
 from collections.abc import Callable, Mapping
 
-from lumabri.engine.seams import Experts
 from lumabri.swarm.checks.checker import Check, Checker
 from lumabri.swarm.checks.checkers import Checkers
 from lumabri.swarm.checks.span_checks import SpanClaim
-from lumabri.swarm.experts.remote_experts import RemoteExperts
+from lumabri.swarm.crew import Crew
 from lumabri.swarm.peers.claims import Claim, Scrutiny, scrutiny_of
 from lumabri.swarm.spans.pipeline import Stretch
 from lumabri.swarm.spans.plan import Leg
@@ -26,25 +25,37 @@ class Reviewer:
     def __init__(
         self,
         routing: RoutePlanner,
+        crew: Crew,
         checkers: Checkers,
         states: Mapping[Track, SwarmState],
         verify: float | None,
         tally: Tally,
     ) -> None:
         self._table, self._states, self._verify, self._tally = routing.table, states, verify, tally
-        self._checker = Checker(routing, checkers, tally)
+        self._checker = Checker(routing, crew.own_products, checkers, tally)
+        self._verification = crew.verification
         self._held_since: float | None = None
 
     def note_pass(self, wake: Callable[[], None]) -> None:
         self._checker.on_news = wake
         self._count_hold(is_held=False)
 
-    def note_work(self, stage: Stage, stretches: list[Stretch], experts: Experts) -> None:
-        """A call to a stage has ended. If it ran here, it may have called `experts` on peers."""
+    def note_work(self, stage: Stage, stretches: list[Stretch]) -> None:
+        """A call to a stage has ended."""
         if isinstance(stage, RemoteStage):
             self._note_span(stage, stretches)
-        elif isinstance(experts, RemoteExperts):
-            self._note_experts(stage.leg, experts, stretches)
+        else:
+            users = {self._states[track]: positions for track, positions, _ in stretches}
+            self.note_calls(stage.leg, users)
+
+    def note_calls(self, leg: Leg, users: dict[SwarmState, range]) -> None:
+        """These positions rest on all that peers have answered since this was last called."""
+        claims, trusted = self._verification.take()
+        for state, positions in users.items():
+            for contact in trusted:
+                state.trust(contact, positions.start)
+        for scrutiny in {claim.scrutiny for claim in claims}:
+            self._submit([claim for claim in claims if claim.scrutiny is scrutiny], leg, users)
 
     def hurry(self, state: SwarmState, *, is_idle: bool) -> None:
         checks = state.open_checks
@@ -89,15 +100,6 @@ class Reviewer:
                 outputs=fresh,
             )
             self._submit([claim], stage.leg, {state: range(fresh.first, fresh.end)})
-
-    def _note_experts(self, leg: Leg, experts: RemoteExperts, stretches: list[Stretch]) -> None:
-        claims, trusted = experts.verification.take()
-        users = {self._states[track]: positions for track, positions, _ in stretches}
-        for state, positions in users.items():
-            for contact in trusted:
-                state.trust(contact, positions.start)
-        for scrutiny in {claim.scrutiny for claim in claims}:
-            self._submit([claim for claim in claims if claim.scrutiny is scrutiny], leg, users)
 
     def _submit(self, claims: list[Claim], leg: Leg, users: dict[SwarmState, range]) -> None:
         check = Check(claims, is_sample=claims[0].scrutiny is Scrutiny.SAMPLE)

@@ -1,7 +1,7 @@
 """Makes a `SwarmView` from the table of peers: what fits where, who idles, and what is wrong."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,11 +11,11 @@ from lumabri.bitset import Bitset
 from lumabri.engine.pack import Pack
 from lumabri.store.blocks import blocks_of
 from lumabri.store.pieces import Pieces
-from lumabri.store.source import Extent
 from lumabri.swarm.coverage import count_copies
-from lumabri.swarm.peers.choice import Candidate, choose
 from lumabri.swarm.peers.contact import Contact, Status
 from lumabri.swarm.peers.table import PeerTable
+from lumabri.swarm.peers.work import expert_work
+from lumabri.swarm.spans.estimator import Estimator, LayerCalls
 from lumabri.swarm.spans.plan import HERE, Leg, Route
 from lumabri.swarm.view import (
     FitView,
@@ -35,11 +35,16 @@ _LEND = "start a donor with `lumabri serve --join INVITATION --hold auto`"
 
 @dataclass(frozen=True)
 class Viewpoint:
-    """The chatter that looks. `experts` is the mode of that flag."""
+    """The chatter that looks."""
 
     route: Route
-    experts: str
-    is_on_disk: Callable[[Extent], bool]
+    estimator: Estimator
+    undivided: Collection[int] = ()  # Dividing these layers' calls has proved slower.
+
+    @property
+    def experts(self) -> str:
+        """The mode of that flag."""
+        return self.estimator.experts_mode
 
 
 class Snapshot:
@@ -123,7 +128,9 @@ class Snapshot:
         return "unknown" if is_unknown else contact.status.name.lower()
 
     def _call_ms(self, contact: Contact) -> float:
-        return 1000 * contact.speed.predict_call_s(self._layout.top_k)
+        layout = self._layout
+        work = expert_work(layout, layout.layers[0], 1, layout.top_k, layout.top_k)
+        return 1000 * contact.speed.predict_experts_s(work)
 
     def _disk_bytes(self, contact: Contact) -> int:
         """What it serves and what it runs are mostly the same bytes, so the larger counts."""
@@ -148,30 +155,38 @@ class Snapshot:
             return "this machine runs the experts itself, as --experts local asks"
         if status is not Status.READY:
             return contact.hindrance
-        chosen = [peer for layer in contact.experts for peer in self._chosen.get(layer, ())]
-        if contact in chosen:
+        here = {layer for leg in route if leg.place == HERE for layer in leg.layers}
+        shared = (here | {self._pack.layer_count}) & {*contact.experts, *contact.slices}
+        if any(contact in self._called[layer] for layer in shared):
             return None
-        if chosen:
-            rival = min(chosen, key=self._call_ms)
-            return f"{rival.name} has the same experts, and takes {self._call_ms(rival):.1f} ms"
-        legs = (leg for leg in route if contact.experts.keys() & leg.layers)
-        holder = next((self._table.contacts.get(leg.place) for leg in legs), None)
-        return f"its layers run whole on {holder.name if holder else 'this machine'}"
+        if not shared & here:
+            legs = (leg for leg in route if contact.experts.keys() & leg.layers)
+            holder = next((self._table.contacts.get(leg.place) for leg in legs), None)
+            return f"its layers run whole on {holder.name if holder else 'this machine'}"
+        if any(contact in self._predicted[layer].peers for layer in shared):
+            return "replies were slower with its help, as when two programs share a processor"
+        rivals = frozenset[Contact]().union(*(self._called[layer] for layer in shared & here))
+        others = "this machine is quicker alone"
+        if rival := min(rivals, key=self._call_ms, default=None):
+            others = f"{rival.name} takes {self._call_ms(rival):.1f} ms"
+        away_ms, call_ms = 1000 * contact.speed.latency.value, self._call_ms(contact)
+        return (
+            f"it would slow a reply down: it is {away_ms:.1f} ms away, and takes {call_ms:.1f} ms "
+            f"for a layer's experts; {others}"
+        )
 
     @cached_property
-    def _chosen(self) -> dict[int, list[Contact]]:
-        """For each layer whose experts this chatter calls, the peers that it would call now."""
-        layout, chosen = self._layout, {}
-        here = {layer for leg in self._chatter.route if leg.place == HERE for layer in leg.layers}
-        for layer in here.intersection(layout.layers):
-            candidates = (
-                Candidate(contact, held, contact.speed.predict_call_s)
-                for contact, held in self._table.offers(layer)
-                if contact.status is Status.READY
-            )
-            parts = choose(Bitset.below(layout.count), layout.top_k, candidates)
-            chosen[layer] = [part.peer for part in parts]
-        return chosen
+    def _predicted(self) -> list[LayerCalls]:
+        return self._chatter.estimator.calls()
+
+    @cached_property
+    def _called(self) -> list[frozenset[Contact]]:
+        """For each layer and the head, the peers that a token would call if it ran here."""
+        called, undivided = [each.peers for each in self._predicted], self._chatter.undivided
+        fewest = self._chatter.estimator.undivided().calls() if undivided else []
+        for layer in undivided:
+            called[layer] = fewest[layer].peers
+        return called
 
     # Layers
 
@@ -215,7 +230,7 @@ class Snapshot:
         served = Bitset().union(*(each.files.held for each in self._answering if each.files))
         return all(
             self._pieces.of(extent.file, blocks_of(extent)) <= served
-            or self._chatter.is_on_disk(extent)
+            or self._chatter.estimator.is_on_disk(extent)
             for extent in (*map(self._layout.all_of, lacking), *map(pack.dense_extent, dense))
         )
 

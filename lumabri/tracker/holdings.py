@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from lumabri.bitset import Bitset
+from lumabri.kernels import SLICES
 from lumabri.trust.roster import Roster
 from lumabri.trust.version import Version
 
@@ -73,6 +74,12 @@ class ExpertHolding:
         """The set of experts held, numbered from 0, in each of `layers` that has any."""
         held = {i: self.held.window(i * self.per_layer, self.per_layer) for i in layers}
         return {layer: experts for layer, experts in held.items() if experts}
+
+    def slices_by_layer(self) -> dict[int, Bitset]:
+        """Likewise the slices of dense matrices. The head counts as a layer after the last."""
+        layers = range(-(-self.slices.end // SLICES))
+        held = {layer: self.slices.window(layer * SLICES, SLICES) for layer in layers}
+        return {layer: slices for layer, slices in held.items() if slices}
 
 
 Holding = FileHolding | ExpertHolding

@@ -103,7 +103,7 @@ def every_expert(pack):
 def test_exec(zoo, family, quant, unanimous, outcomes):
     pack = zoo.pack(family, quant)
     layout, shape = pack.experts, pack.experts.shape
-    service = ExpertService(layout, {}, Batcher(LocalExperts(pack)), CallRam(10**9))
+    service = ExpertService(pack, {}, Batcher(LocalExperts(pack)), CallRam(10**9))
     service.held, codec = every_expert(pack), Codec(shape.width, shape.row_bytes)
     for dice in rounds(300, family, quant):
         random = np.random.default_rng(dice.getrandbits(32))

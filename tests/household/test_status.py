@@ -50,14 +50,18 @@ def test_compute_time_is_part_of_a_call_and_a_reason_to_idle(swarm, pack_dir, mo
     origin = swarm.serve("--model", pack_dir)
     donor = swarm.serve("--join", origin.address, "--hold", "auto")
     with closing(Chatter(origin, swarm.new_home(), [origin, donor])) as chatter:
-        monkeypatch.setattr(Speed, "record_call", lambda *_: None)  # Probes change no figure.
+        monkeypatch.setattr(Speed, "record_call", lambda *_, **__: None)  # Probes change no figure.
         for server, compute_s in ((origin, 0.001), (donor, 0.049)):
             speed = chatter.contact(server).speed = Speed()
             speed.latency.add(0.001)
-            speed.slot.add(compute_s / chatter.layout.top_k)
+            speed.experts.read.add(compute_s / chatter.layout.top_k / chatter.layout.mean_bytes)
         quick, slow = chatter.swarm.view().peers
         assert (slow.status, slow.latency_ms, round(slow.call_ms)) == ("ready", 1, 50)
-        assert (quick.idle, slow.idle) == (None, "peer 1 has the same experts, and takes 2.0 ms")
+        assert quick.idle is None
+        assert slow.idle == (
+            "it would slow a reply down: it is 1.0 ms away, and takes 50.0 ms for a layer's "
+            "experts; peer 1 takes 2.0 ms"
+        )
 
         for server in (origin, donor):
             chatter.contact(server).experts_backoff.fail(Fault.STALLED, "it sat on a call")

@@ -41,7 +41,7 @@ class Bench:
 
     def finish(self, futures):
         self.go.set()
-        return [future.result().sums[:, 0].tolist() for future in futures]
+        return [future.result().result[:, 0].tolist() for future in futures]
 
 
 def call(mark, layer=0, rows=1):
@@ -107,7 +107,7 @@ def test_a_greedy_chatter_is_refused_at_once_and_others_are_not(bench, calls, ro
     with pytest.raises(Overloaded):
         bench.batcher.run("greedy", call(1))
     assert bench.finish([*futures, bench.submit("other", 2)])[-1] == [2]
-    assert bench.batcher.run("greedy", call(3)).sums == 3
+    assert bench.batcher.run("greedy", call(3)).result == 3
 
 
 def test_a_full_queue_refuses_everybody(bench):

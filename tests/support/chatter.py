@@ -8,6 +8,7 @@ import pytest
 import lumabri
 from lumabri.settings import Settings
 from lumabri.swarm.peers.contact import Status
+from lumabri.swarm.peers.speed import Speed
 from tests.support.rogue import Rogue
 from tests.support.swarm import Swarm, wait_until
 
@@ -110,3 +111,11 @@ def cast(_cast):
         for rogue in rogues:
             rogue.thaw()
             rogue.behave("honest")
+
+
+def pin_speed(contact, latency_s):
+    """From now on, the chatter takes this peer to be so far away, and to compute in no time."""
+    contact.speed = Speed()
+    contact.speed.latency.add(latency_s)
+    contact.speed.wire_byte.add(1e-15)
+    contact.speed.record_call = lambda *_, **__: None

@@ -1,8 +1,8 @@
 """A real donor that misbehaves as the file `fault` in its home says, call by call.
 
 honest       nothing
-flip         flips the lowest bit of one sum
-wrong        halves every sum
+flip         flips the lowest bit of one sum or output
+wrong        halves every sum or output
 slow         takes ten times as long, as a slower machine would
 far          answers 50 ms late, so that chatters prefer any other
 sluggish     answers 200 ms late, except to probes
@@ -104,9 +104,10 @@ def _main():
             raise BadInput("that call is malformed")
         if {"wrong", "flip"}.intersection(faults):
             print("lie", flush=True)
-        sums = outcome.sums // 2 if "wrong" in faults else outcome.sums.copy()
-        sums[0, 0] ^= "flip" in faults
-        return outcome._replace(sums=sums[:, 1:] if "short" in faults else sums)
+        result = (outcome.result / 2).astype(outcome.result.dtype)
+        result = result if "wrong" in faults else outcome.result.copy()
+        result.view("u1")[0, 0] ^= "flip" in faults
+        return outcome._replace(result=result[:, 1:] if "short" in faults else result)
 
     Batcher.run, expert_service.greet, Maintainer._read = run, greet, read
     server()

@@ -9,7 +9,7 @@ from lumabri.errors import Tainted, Unavailable
 from lumabri.swarm.experts import verification
 from lumabri.swarm.peers import claims
 from lumabri.swarm.peers.contact import Status
-from tests.support.chatter import PROMPT, TOKENS
+from tests.support.chatter import PROMPT, TOKENS, pin_speed
 from tests.support.experts_suite import random_call
 
 ROWS = len(PROMPT) + TOKENS - 1
@@ -52,8 +52,8 @@ def test_a_check_moves_on_from_a_checker_that_dies(cast, local_reply):
     chatter = members(cast)
     chatter.wait_for(victim)
     for rank, peer in enumerate([cast.whole, victim, cast.odd], 1):
-        chatter.contact(peer).speed.predict_call_s = lambda slots, rank=rank: rank
-    chatter.contact(cast.even).speed.predict_call_s = lambda slots: 9
+        pin_speed(chatter.contact(peer), rank)
+    pin_speed(chatter.contact(cast.even), 9)
     reply = chatter.reply(before_call=1, do=victim.kill)
     assert (reply.logits_sha256, reply.expert_bytes_fetched) == (local_reply.logits_sha256, 0)
     assert chatter.calls(cast.odd) > 0
@@ -78,8 +78,8 @@ def test_only_the_first_layer_that_differs_is_fetched(cast, local_reply):
     spare = cast.swarm.serve("--join", cast.origin.address, "--stride", "1:0")
     chatter = members(cast)
     chatter.wait_for(spare)
-    chatter.contact(spare).speed.predict_call_s = lambda slots: 0.04
-    chatter.contact(cast.whole).speed.predict_call_s = lambda slots: 0
+    pin_speed(chatter.contact(spare), 0.04)
+    pin_speed(chatter.contact(cast.whole), 0)
     reply = chatter.reply(1, lambda: cast.whole.behave("wrong"))
     spare.stop()
     assert reply.logits_sha256 == local_reply.logits_sha256
@@ -123,7 +123,8 @@ def test_a_share_of_calls_is_sampled_and_no_seed_says_which(cast):
     def picks():
         random.seed(0)
         return [
-            experts.start(call)().any() and len(experts.verification.take()[0]) for _ in [0] * 200
+            experts.start(call)().any() and len(chatter.swarm.crew.verification.take()[0])
+            for _ in [0] * 200
         ]
 
     first, second = picks(), picks()

@@ -8,7 +8,7 @@ import pytest
 from lumabri.errors import BadInput
 from lumabri.swarm.peers.contact import Contact, Status
 from lumabri.swarm.peers.prober import Prober
-from tests.support.chatter import PROMPT, TOKENS
+from tests.support.chatter import PROMPT, TOKENS, pin_speed
 from tests.support.experts_suite import ExpertsSuite, random_call
 from tests.support.models import open_pack
 from tests.support.swarm import wait_until
@@ -82,9 +82,10 @@ def test_a_peer_that_is_quick_on_probes_alone_is_seldom_tried_again(cast, monkey
 
 
 @pytest.mark.parametrize("spread", [False, True])
-def test_spreading_shares_calls_among_equal_replicas(cast, local_reply, monkeypatch, spread):
-    monkeypatch.setattr("lumabri.swarm.peers.speed.Speed.predict_call_s", lambda *_: 0.001)
+def test_spreading_shares_calls_among_equal_replicas(cast, local_reply, spread):
     chatter = cast.chatter(cast.rogues, spread=spread)
+    for rogue in cast.rogues:
+        pin_speed(chatter.contact(rogue), 0.001)
     call = random_call(chatter.pack, rows=1)
     call.experts[:] = range(0, 2 * chatter.layout.top_k, 2)
     for _ in range(40):

@@ -18,7 +18,7 @@ from lumabri.swarm.peers.backoff import Fault
 from lumabri.swarm.peers.contact import Status
 from lumabri.swarm.peers.prober import Prober
 from lumabri.swarm.spans import estimator, routing, span_call
-from lumabri.swarm.spans.plan import ALONE, HERE, Leg
+from lumabri.swarm.spans.plan import HERE, Leg
 from lumabri.swarm.view import LegView
 from lumabri.v1.span_pb2 import SpanReply
 from tests.support.holders import PROMPT, by_use, dense_layers_fetched, rows_fed, tokens_of
@@ -77,7 +77,7 @@ class TestChoice:
         swarm_layers.REPLAN_S = 0  # `holders` restores it
         chatter = holders.chatter(holder, home=tmp_path / "warm", experts="auto", spans=spans)
         assert chatter.reply(count=3) == holders.local_reply(count=3)
-        assert (chatter.places, chatter.counts.rows_sent) == ([ALONE], 0)
+        assert (chatter.places, chatter.counts.rows_sent) == ([HERE], 0)
 
     def test_a_model_on_this_disk_goes_to_a_peer_that_is_clearly_quicker(self, holders, tmp_path):
         holder = holders.holder()
@@ -86,8 +86,8 @@ class TestChoice:
         chatter = holders.chatter(holder, home=tmp_path / "warm", experts="auto", spans="auto")
 
         def slow_down():
-            for leg in (Leg(range(4), place) for place in [ALONE, HERE] * 9):
-                chatter.layers._routing.estimator.record(leg, 100)
+            for _ in range(18):
+                chatter.layers._routing.estimator.record(Leg(range(4), HERE), 100)
             chatter.layers._replan_at = 0
 
         assert chatter.reply(midway=slow_down) == holders.local_reply()

@@ -148,12 +148,12 @@ class Pack:
             w = Weights(blanks := Blanks(), QUANTS[self.quant][0])
             self.family.layer(w, layer) if layer < self.layer_count else self.family.ends(w)
             for name, (shape, keys) in w.matrices.items():
-                found[name] = DenseMatrix(layer, shape, [blanks.requests[key] for key in keys])
+                found[name] = blanks.describe(layer, shape, keys)
         return found
 
     def pieces(self, matrix: str, slices: range) -> list[Piece]:
         """Where some slices of a matrix are, in order. It reads only their file's header."""
-        layer, shape, requests = self.matrices[matrix]
+        layer, shape, requests, _ = self.matrices[matrix]
         if layer not in self._headers:
             file = dense_file(layer) if layer < self.layer_count else ENDS_FILE
             self._headers[layer] = DenseFile(self.store, file, self.kept_formats)

@@ -26,6 +26,7 @@ class DenseMatrix(NamedTuple):
     layer: int  # The head's is one past the last.
     shape: MatrixShape
     requests: Sequence[Request]  # There is one for each group.
+    size_bytes: int  # This is in the formats of the pack's `quant`, whatever it has kept.
 
 
 class Piece(NamedTuple):
@@ -48,6 +49,11 @@ class Blanks:
         (band,) = bands_of([format] * len(parts), parts)
         return matrix_of([band], np.broadcast_to(np.uint8(0), band.size_bytes))
 
+    def describe(self, layer: int, shape: MatrixShape, keys: Sequence[str]) -> DenseMatrix:
+        requests = [self.requests[key] for key in keys]
+        size_bytes = sum(matrix_bytes(format, shape.rows, shape.cols) for _, format, _ in requests)
+        return DenseMatrix(layer, shape, requests, size_bytes)
+
     def array(self, tensor: Tensor, dtype: str) -> NDArray[Any]:
         return np.broadcast_to(np.zeros((), DTYPES[dtype]), tensor.shape)
 
@@ -66,15 +72,21 @@ def cut(bands: Sequence[Band], stored: Extent, first: int, wanted: range) -> Ite
         first, offset = first + rows, offset + band.size_bytes
 
 
-def check_product(matrices: Mapping[str, DenseMatrix], call: ProductCall) -> None:
-    """Refuse a call of the wrong shape. Whoever computes it checks the values."""
-    if call.matrix not in matrices:
-        raise BadInput("this model has no such matrix; docs/packs.md says how they are named")
-    shape, slices, rows = matrices[call.matrix].shape, call.slices, call.rows
+def check_slices(matrices: Mapping[str, DenseMatrix], name: str, slices: range) -> MatrixShape:
+    """Refuse any but some slices of a matrix that have outputs, and return the matrix's shape."""
+    if name not in matrices:
+        raise BadInput("this model has no such matrix; docs/splitting.md says how they are named")
     if not (slices.step == 1 and 0 <= slices.start < slices.stop <= SLICES):
         raise BadInput(f"the slices are out of range; ask for some of 0 to {SLICES - 1}")
-    if not shape.outputs(slices):
+    if not matrices[name].shape.outputs(slices):
         raise BadInput("those slices of this matrix are empty; ask for more")
+    return matrices[name].shape
+
+
+def check_product(matrices: Mapping[str, DenseMatrix], call: ProductCall) -> None:
+    """Refuse a call of the wrong shape. Whoever computes it checks the values."""
+    slices, rows = call.slices, call.rows
+    shape = check_slices(matrices, call.matrix, slices)
     expected = len(shape.inputs(slices)), shape.row_bytes
     if rows.dtype != np.uint8 or rows.ndim != 3 or rows.shape[::2] != expected or not rows.size:
         raise BadInput(

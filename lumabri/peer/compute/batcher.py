@@ -8,17 +8,17 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from lumabri.engine.seams import ExpertCall, Experts, Sums
+from lumabri.engine.seams import ExpertCall, Experts, ProductCall, Products
 from lumabri.errors import Unavailable
 from lumabri.kernels import ExpertShape
 from lumabri.limits import MAX_ROWS_PER_CALL, MAX_WAITING_CALLS_PER_CHATTER, MAX_WAITING_ROWS
-from lumabri.rpc.expert_wire import cut
 from lumabri.rpc.status import Overloaded
 
 TURN_ROWS = 128
@@ -30,18 +30,22 @@ LEAST_PASS_ROWS = 32
 _COMPANY_S = 2.0  # how long after its call another chatter counts as being about
 
 
-class TimedSums(NamedTuple):
-    sums: Sums
+Call = ExpertCall | ProductCall
+Result = NDArray[Any]  # It is sums, or a product, with a row for each of the call's.
+
+
+class Timed(NamedTuple):
+    result: Result
     queue_s: float
     compute_s: float
 
 
 @dataclass(eq=False)
 class _QueuedCall:
-    call: ExpertCall
+    call: Call
     woken: threading.Event | None = None
     batch: list["_QueuedCall"] = field(default_factory=list)  # if its thread runs the pass
-    result: Sums | Exception | None = None
+    result: Result | Exception | None = None
     compute_s: float = 0
 
 
@@ -59,9 +63,11 @@ class Batcher:
         self,
         experts: Experts,
         pass_rows: Callable[[ExpertCall], int] = lambda _: MAX_ROWS_PER_CALL,
+        products: Products | None = None,
     ) -> None:
-        """`pass_rows` gives the most rows like a call's that one pass may take."""
+        """`pass_rows` gives the most rows like a call's that one pass over experts may take."""
         self._experts: Experts | None = experts
+        self._products = products
         self._pass_rows = pass_rows
         self._lock = threading.Lock()
         self._busy = False
@@ -72,28 +78,32 @@ class Batcher:
         self._company_until = 0.0
         self.called_at = -math.inf
 
-    def run(self, chatter: Hashable, call: ExpertCall) -> TimedSums:
+    def run(self, chatter: Hashable, call: Call) -> Timed:
         """Run a call whose sizes agree, or raise `Overloaded` at once."""
         self.called_at = began = time.monotonic()
         with self._lock:
-            self._admit(chatter, len(call.rows), began)
+            self._admit(chatter, call.row_count, began)
         try:
-            rows = self._pass_rows(call)
+            rows = self._most_rows(call)
             rows = rows if began > self._company_until else min(rows, TURN_ROWS)
-            if len(call.rows) <= rows:
+            if call.row_count <= rows:
                 sums, compute_s = self._turn(chatter, call)
             else:
                 sums, compute_s = self._several_turns(chatter, call, rows)
         finally:
             with self._lock:
-                self._rows -= len(call.rows)
+                self._rows -= call.row_count
                 if calls := self._calls.pop(chatter) - 1:
                     self._calls[chatter] = calls
-        return TimedSums(sums, max(time.monotonic() - began - compute_s, 0), compute_s)
+        return Timed(sums, max(time.monotonic() - began - compute_s, 0), compute_s)
 
     def close(self) -> None:
-        """Let go of the experts, whose files an idle stream would otherwise keep mapped."""
-        self._experts = None
+        """Let go of the weights, whose files an idle stream would otherwise keep mapped."""
+        self._experts = self._products = None
+
+    def _most_rows(self, call: Call) -> int:
+        """A product needs no more RAM than its messages have."""
+        return self._pass_rows(call) if isinstance(call, ExpertCall) else MAX_ROWS_PER_CALL
 
     def _admit(self, chatter: Hashable, rows: int, now: float) -> None:
         calls = self._calls.get(chatter, 0)
@@ -107,18 +117,19 @@ class Batcher:
             self._company_until = now + _COMPANY_S
         self._last_chatter = chatter
 
-    def _several_turns(self, chatter: Hashable, call: ExpertCall, rows: int) -> tuple[Sums, float]:
+    def _several_turns(self, chatter: Hashable, call: Call, rows: int) -> tuple[Result, float]:
         sums, total_s = None, 0.0
-        for number, part in enumerate(cut(call, rows)):
+        parts: Iterable[Call] = call.cut(rows)
+        for number, part in enumerate(parts):
             part_sums, compute_s = self._turn(chatter, part)
             if sums is None:
-                sums = np.empty((len(call.rows), part_sums.shape[1]), np.int64)
+                sums = np.empty((call.row_count, part_sums.shape[1]), part_sums.dtype)
             sums[number * rows : (number + 1) * rows] = part_sums
             total_s += compute_s
         assert sums is not None
         return sums, total_s
 
-    def _turn(self, chatter: Hashable, call: ExpertCall) -> tuple[Sums, float]:
+    def _turn(self, chatter: Hashable, call: Call) -> tuple[Result, float]:
         queued = _QueuedCall(call)
         with self._lock:
             if self._busy:
@@ -154,21 +165,27 @@ class Batcher:
         for chatter, queue in list(self._queues.items()):
             call = queue[0].call
             if not batch:
-                room = min(2 * TURN_ROWS, self._pass_rows(call))
-            if not batch or (_kind(call) == _kind(batch[0].call) and len(call.rows) <= room):
+                room = min(2 * TURN_ROWS, self._most_rows(call))
+            if not batch or (_kind(call) == _kind(batch[0].call) and call.row_count <= room):
                 batch.append(queue.popleft())
-                room -= len(call.rows)
+                room -= call.row_count
                 del self._queues[chatter]
                 if queue:
                     self._queues[chatter] = queue
         return batch
 
+    def _start(self, call: Call) -> Callable[[], Result]:
+        experts, products = self._experts, self._products
+        if isinstance(call, ExpertCall) and experts:
+            return experts.start(call)
+        if isinstance(call, ProductCall) and products:
+            return products.start(call)
+        raise Unavailable("these weights are no longer held here; ask the tracker again")
+
     def _compute(self, batch: Sequence[_QueuedCall]) -> None:
-        began, experts = time.monotonic(), self._experts
+        began = time.monotonic()
         try:
-            if experts is None:
-                raise Unavailable("these experts are no longer held here; ask the tracker again")
-            sums = experts.start(_merged([queued.call for queued in batch]))()
+            sums = self._start(_merged([queued.call for queued in batch]))()
         except Exception as error:
             batch[0].result = error
             # One chatter's overflow must not fail the others.
@@ -176,20 +193,22 @@ class Batcher:
                 self._compute([queued])
         else:
             for queued in batch:
-                queued.result, sums = sums[: len(queued.call.rows)], sums[len(queued.call.rows) :]
+                queued.result, sums = sums[: queued.call.row_count], sums[queued.call.row_count :]
                 queued.compute_s = time.monotonic() - began
 
 
-def _kind(call: ExpertCall) -> tuple[int, int]:
+def _kind(call: Call) -> Hashable:
+    if isinstance(call, ProductCall):
+        return call.matrix, call.slices
     return call.layer, call.experts.shape[1]
 
 
-def _merged(calls: Sequence[ExpertCall]) -> ExpertCall:
+def _merged(calls: Sequence[Any]) -> Call:
+    """They are all of one kind."""
+    first: Call = calls[0]
     if len(calls) == 1:
-        return calls[0]
-    return ExpertCall(
-        calls[0].layer,
-        np.concatenate([call.rows for call in calls]),
-        np.concatenate([call.experts for call in calls]),
-        np.concatenate([call.gates for call in calls]),
-    )
+        return first
+    if isinstance(first, ProductCall):
+        return replace(first, rows=np.concatenate([call.rows for call in calls], axis=1))
+    fields = zip(*((call.rows, call.experts, call.gates) for call in calls), strict=True)
+    return ExpertCall(first.layer, *map(np.concatenate, fields))

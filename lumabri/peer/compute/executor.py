@@ -14,6 +14,7 @@ from lumabri.bitset import Bitset
 from lumabri.engine.fingerprint import fingerprint_of
 from lumabri.engine.pack import Pack
 from lumabri.engine.run.device import open_workers, stays_on_processor
+from lumabri.engine.run.products import LocalProducts
 from lumabri.peer.compute.batcher import Batcher, rows_that_fit
 from lumabri.peer.compute.budget import (
     HoldOptions,
@@ -85,9 +86,11 @@ class Executor:
         self.experts = self.workers.experts
         ram = CallRam(limits.call_bytes)
         pass_rows = partial(rows_that_fit, layout.shape, ram.expert_pass_bytes)
-        self.batcher = Batcher(self.experts, pass_rows)
+        self.batcher = Batcher(
+            self.experts, pass_rows, self.workers.products or LocalProducts(pack)
+        )
         self.fingerprint = fingerprint_of(pack)
-        self._service = ExpertService(layout, self.fingerprint, self.batcher, ram)
+        self._service = ExpertService(pack, self.fingerprint, self.batcher, ram)
         conversations = ConversationStore(limits.conversation_bytes, settings.span_idle_s)
         self._spans = SpanService(
             pack, self.fingerprint, self.batcher, ram, conversations, Neighbours(settings, version)

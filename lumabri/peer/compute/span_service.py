@@ -71,7 +71,7 @@ class _Stream:
         def wait() -> Sums:
             timed = self._batcher.run(self._chatter, call)
             self.compute_s -= timed.queue_s
-            return timed.sums
+            return timed.result
 
         return wait
 

@@ -11,13 +11,14 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lumabri.engine.seams import between_layers
+from lumabri.engine.seams import Products, between_layers
 from lumabri.errors import LumabriError, Unavailable
 from lumabri.routine import Routine
 from lumabri.swarm.checks.checkers import Checkers
 from lumabri.swarm.checks.expert_checks import ExpertChecks
+from lumabri.swarm.checks.product_checks import ProductChecks
 from lumabri.swarm.checks.span_checks import SpanChecks, SpanClaim
-from lumabri.swarm.experts.verification import ExpertClaim
+from lumabri.swarm.experts.verification import ExpertClaim, ProductClaim
 from lumabri.swarm.peers.claims import Claim, Finding, Unsettled
 from lumabri.swarm.peers.contact import Contact
 from lumabri.swarm.spans.plan import Leg
@@ -52,10 +53,14 @@ class Check:
 class Checker:
     """It calls `on_news`, from its own thread, when some checks are done."""
 
-    def __init__(self, routing: RoutePlanner, checkers: Checkers, tally: Tally) -> None:
+    def __init__(
+        self, routing: RoutePlanner, products: Products, checkers: Checkers, tally: Tally
+    ) -> None:
+        """`products` are this machine's own."""
         self.on_news: Callable[[], None] = lambda: None
         self._tally = tally
         self._experts = ExpertChecks(routing, checkers)
+        self._products = ProductChecks(products, checkers)
         self._spans = SpanChecks(routing, checkers, self._experts)
         self._lock = threading.Lock()  # It guards the three fields below.
         self._waiting: list[Check] = []
@@ -115,6 +120,7 @@ class Checker:
 
         before = between_layers.set(check_in)
         try:
+            self._products.check([claim for claim in claims if isinstance(claim, ProductClaim)])
             self._experts.check([claim for claim in claims if isinstance(claim, ExpertClaim)])
             self._spans.check([claim for claim in claims if isinstance(claim, SpanClaim)])
         except Exception as cause:

@@ -9,6 +9,7 @@ from lumabri.errors import BadInput, LumabriError
 from lumabri.swarm.checks.checkers import Checkers
 from lumabri.swarm.checks.expert_checks import ExpertChecks
 from lumabri.swarm.checks.second_opinion import SecondOpinion
+from lumabri.swarm.experts.demands import ExpertDemand
 from lumabri.swarm.experts.shares import ShareAnswer
 from lumabri.swarm.experts.verification import ExpertClaim
 from lumabri.swarm.peers.backoff import Fault
@@ -105,8 +106,9 @@ class Dispute:
         return replay_once(stage, inputs)
 
     def _run(self, leg: Leg, inputs: Tape) -> Tape:
-        [stage] = self._routing.stages((leg,), self._experts, self._experts.tally)
+        staff = self._routing.relying_on(self._experts)
+        [stage] = self._routing.stages((leg,), staff, self._experts.tally)
         return replay_once(stage, inputs)
 
-    def _note_answer(self, answer: ShareAnswer) -> None:
+    def _note_answer(self, answer: ShareAnswer[ExpertDemand]) -> None:
         self._expert_claims.append(ExpertClaim.of(answer, Scrutiny.FULL))

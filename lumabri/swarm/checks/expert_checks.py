@@ -10,7 +10,8 @@ from lumabri.engine.seams import ExpertCall, Sums
 from lumabri.errors import BadInput, LumabriError
 from lumabri.swarm.checks.checkers import Checkers
 from lumabri.swarm.checks.second_opinion import NoChecker, SecondOpinion
-from lumabri.swarm.experts.shares import Demand, ShareAnswer, add_up
+from lumabri.swarm.experts.demands import ExpertDemand
+from lumabri.swarm.experts.shares import ShareAnswer, add_up
 from lumabri.swarm.experts.verification import ExpertClaim
 from lumabri.swarm.peers.claims import Finding, Scrutiny, Unsettled
 from lumabri.swarm.spans.routing import RoutePlanner
@@ -26,7 +27,9 @@ class _Repeat(NamedTuple):
     claims: list[ExpertClaim]
     calls: list[ExpertCall]  # There is one for each claim.
     sums: Callable[[], Sums]  # They are of all the calls, end to end.
-    answers: list[ShareAnswer]  # These are the parts of the sums that came from peers.
+    answers: list[
+        ShareAnswer[ExpertDemand]
+    ]  # These are the parts of the sums that came from peers.
 
 
 class ExpertChecks:
@@ -47,7 +50,9 @@ class ExpertChecks:
     def judge(self, claim: ExpertClaim) -> None:
         """Compute a claim here, from signed weights, and ban its peer if it is wrong."""
         try:
-            is_right = claim.agrees_with(self._routing.local.start(claim.demand.as_call()[1])())
+            is_right = claim.agrees_with(
+                self._routing.own.experts.start(claim.demand.as_call()[1])()
+            )
         except BadInput:  # It has sums for a call that has none.
             is_right = False
         claim.finding = Finding.RIGHT if is_right else Finding.WRONG
@@ -72,7 +77,7 @@ class ExpertChecks:
     def _start(self, claims: list[ExpertClaim]) -> _Repeat:
         first, calls = claims[0], [claim.demand.as_call()[1] for claim in claims]
         fields = zip(*((call.rows, call.experts, call.gates) for call in calls), strict=True)
-        answers: list[ShareAnswer] = []
+        answers: list[ShareAnswer[ExpertDemand]] = []
         opinion = SecondOpinion(
             first.contact, first.scrutiny, self._routing, self._checkers, answers.append
         )
@@ -117,14 +122,14 @@ class ExpertChecks:
                 raise Unsettled(claim.contact, error) from None
 
     def _judge_checker(
-        self, answer: ShareAnswer, call: ExpertCall, rows: slice, row_count: int
+        self, answer: ShareAnswer[ExpertDemand], call: ExpertCall, rows: slice, row_count: int
     ) -> None:
         """Judge what it said of `call`, which is those `rows` of all that it was repeating."""
-        demand = Demand(call, Demand.of(call).experts & answer.share.demand.experts)
-        if demand.experts:
-            sums = add_up([(answer.rows, answer.sums)], row_count, self._width)[rows]
+        demand = ExpertDemand(call, ExpertDemand.of(call).parts & answer.share.demand.parts)
+        if demand.parts:
+            sums = add_up([(answer.rows, answer.result)], row_count, self._width)[rows]
             share = answer.share._replace(demand=demand)
-            said = answer._replace(share=share, sums=sums[demand.as_call()[0]])
+            said = answer._replace(share=share, result=sums[demand.as_call()[0]])
             self.judge(ExpertClaim.of(said, Scrutiny.FULL))
 
 

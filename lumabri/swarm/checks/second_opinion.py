@@ -6,9 +6,10 @@ from functools import partial
 from lumabri.bitset import Bitset
 from lumabri.engine.seams import ExpertCall, Sums
 from lumabri.swarm.checks.checkers import VOUCHED, Checkers, rank_checker
-from lumabri.swarm.experts.dispatch import Dispatch
+from lumabri.swarm.experts.demands import ExpertDemand
+from lumabri.swarm.experts.dispatch import Caller, Dispatch
 from lumabri.swarm.experts.exec_channel import ExecChannel
-from lumabri.swarm.experts.shares import Demand, ShareAnswer, add_up, deal, start_in_pieces
+from lumabri.swarm.experts.shares import ShareAnswer, add_up, deal, start_in_pieces
 from lumabri.swarm.peers.claims import Scrutiny
 from lumabri.swarm.peers.contact import Contact, Status
 from lumabri.swarm.spans.routing import RoutePlanner
@@ -28,7 +29,7 @@ class SecondOpinion:
         scrutiny: Scrutiny,
         routing: RoutePlanner,
         checkers: Checkers,
-        witness: Callable[[ShareAnswer], None] = lambda answer: None,
+        witness: Callable[[ShareAnswer[ExpertDemand]], None] = lambda answer: None,
     ) -> None:
         self.tally = Tally()  # The reply does not wait for these calls, so they are counted apart.
         self._claimant, self._scrutiny, self._witness = claimant, scrutiny, witness
@@ -41,13 +42,14 @@ class SecondOpinion:
     def close(self) -> None:
         """It owns nothing."""
 
-    def _start(self, demand: Demand) -> Callable[[], Sums]:
-        executors, layer = self._executors, demand.whole.layer
-        _, unvouched = deal(self._table, demand, partial(self._rank, worst=VOUCHED))
-        is_here = self._routing.estimator.is_on_disk
-        here = Bitset(e for e in unvouched if is_here(self._layout.extent(layer, e)))
-        asked, send = demand.only(demand.experts - here), ExecChannel(executors).future
-        return partial(self._finish, Dispatch(asked, self._rank, send, executors, self.tally), here)
+    def _start(self, demand: ExpertDemand) -> Callable[[], Sums]:
+        executors, divider, layer = self._executors, self._routing.divider, demand.whole.layer
+        _, unvouched = deal(divider, demand, partial(self._rank, worst=VOUCHED))
+        here = Bitset(e for e in unvouched if divider.own.has(self._layout.extent(layer, e)))
+        caller = Caller(self._rank, ExecChannel(executors).future, executors, divider, self.tally)
+        dispatch = Dispatch(demand, caller)
+        dispatch.deal(demand.parts - here)
+        return partial(self._finish, dispatch, here)
 
     def _rank(self, contact: Contact, worst: int | None = None) -> int | None:
         rank = rank_checker(contact, self._claimant, self._scrutiny)
@@ -55,20 +57,20 @@ class SecondOpinion:
             return None
         return 2 * rank + (contact.status is Status.LATE)
 
-    def _finish(self, dispatch: Dispatch, here: Bitset) -> Sums:
+    def _finish(self, dispatch: Dispatch[ExpertDemand], here: Bitset) -> Sums:
         call = dispatch.demand.whole
         dispatch.gather()
         if dispatch.missing:
             self._make_up(dispatch)
-        parts = [(answer.rows, answer.sums) for answer in dispatch.answers]
+        parts = [(answer.rows, answer.result) for answer in dispatch.answers]
         if here := here | dispatch.missing:
-            rows, own = Demand(call, here).as_call()
-            parts.append((rows, self._routing.local.start(own)()))
+            rows, own = ExpertDemand(call, here).as_call()
+            parts.append((rows, self._routing.own.experts.start(own)()))
         for answer in dispatch.answers:
             self._witness(answer)
         return add_up(parts, len(call.rows), self._layout.shape.width)
 
-    def _make_up(self, dispatch: Dispatch) -> None:
+    def _make_up(self, dispatch: Dispatch[ExpertDemand]) -> None:
         """Wait for a checker that is about to come, and then fetch whatever is still missing."""
         if self._scrutiny is Scrutiny.SAMPLE:
             raise NoChecker

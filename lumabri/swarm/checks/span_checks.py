@@ -188,7 +188,9 @@ class SpanChecks:
         self._checkers.fetch(map(routing.pack.dense_extent, here), stage.contact)
         self._dismiss(stage)
         opinion = SecondOpinion(stage.contact, scrutiny, routing, self._checkers)
-        pipeline = Pipeline(routing.stages(route, opinion, opinion.tally), opinion.tally)
+        pipeline = Pipeline(
+            routing.stages(route, routing.relying_on(opinion), opinion.tally), opinion.tally
+        )
         self._followers[stage] = _Follower(pipeline, rank, layers)
         return self._followers[stage]
 

@@ -5,107 +5,117 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from typing import Any, Generic, NamedTuple
 
 from lumabri.bitset import Bitset
 from lumabri.errors import BadInput, LumabriError
 from lumabri.rpc.status import Overloaded
 from lumabri.swarm.experts.exec_channel import PendingAnswers
-from lumabri.swarm.experts.shares import Demand, Rank, Share, ShareAnswer, deal
+from lumabri.swarm.experts.shares import D, Rank, Share, ShareAnswer, deal
 from lumabri.swarm.peers.contact import Contact
 from lumabri.swarm.peers.costs import charge
+from lumabri.swarm.peers.divider import Divider
 from lumabri.swarm.peers.executors import Executors, set_aside
 from lumabri.swarm.peers.waiting import CALL_PATIENCE_S, LAST_PATIENCE_S, Stalled, Wait
 from lumabri.telemetry import Tally
 
 _log = logging.getLogger(__name__)
 
-Send = Callable[[Share], PendingAnswers]
+
+class Caller(NamedTuple):
+    """Whom to ask, through what, and on whose account."""
+
+    rank: Rank
+    send: Callable[[Share[Any]], PendingAnswers]
+    executors: Executors
+    divider: Divider
+    tally: Tally
 
 
-class Dispatch:
-    """It sends its shares as soon as it is made, to all their peers at once."""
+class Dispatch(Generic[D]):
+    """This machine could do the parts in `here` itself, so no peer is long awaited for those."""
 
-    def __init__(
-        self,
-        demand: Demand,
-        rank: Rank,
-        send: Send,
-        executors: Executors,
-        tally: Tally,
-        *,
-        spread: bool = False,
-    ) -> None:
-        self.demand = demand
-        self.answers: list[ShareAnswer] = []
-        self.missing = Bitset()  # No peer that is left holds these experts.
+    def __init__(self, demand: D, caller: Caller, here: Bitset = Bitset()) -> None:
+        self.demand: D = demand
+        self.answers: list[ShareAnswer[D]] = []
+        self.missing = Bitset()  # No peer that is left holds these parts.
         self.rejections: dict[Contact, BadInput] = {}  # These peers called the demand malformed.
-        self._rank, self._send, self._spread = rank, send, spread
-        self._executors, self._tally = executors, tally
+        self._caller, self._here = caller, here
         self._failed: set[Contact] = set()
-        self._pending: deque[tuple[Share, PendingAnswers, Wait]] = deque()
+        self._pending: deque[tuple[Share[D], PendingAnswers, Wait]] = deque()
         self._sent_at = time.monotonic()
-        self._deal(demand)
+
+    def send(self, shares: list[Share[D]]) -> None:
+        """To all their peers at once."""
+        executors, size_bytes = self._caller.executors, 0
+        executors.used_at = now = time.monotonic()
+        for share in shares:
+            pending, contact = self._caller.send(share), share.contact
+            size_bytes = size_bytes or self.demand.wire_bytes(executors.codec.width)
+            contact.busy_until = now + share.usual_s
+            wait = Wait(contact.name, contact.executor.link, size_bytes, share.usual_s)
+            self._pending.append((share, pending, wait))
+
+    def deal(self, parts: Bitset) -> None:
+        """Send these parts to as few peers as can be."""
+        if parts:
+            shares, missing = self._shares(self.demand.only(parts), self._rank_untried)
+            self.missing |= missing
+            self.send(shares)
 
     def gather(self) -> None:
-        """Wait until each expert is in `answers` or in `missing`."""
+        """Wait until each part that was sent is in `answers` or in `missing`."""
         blocked_at, known, rows_sent = time.monotonic(), len(self.answers), 0
         try:
             while self._pending:
                 share, pending, wait = self._pending[0]
                 try:
                     answers = wait.result(pending, partial(self._patience_s, share))
-                    rows_sent += sum(len(answer.sums) for answer in answers)
+                    rows_sent += sum(len(answer.result) for answer in answers)
                     self.answers += answers
                 except LumabriError as error:
                     pending.cancel(late=False)
                     self._fail_over(share, error)
+                share.contact.busy_until = 0
                 self._pending.popleft()
         finally:
             self.cancel()
         if rows_sent or self._failed:
             timings = (answer.timing for answer in self.answers[known:])
-            charge(self._tally, rows_sent, timings, self._sent_at, blocked_at)
+            charge(self._caller.tally, rows_sent, timings, self._sent_at, blocked_at)
 
     def retry(self) -> None:
-        """Deal the missing experts again, even to peers that have failed."""
+        """Deal the missing parts again, even to peers that have failed."""
         missing, self.missing = self.missing, Bitset()
         self._failed, self._sent_at = set(self.rejections), time.monotonic()
-        self._deal(self.demand.only(missing))
+        self.deal(missing)
 
     def cancel(self) -> None:
         while self._pending:
             self._pending.pop()[1].cancel(late=False)
 
-    def _deal(self, demand: Demand) -> None:
-        executors, codec = self._executors, self._executors.codec
-        shares, missing = deal(executors.table, demand, self._rank_untried, spread=self._spread)
-        self.missing |= missing
-        executors.used_at = time.monotonic()
-        size_bytes = len(demand.whole.rows) * (codec.row_bytes + 4 * codec.width)
-        for share in shares:
-            wait = Wait(share.contact.name, share.contact.executor.link, size_bytes, share.usual_s)
-            self._pending.append((share, self._send(share), wait))
+    def _shares(self, demand: D, rank: Rank) -> tuple[list[Share[D]], Bitset]:
+        return deal(self._caller.divider, demand, rank, self._here)
 
     def _rank_untried(self, contact: Contact) -> int | None:
-        return None if contact in self._failed else self._rank(contact)
+        return None if contact in self._failed else self._caller.rank(contact)
 
-    def _patience_s(self, share: Share) -> float:
-        _, irreplaceable = deal(
-            self._executors.table,
+    def _patience_s(self, share: Share[D]) -> float:
+        _, irreplaceable = self._shares(
             share.demand,
             lambda contact: None if contact is share.contact else self._rank_untried(contact),
         )
-        return LAST_PATIENCE_S if irreplaceable else CALL_PATIENCE_S
+        return LAST_PATIENCE_S if irreplaceable - self._here else CALL_PATIENCE_S
 
-    def _fail_over(self, share: Share, error: LumabriError) -> None:
+    def _fail_over(self, share: Share[D], error: LumabriError) -> None:
         contact = share.contact
         self._failed.add(contact)
         if isinstance(error, Stalled):  # The stream itself reports every other failure.
             set_aside(contact, error)
         if isinstance(error, BadInput):
             self.rejections[contact] = error
-        elif not (contact.barred or self._executors.table.closed):
-            self._tally.add(failovers=1)
+        elif not (contact.barred or self._caller.executors.table.closed):
+            self._caller.tally.add(failovers=1)
             if not isinstance(error, Overloaded):
                 _log.warning("%s stopped answering; carrying on without it", contact.name)
-        self._deal(share.demand)
+        self.deal(share.demand.parts)

@@ -11,6 +11,8 @@ from typing import Any, NoReturn, Protocol
 
 import grpc
 
+from lumabri.rpc.product_wire import decode_outputs, encode_product
+from lumabri.swarm.experts.demands import ProductDemand, Rows
 from lumabri.swarm.experts.shares import Share, ShareAnswer
 from lumabri.swarm.peers.costs import Timing
 from lumabri.swarm.peers.executors import Executors
@@ -19,7 +21,7 @@ from lumabri.swarm.peers.executors import Executors
 class PendingAnswers(Protocol):
     """The future of `Exec`. It has several answers if a hedge was shared among several peers."""
 
-    def result(self, timeout: float) -> list[ShareAnswer]: ...
+    def result(self, timeout: float) -> list[ShareAnswer[Any]]: ...
 
     def cancel(self, *, late: bool) -> None:
         """Unless it was `late`, the call is merely not needed, and no peer is blamed."""
@@ -28,19 +30,26 @@ class PendingAnswers(Protocol):
 class PendingShare:
     """A share on its way to its own peer."""
 
-    def __init__(self, share: Share, executors: Executors) -> None:
+    def __init__(self, share: Share[Any], executors: Executors) -> None:
         self._share, self._executors = share, executors
-        self._rows, call = share.demand.as_call()
-        self.call = executors.send(share.contact, executors.codec.encode_call(call))
+        self._rows: Rows = slice(None)
+        if isinstance(share.demand, ProductDemand):
+            request = encode_product(share.demand.as_call())
+        else:
+            self._rows, call = share.demand.as_call()
+            request = executors.codec.encode_call(call)
+        self.call = executors.send(share.contact, request)
 
-    def result(self, timeout: float) -> list[ShareAnswer]:
-        reply, contact = self.call.result(timeout), self._share.contact
+    def result(self, timeout: float) -> list[ShareAnswer[Any]]:
+        reply, (contact, demand, *_) = self.call.result(timeout), self._share
         contact.calls += 1
-        self._executors.put_off_probe(contact, was_called=True)
         timing = Timing(reply.compute_us / 1e6, reply.queue_us / 1e6, contact.speed.latency.value)
-        return [
-            ShareAnswer(self._share, self._rows, self._executors.codec.decode_sums(reply), timing)
-        ]
+        if isinstance(demand, ProductDemand):
+            outputs = decode_outputs(reply, demand.whole.row_count)
+            return [ShareAnswer(self._share, self._rows, outputs, timing)]
+        self._executors.put_off_probe(contact, was_called=True)
+        sums = self._executors.codec.decode_sums(reply)
+        return [ShareAnswer(self._share, self._rows, sums, timing)]
 
     def cancel(self, *, late: bool) -> None:
         self.call.cancel(late=late)
@@ -52,7 +61,7 @@ class ExecChannel(grpc.Channel):
     def __init__(self, executors: Executors) -> None:
         self._executors = executors
 
-    def future(self, share: Share, **_: object) -> PendingShare:
+    def future(self, share: Share[Any], **_: object) -> PendingShare:
         return PendingShare(share, self._executors)
 
     def unary_unary(self, *_: Any, **__: Any) -> Any:

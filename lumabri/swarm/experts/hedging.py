@@ -10,18 +10,19 @@ from typing import Any
 
 import grpc
 
+from lumabri.rpc.status import Overloaded
 from lumabri.rpc.streams import wait_for_any
 from lumabri.swarm.experts.exec_channel import PendingShare
 from lumabri.swarm.experts.shares import Rank, Share, ShareAnswer, deal
-from lumabri.swarm.peers.table import PeerTable
+from lumabri.swarm.peers.divider import Divider
 from lumabri.telemetry import Tally
 
 
 class Hedging(grpc.UnaryUnaryClientInterceptor):
     """It goes nearest the channel."""
 
-    def __init__(self, delay_s: float, table: PeerTable, rank: Rank, tally: Tally) -> None:
-        self._delay_s, self._table, self._rank, self._tally = delay_s, table, rank, tally
+    def __init__(self, delay_s: float, divider: Divider, rank: Rank, tally: Tally) -> None:
+        self._delay_s, self._divider, self._rank, self._tally = delay_s, divider, rank, tally
 
     def intercept_unary_unary(
         self, continuation: Callable[..., Any], client_call_details: Any, request: Any
@@ -30,14 +31,21 @@ class Hedging(grpc.UnaryUnaryClientInterceptor):
         late_at = time.monotonic() + self._delay_s
         return _Race(send(request), late_at, partial(self._duplicate, send, request))
 
-    def _duplicate(self, send: Callable[[Share], PendingShare], late: Share) -> list[PendingShare]:
-        """Other peers may each hold only a part of it. It is all sent again, or none of it is."""
+    def _duplicate(
+        self, send: Callable[[Share[Any]], PendingShare], late: Share[Any]
+    ) -> list[PendingShare]:
+        """Other peers may each hold only a part of it. It is all sent again, or none of it is.
+
+        If only this machine could do it, this raises, and the share fails over to here.
+        """
         shares, missing = deal(
-            self._table, late.demand, lambda c: None if c is late.contact else self._rank(c)
+            self._divider, late.demand, lambda c: None if c is late.contact else self._rank(c)
         )
-        if missing:
+        if missing and not late.is_held_here:
             return []
         self._tally.add(hedges=1)
+        if missing:
+            raise Overloaded(f"{late.contact.name} was late")
         return list(map(send, shares))
 
 
@@ -50,7 +58,7 @@ class _Race:
         self._first, self._late_at, self._duplicate = first, late_at, duplicate
         self._rivals: list[PendingShare] = []
 
-    def result(self, timeout: float) -> list[ShareAnswer]:
+    def result(self, timeout: float) -> list[ShareAnswer[Any]]:
         """Raises the first call's error, unless the duplicate answers."""
         deadline = time.monotonic() + timeout
         if not self._rivals:
@@ -59,7 +67,11 @@ class _Race:
             except TimeoutError:
                 if deadline < self._late_at:
                     raise
-            self._rivals = self._duplicate()
+            try:
+                self._rivals = self._duplicate()
+            except Overloaded:
+                self._first.cancel(late=True)
+                raise
         while self._rivals:
             first, rivals = self._first.call, [rival.call for rival in self._rivals]
             running = [call for call in (first, *rivals) if not call.done()]

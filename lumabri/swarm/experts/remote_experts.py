@@ -4,58 +4,34 @@ import logging
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-import grpc
-
+from lumabri.bitset import Bitset
 from lumabri.engine.seams import ExpertCall, Experts, Sums
 from lumabri.errors import Unavailable
-from lumabri.settings import Settings
-from lumabri.store.blocks import runs
-from lumabri.swarm.experts.dispatch import Dispatch
-from lumabri.swarm.experts.exec_channel import ExecChannel
-from lumabri.swarm.experts.hedging import Hedging
-from lumabri.swarm.experts.shares import Demand, add_up, start_in_pieces
-from lumabri.swarm.experts.verification import Verification
+from lumabri.swarm.experts.demands import ExpertDemand, Rows
+from lumabri.swarm.experts.dispatch import Caller, Dispatch
+from lumabri.swarm.experts.shares import add_up, shares_of, start_in_pieces
 from lumabri.swarm.peers.contact import Contact, Status
-from lumabri.swarm.peers.executors import Executors, set_aside
+from lumabri.swarm.peers.executors import set_aside
 from lumabri.swarm.peers.waiting import LAST_PATIENCE_S, REPAIR_S, Stalled
-from lumabri.telemetry import Notice, Tally
-from lumabri.v1.expert_pb2_grpc import ExpertStub
+from lumabri.telemetry import Notice
 
 _log = logging.getLogger(__name__)
 
+_Dispatch = Dispatch[ExpertDemand]
+
 
 class RemoteExperts:
-    """Its sums are unchecked, and `verification` has the claims behind them.
+    """Its sums are unchecked.
 
-    What no peer can run goes to `fallback`, or is an error without one.
+    `own` takes a share of the experts that are on this disk, and fetches those that no peer can
+    run. Without it, they are an error.
     """
 
-    def __init__(
-        self, executors: Executors, fallback: Experts | None, settings: Settings, tally: Tally
-    ) -> None:
-        self.verification = Verification(settings.verify, tally)
-        self._executors, self._table, self._fallback = executors, executors.table, fallback
+    def __init__(self, caller: Caller, own: Experts | None) -> None:
+        self._caller, self._divider, self._own = caller, caller.divider, own
+        self._executors, self._table = caller.executors, caller.executors.table
         self._falling_back = Notice(_log)
-        # A chatter that can run an expert itself does that before it calls a stalled peer.
-        ranks = {Status.READY: 0, Status.LATE: 1, Status.STALLED: None if fallback else 2}
-
-        def rank(contact: Contact) -> int | None:
-            return ranks.get(contact.status)
-
-        interceptors: list[grpc.UnaryUnaryClientInterceptor] = [self.verification]
-        if settings.hedge_ms:
-            interceptors.append(Hedging(settings.hedge_ms / 1000, self._table, rank, tally))
-        stub: Any = ExpertStub(grpc.intercept_channel(ExecChannel(executors), *interceptors))
-        self._dispatch = partial(
-            Dispatch,
-            rank=rank,
-            send=stub.Exec.future,
-            executors=executors,
-            tally=tally,
-            spread=settings.spread,
-        )
 
     def start(self, call: ExpertCall) -> Callable[[], Sums]:
         self._executors.layout.check(call)
@@ -64,29 +40,65 @@ class RemoteExperts:
     def close(self) -> None:
         """The connections belong to the table of peers."""
 
-    def _start(self, demand: Demand) -> Callable[[], Sums]:
-        return partial(self._finish, self._dispatch(demand))
+    def _start(self, demand: ExpertDemand) -> Callable[[], Sums]:
+        layer, divider = demand.whole.layer, self._divider
+        here = divider.own.experts(layer)
+        division = divider.experts(demand.load(), partial(self._ready, layer))
+        dispatch = Dispatch(demand, self._caller, here)
+        dispatch.send(shares_of(division, demand, here))
+        dispatch.deal(demand.parts - division.parts)
+        own = self._start_here(demand.only(division.own)) if division.own else None
+        return partial(self._finish, dispatch, own, time.perf_counter())
 
-    def _finish(self, dispatch: Dispatch) -> Sums:
-        dispatch.gather()
+    def _ready(self, layer: int) -> list[tuple[Contact, Bitset]]:
+        return [offer for offer in self._table.offers(layer) if offer[0].status is Status.READY]
+
+    def _start_here(self, demand: ExpertDemand) -> Callable[[], tuple[Rows, Sums]]:
+        assert self._own
+        (rows, call), own = demand.as_call(), self._divider.own
+        finish = self._own.start(call)
+
+        def timed() -> tuple[Rows, Sums]:
+            began, sums = time.perf_counter(), finish()
+            compute_s = time.perf_counter() - began
+            own.record(own.expert_rate, demand.load().work(self._executors.layout), compute_s)
+            return rows, sums
+
+        return timed
+
+    def _finish(
+        self, dispatch: _Dispatch, own: Callable[[], tuple[Rows, Sums]] | None, started_at: float
+    ) -> Sums:
+        whole, machine = dispatch.demand.whole, self._divider.own
+        machine.meanwhile(whole.row_count).add(time.perf_counter() - started_at)
+        try:
+            parts = [own()] if own else []
+            dispatch.gather()
+        finally:
+            dispatch.cancel()
         since = time.monotonic()
-        while dispatch.missing and self._await_executor(dispatch, since):
+        while self._lacks(dispatch) and self._await_executor(dispatch, since):
             dispatch.retry()
             dispatch.gather()
-        parts = [(answer.rows, answer.sums) for answer in dispatch.answers]
+        parts += [(answer.rows, answer.result) for answer in dispatch.answers]
         if dispatch.missing:
             rows, call = dispatch.demand.only(dispatch.missing).as_call()
             parts.append((rows, self._fall_back(dispatch, since).start(call)()))
-        return add_up(parts, len(dispatch.demand.whole.rows), self._executors.codec.width)
+        return add_up(parts, len(whole.rows), self._executors.codec.width)
 
-    def _await_executor(self, dispatch: Dispatch, since: float) -> bool:
+    def _lacks(self, dispatch: _Dispatch) -> bool:
+        """Whether some experts are neither answered nor on this disk."""
+        layer = dispatch.demand.whole.layer
+        return bool(dispatch.missing and dispatch.missing - self._divider.own.experts(layer))
+
+    def _await_executor(self, dispatch: _Dispatch, since: float) -> bool:
         """Whether a peer became ready for some missing experts, while that was worth a wait."""
 
         def statuses() -> list[Status]:
             return [c.status for c in self._offering(dispatch) if c not in dispatch.rejections]
 
         def patience_s() -> float:
-            limit_s = 0 if self._fallback or dispatch.rejections else REPAIR_S
+            limit_s = 0 if self._own or dispatch.rejections else REPAIR_S
             if any(status.is_promising for status in statuses()):
                 limit_s = LAST_PATIENCE_S
             return limit_s - used_s
@@ -94,13 +106,15 @@ class RemoteExperts:
         used_s = time.monotonic() - since
         return patience_s() > 0 and self._table.wait(lambda: Status.READY in statuses(), patience_s)
 
-    def _offering(self, dispatch: Dispatch) -> list[Contact]:
+    def _offering(self, dispatch: _Dispatch) -> list[Contact]:
         offers = self._table.offers(dispatch.demand.whole.layer)
         return [contact for contact, held in offers if held & dispatch.missing]
 
-    def _fall_back(self, dispatch: Dispatch, since: float) -> Experts:
-        if not self._fallback:
+    def _fall_back(self, dispatch: _Dispatch, since: float) -> Experts:
+        if not self._own:
             raise next(iter(dispatch.rejections.values()), None) or self._shortage(dispatch)
+        if not self._lacks(dispatch):
+            return self._own
         if time.monotonic() >= since + LAST_PATIENCE_S:  # Every later call would wait as long.
             for contact in self._offering(dispatch):
                 if contact.status.takes_calls:
@@ -108,12 +122,11 @@ class RemoteExperts:
         self._falling_back.say(
             "no peer can run some of the experts; fetching those to run them here"
         )
-        return self._fallback
+        return self._own
 
-    def _shortage(self, dispatch: Dispatch) -> Unavailable:
+    def _shortage(self, dispatch: _Dispatch) -> Unavailable:
         missing = dispatch.missing
-        spans = runs(missing, longest=missing.end)
-        names = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in spans]
+        names = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in missing.runs()]
         excuses = "".join(f" ({contact.excuse})" for contact in self._offering(dispatch)[:3])
         return Unavailable(
             f"no peer can run expert{'s' * (len(missing) > 1)} {', '.join(names)} of layer "

@@ -1,92 +1,95 @@
-"""Dealing a call's experts among peers, and adding up what they answer."""
+"""Dealing a demand among peers, and what comes back."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lumabri.bitset import Bitset
 from lumabri.engine.run.batch import join
-from lumabri.engine.seams import NO_EXPERT, ExpertCall, Sums
-from lumabri.rpc.expert_wire import cut
-from lumabri.swarm.peers.choice import Candidate, choose
+from lumabri.engine.seams import ExpertCall, Sums
+from lumabri.swarm.experts.demands import ExpertDemand, ProductDemand, Rows
 from lumabri.swarm.peers.contact import Contact
 from lumabri.swarm.peers.costs import Timing
-from lumabri.swarm.peers.table import PeerTable
+from lumabri.swarm.peers.divider import Divider
+from lumabri.swarm.peers.division import Division
+from lumabri.swarm.peers.work import product_work
 
-Rows = NDArray[np.intp] | slice
+D = TypeVar("D", ExpertDemand, ProductDemand)
 
 Rank = Callable[[Contact], int | None]
 """Peers of a lower rank are asked first, however slow. One whose rank is None is never asked."""
 
 
-class Demand(NamedTuple):
-    """Some of the experts that a call routes its rows to."""
-
-    whole: ExpertCall
-    experts: Bitset
-    is_all: bool = False
-
-    @staticmethod
-    def of(call: ExpertCall) -> "Demand":
-        return Demand(call, Bitset({*call.experts.ravel().tolist()} - {NO_EXPERT}), is_all=True)
-
-    def only(self, experts: Bitset) -> "Demand":
-        return self if experts == self.experts else Demand(self.whole, experts)
-
-    def as_call(self) -> tuple[Rows, ExpertCall]:
-        """The call for these experts alone, and the rows of the whole that its sums belong to."""
-        if self.is_all:
-            return slice(None), self.whole
-        # One place past the last expert is false, and that is where NO_EXPERT, being -1, looks.
-        is_member = self.experts.mask(int(self.whole.experts.max()) + 2)
-        return self.whole.share(is_member[self.whole.experts])
-
-
-class Share(NamedTuple):
-    """What one peer is asked for."""
+class Share(NamedTuple, Generic[D]):
+    """What one peer is asked for. This machine could do it too if it `is_held_here`."""
 
     contact: Contact
-    demand: Demand
+    demand: D
     usual_s: float
+    is_held_here: bool = False
 
 
-class ShareAnswer(NamedTuple):
-    share: Share
-    rows: Rows
-    sums: Sums
+class ShareAnswer(NamedTuple, Generic[D]):
+    share: Share[D]
+    rows: Rows  # These are the rows of the whole call that `result` has.
+    result: NDArray[Any]  # It is sums, or a product.
     timing: Timing
 
 
-def deal(
-    table: PeerTable, demand: Demand, rank: Rank, *, spread: bool = False
-) -> tuple[list[Share], Bitset]:
-    """The shares of a demand, and those of its experts that no peer with a rank holds."""
-    missing, slots, shares = demand.experts, demand.whole.experts.size, []
-    ranked = [
-        (place, Candidate(contact, held, contact.speed.predict_call_s))
-        for contact, held in table.offers(demand.whole.layer)
-        if held & missing and (place := rank(contact)) is not None
+def shares_of(division: Division[Contact], demand: D, here: Bitset) -> list[Share[D]]:
+    """The peers' part in a division. This machine holds the parts in `here`."""
+    return [
+        Share(machine.peer, demand.only(parts), machine.time.at(fraction), parts <= here)
+        for machine, parts, fraction in division.portions
+        if machine.peer
     ]
-    for _, equals in groupby(sorted(ranked, key=itemgetter(0)), key=itemgetter(0)):
-        for contact, experts, predict_s in choose(
-            missing, slots, map(itemgetter(1), equals), spread=spread
-        ):
-            shares.append(Share(contact, demand.only(experts), predict_s(slots)))
-            missing -= experts
+
+
+def deal(
+    divider: Divider, demand: D, rank: Rank, here: Bitset = Bitset()
+) -> tuple[list[Share[D]], Bitset]:
+    """Shares for as few peers as can be, and the parts that no peer with a rank holds."""
+    table, missing, shares = divider.table, demand.parts, list[Share[D]]()
+    if isinstance(demand, ProductDemand):
+        offers = table.slice_offers(demand.layer)
+        ranked = [(rank(c), c.speed.latency.value, c) for c, held in offers if missing <= held]
+        able = [each for each in ranked if each[0] == 0 and not each[2].skewed]
+        if not able:
+            return [], missing
+        _, latency_s, contact = min(able, key=itemgetter(1))
+        work = product_work(
+            divider.pack.matrices[demand.whole.matrix], demand.whole.row_count, demand.slices
+        )
+        return [Share(contact, demand, latency_s + divider.dense_s(contact, work), True)], Bitset()
+    for equals in _by_rank(table.offers(demand.whole.layer), missing, rank):
+        if missing:
+            division = divider.cover_experts(demand.only(missing).load(), equals)
+            shares += shares_of(division, demand, here)
+            missing -= division.parts
     return shares, missing
 
 
+def _by_rank(
+    offers: Sequence[tuple[Contact, Bitset]], needed: Bitset, rank: Rank
+) -> list[list[tuple[Contact, Bitset]]]:
+    places = ((rank(offer[0]), offer) for offer in offers if offer[1] & needed)
+    ranked = sorted((each for each in places if each[0] is not None), key=itemgetter(0))
+    return [[offer for _, offer in equals] for _, equals in groupby(ranked, key=itemgetter(0))]
+
+
 def start_in_pieces(
-    call: ExpertCall, max_rows: int, start: Callable[[Demand], Callable[[], Sums]]
+    call: ExpertCall, max_rows: int, start: Callable[[ExpertDemand], Callable[[], Sums]]
 ) -> Callable[[], Sums]:
     """Like `Experts.start`. A call too large for one message goes as several, in turn."""
     # A claim outlives the call, whose arrays are the caller's to use again.
     own = ExpertCall(call.layer, call.rows.copy(), call.experts.copy(), call.gates.copy())
-    demands = map(Demand.of, cut(own, max_rows))
+    if len(own.rows) <= max_rows:
+        return start(ExpertDemand.of(own))
+    demands = map(ExpertDemand.of, own.cut(max_rows))
     first = start(next(demands))
     return lambda: join([first(), *(start(rest)() for rest in demands)])
 

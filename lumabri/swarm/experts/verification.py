@@ -9,8 +9,10 @@ import grpc
 import numpy as np
 
 from lumabri.engine.seams import Sums
+from lumabri.kernels import Floats
+from lumabri.swarm.experts.demands import ExpertDemand, ProductDemand
 from lumabri.swarm.experts.exec_channel import PendingAnswers
-from lumabri.swarm.experts.shares import Demand, ShareAnswer
+from lumabri.swarm.experts.shares import ShareAnswer
 from lumabri.swarm.peers.claims import Claim, Scrutiny, draw_lot, scrutiny_of
 from lumabri.swarm.peers.contact import Contact
 from lumabri.telemetry import Tally
@@ -20,14 +22,34 @@ TOLERANCE = 0.02
 
 
 @dataclass(eq=False, kw_only=True)
+class ProductClaim(Claim):
+    demand: ProductDemand
+    digest: bytes
+
+    @staticmethod
+    def of(answer: ShareAnswer[ProductDemand], scrutiny: Scrutiny) -> "ProductClaim":
+        (contact, demand, *_), rows = answer.share, len(answer.result)
+        return ProductClaim(
+            contact=contact,
+            scrutiny=scrutiny,
+            rows=rows,
+            demand=demand,
+            digest=_digest(answer.result),
+        )
+
+    def agrees_with(self, outputs: Floats) -> bool:
+        return self.digest == _digest(outputs)
+
+
+@dataclass(eq=False, kw_only=True)
 class ExpertClaim(Claim):
-    demand: Demand
+    demand: ExpertDemand
     # A digest of the sums is enough, and far smaller, unless they are allowed to be a little off.
     result: bytes | Sums
 
     @staticmethod
-    def of(answer: ShareAnswer, scrutiny: Scrutiny) -> "ExpertClaim":
-        (contact, demand, _), sums = answer.share, answer.sums
+    def of(answer: ShareAnswer[ExpertDemand], scrutiny: Scrutiny) -> "ExpertClaim":
+        (contact, demand, *_), sums = answer.share, answer.result
         result = sums.copy() if contact.skewed else _digest(sums)
         return ExpertClaim(
             contact=contact, scrutiny=scrutiny, rows=len(sums), demand=demand, result=result
@@ -60,27 +82,29 @@ class Verification(grpc.UnaryUnaryClientInterceptor):
         self._claims, self._trusted = [], set()
         return taken
 
-    def _note(self, answer: ShareAnswer) -> None:
+    def _note(self, answer: ShareAnswer[Any]) -> None:
         contact = answer.share.contact
         scrutiny = scrutiny_of(contact, self._verify, draw_lot())
         if scrutiny is not Scrutiny.FULL:
             self._trusted.add(contact)
         if scrutiny is Scrutiny.NONE:
-            self._tally.add(rows_unchecked=len(answer.sums))
+            self._tally.add(rows_unchecked=len(answer.result))
+        elif isinstance(answer.share.demand, ProductDemand):
+            self._claims.append(ProductClaim.of(answer, scrutiny))
         else:
             self._claims.append(ExpertClaim.of(answer, scrutiny))
 
 
 class _Witnessed:
-    def __init__(self, pending: PendingAnswers, note: Callable[[ShareAnswer], None]) -> None:
+    def __init__(self, pending: PendingAnswers, note: Callable[[ShareAnswer[Any]], None]) -> None:
         self._pending, self._note, self.cancel = pending, note, pending.cancel
 
-    def result(self, timeout: float) -> list[ShareAnswer]:
+    def result(self, timeout: float) -> list[ShareAnswer[Any]]:
         answers = self._pending.result(timeout)
         for answer in answers:
             self._note(answer)
         return answers
 
 
-def _digest(sums: Sums) -> bytes:
-    return hashlib.sha256(np.ascontiguousarray(sums).data).digest()
+def _digest(result: Sums | Floats) -> bytes:
+    return hashlib.sha256(np.ascontiguousarray(result).data).digest()

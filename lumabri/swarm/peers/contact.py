@@ -77,6 +77,7 @@ class Contact:
         self.files: FileHolding | None = None
         self.holding: ExpertHolding | None = None
         self.experts: dict[int, Bitset] = {}  # These are by layer.
+        self.slices: dict[int, Bitset] = {}  # So are these, of dense matrices.
 
         self.speed = Speed()
         self.maintainer, self.executor = Connection(), Connection()
@@ -91,6 +92,7 @@ class Contact:
         self.probe_at = 0.0
         self.needed_at = -math.inf  # A check wanted it then, so it is worth a connection.
         self.calls = 0
+        self.busy_until = 0.0  # It should have answered the call in flight by then.
         self._calls_in_flight: dict[Future[Any], float] = {}
 
     @property
@@ -180,12 +182,15 @@ class Contact:
         self.executor.hang_up()
 
     def offer(self, files: FileHolding | None, holding: ExpertHolding | None) -> bool:
-        """Take the tracker's news. Returns whether its experts have changed."""
-        before = self.holding and (self.holding.held, self.holding.per_layer)
-        changed = before != (holding and (holding.held, holding.per_layer))
+        """Take the tracker's news. Returns whether its experts or slices have changed."""
+        before, after = (
+            each and (each.held, each.per_layer, each.slices) for each in (self.holding, holding)
+        )
+        changed = before != after
         self.files, self.holding = files, holding
         if changed:
             self.experts = holding.by_layer(holding.layers) if holding else {}
+            self.slices = holding.slices_by_layer() if holding else {}
             self.probe_soon()
         return changed
 

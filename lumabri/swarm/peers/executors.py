@@ -8,15 +8,18 @@ from typing import Any
 import grpc
 
 from lumabri.engine.fingerprint import Fingerprint, check_fingerprint, required
-from lumabri.engine.pack.layout import ExpertLayout
+from lumabri.engine.pack import Pack
+from lumabri.engine.seams import NO_EXPERT
 from lumabri.errors import BadInput, LumabriError, Unavailable
 from lumabri.rpc.expert_wire import Codec, decode_fingerprint, encode_fingerprint
+from lumabri.rpc.product_wire import has_outputs, row_count, slices_of
 from lumabri.rpc.status import Overloaded
 from lumabri.rpc.streams import PendingCall, StreamPool
 from lumabri.swarm.peers.backoff import Fault
 from lumabri.swarm.peers.contact import Contact, Status
 from lumabri.swarm.peers.table import PeerTable
 from lumabri.swarm.peers.waiting import Stalled
+from lumabri.swarm.peers.work import Work, expert_work, product_work
 from lumabri.v1.expert_pb2 import ExecReply, ExecRequest
 from lumabri.v1.expert_pb2_grpc import ExpertStub
 
@@ -30,11 +33,13 @@ _PROBE_RARITY = 100  # Probes take at most one part in this many of a peer's tim
 
 
 class Executors:
-    """The peers of `table` that run experts laid out as in `layout`. Any thread may use it."""
+    """The peers of `table` that compute for `pack`. Any thread may use it."""
 
-    def __init__(self, table: PeerTable, layout: ExpertLayout, fingerprint: Fingerprint) -> None:
-        self.table, self.layout, self.fingerprint = table, layout, fingerprint
+    def __init__(self, table: PeerTable, pack: Pack, fingerprint: Fingerprint) -> None:
+        self.table, self.pack, self.fingerprint = table, pack, fingerprint
+        self.layout = layout = pack.experts
         self.codec = Codec(layout.shape.width, layout.shape.row_bytes)
+        self.usual_work = expert_work(layout, layout.layers[0], 1, layout.top_k, layout.top_k)
         self.required = required(fingerprint, table.directory.settings.allow_codegen_skew)
         self.used_at = time.monotonic()
         self._pools: dict[Contact, StreamPool[ExecRequest, ExecReply]] = {}
@@ -69,7 +74,7 @@ class Executors:
             )
 
     def put_off_probe(self, contact: Contact, *, was_called: bool) -> None:
-        probe_s = PROBE_CALLS * self.layout.top_k * contact.speed.slot.value
+        probe_s = PROBE_CALLS * self.usual_work.read_bytes * contact.speed.experts.read.value
         # A peer can be quick on probes alone. Each time that this wins it real calls back, they
         # cost as much again, so it must not happen often.
         slow_s = contact.speed.latency.value if was_called else 0
@@ -106,13 +111,28 @@ class _ExpertFarEnd:
         self._executors.greet(self._contact, metadata)
 
     def answered(self, call: PendingExec, reply: ExecReply) -> None:
-        contact, codec, slots = self._contact, self._executors.codec, call.request.experts[:]
-        if not codec.answers(reply, len(call.request.rows) // codec.row_bytes):
+        speed, request = self._contact.speed, call.request
+        if request.matrix:
+            rate, work = speed.dense, self._product_work(request, reply)
+        else:
+            rate, work = speed.experts, self._expert_work(request, reply)
+        times_s = call.elapsed_s, reply.compute_us / 1e6
+        speed.record_call(rate, work, *times_s, is_exact=call.was_awaited)
+
+    def _expert_work(self, request: ExecRequest, reply: ExecReply) -> Work:
+        codec, slots = self._executors.codec, request.experts[:]
+        if not codec.answers(reply, rows := len(request.rows) // codec.row_bytes):
             raise Unavailable(f"{self.name} sent a reply of the wrong size")
-        filled = len(slots) - slots.count(-1)
-        # The time of a reply that lay unread is only an upper bound.
-        if call.was_awaited or call.elapsed_s < contact.speed.predict_call_s(filled):
-            contact.speed.record_call(filled, call.elapsed_s, reply.compute_us / 1e6)
+        empty = slots.count(NO_EXPERT)
+        experts = len(set(slots)) - bool(empty)
+        return expert_work(self._executors.layout, request.layer, rows, experts, len(slots) - empty)
+
+    def _product_work(self, request: ExecRequest, reply: ExecReply) -> Work:
+        matrices, slices = self._executors.pack.matrices, slices_of(request)
+        matrix, rows = matrices[request.matrix], row_count(request, matrices)
+        if not has_outputs(reply, rows * len(matrix.shape.outputs(slices))):
+            raise Unavailable(f"{self.name} sent a product of the wrong size, or not finite")
+        return product_work(matrix, rows, slices)
 
     def failed(self, call: PendingExec, error: LumabriError) -> None:
         set_aside(self._contact, error)

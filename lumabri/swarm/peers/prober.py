@@ -14,9 +14,9 @@ from lumabri.engine.fingerprint import check_fingerprint
 from lumabri.engine.seams import ExpertCall
 from lumabri.errors import BadInput, LumabriError, Unavailable
 from lumabri.routine import Routine
-from lumabri.swarm.peers.choice import shortlist
 from lumabri.swarm.peers.contact import Contact, Status
 from lumabri.swarm.peers.executors import PROBE_CALLS, Executors, set_aside
+from lumabri.swarm.peers.shortlist import shortlist
 from lumabri.swarm.peers.standing import Standing
 from lumabri.swarm.peers.waiting import MOVE_PATIENCE_S, Wait
 from lumabri.tracker.holdings import Service
@@ -25,6 +25,8 @@ _TICK_S = 0.1
 _SHORTLIST_S = 1.0
 _PROBES_AT_ONCE = 16
 _CONNECTED_PER_EXPERT, _CONNECTED_PER_SPAN = 4, 2
+# Every peer that is this near may be given a share of each call, up to so many of them.
+_NEAR_S, _MOST_NEAR = 0.003, 16
 _SPARE_S = 30.0  # Spare peers are tried this often, and needed ones are kept this long.
 _QUIET_S = 10.0  # A chatter that has made no call for this long stops measuring healthy peers.
 _AWAITED_S = 1.0  # A probe's bytes would make a peer that sits on a call look busy with it.
@@ -69,8 +71,8 @@ class Prober:
         return _TICK_S
 
     def _shortlist(self) -> list[Contact]:
-        """The quickest few for each expert, those that checks prefer, and one more to try."""
-        now, top_k = time.monotonic(), self._executors.layout.top_k
+        """The quickest few for each expert, near ones, those that checks prefer, and one to try."""
+        now, work = time.monotonic(), self._executors.usual_work
         offering = [contact for contact in self._table.contacts.values() if contact.held]
         for contact in offering:
             if contact.barred:
@@ -79,11 +81,12 @@ class Prober:
         ailing = [contact for contact in usable if contact.experts_backoff.fault]
         healthy = sorted(
             set(usable).difference(ailing),
-            key=lambda c: (c.status is Status.NEW, c.speed.predict_call_s(top_k)),
+            key=lambda c: (c.status is Status.NEW, c.speed.predict_experts_s(work)),
         )
         vouched = [contact for contact in healthy if contact.standing is Standing.VOUCHED]
         best = shortlist(((c, c.held) for c in healthy), _CONNECTED_PER_EXPERT)
         best += shortlist(((c, c.held) for c in vouched), 1)
+        best += [c for c in healthy if c.probed and c.speed.latency.least < _NEAR_S][:_MOST_NEAR]
         for group, depth in ((healthy, _CONNECTED_PER_SPAN), (vouched, 1)) if self._spans else ():
             longest = sorted(group, key=lambda contact: -len(contact.whole_layers))
             best += shortlist(((c, c.whole_layers) for c in longest), depth)

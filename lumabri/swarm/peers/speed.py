@@ -1,11 +1,20 @@
-"""How quick a peer has been of late."""
+"""How quick a machine has been of late."""
 
 import math
 import time
 from collections import deque
 
+from lumabri.limits import KIB
+from lumabri.swarm.peers.work import Work
+
 _WINDOW = 9
-_BULK_SLOTS = 128
+# Up to the first number of rows for each weight, a call waits for memory. From the second on, it
+# waits for arithmetic. Until that is measured, it is taken to begin at the third.
+_FEW_ROWS, _MANY_ROWS, _USUAL_ROWS = 2, 8, 4
+_LARGE_CALL_BYTES = 64 * KIB
+# An unmeasured link is taken for a gigabit, or for that much less as it is longer than this.
+_GIGABIT_BYTE_S, _WIRED_S = 8e-9, 0.001
+_DECAY = 0.9
 
 
 class RecentMedian:
@@ -31,27 +40,60 @@ class RecentMedian:
         self.value, self.sampled_at = ordered[(len(ordered) - 1) // 2], time.monotonic()
 
 
+class Rate:
+    """The seconds for a byte of one kind of weights: to read it, and to multiply a row by it."""
+
+    def __init__(self) -> None:
+        self.read, self.product = RecentMedian(), RecentMedian()
+
+    def record(self, work: Work, compute_s: float) -> None:
+        if work.read_bytes and work.rows <= _FEW_ROWS:
+            self.read.add(compute_s / work.read_bytes)
+        elif work.read_bytes and work.rows >= _MANY_ROWS:
+            self.product.add(compute_s / work.read_bytes / work.rows)
+
+    def predict_s(self, work: Work, usual_read_s: float = 0) -> float:
+        """`usual_read_s` stands in until reading has been measured."""
+        read_s = self.read.value or usual_read_s
+        product_s = min(self.product.value or read_s / _USUAL_ROWS, read_s)
+        return work.read_bytes * max(read_s, work.rows * product_s)
+
+
 class Speed:
-    """All in seconds. A slot is one expert on one row."""
+    """All in seconds."""
 
     def __init__(self) -> None:
         self.latency = RecentMedian()  # This covers the path, and the peer's queue.
-        self.slot = RecentMedian()
-        # A large call shares each pass over the weights, but feels the link's bandwidth.
-        self.bulk_slot = RecentMedian()
+        self.wire_byte = RecentMedian()
+        self.experts, self.dense = Rate(), Rate()
         self.weight_byte = RecentMedian()  # This is for a byte that a span reads for one row.
         self.block = RecentMedian()  # This is for a block of a file.
         self.connect_s = 0.0  # It stands in for that, until a block has come.
 
-    def record_call(self, slots: int, elapsed_s: float, compute_s: float) -> None:
-        """`compute_s` is the peer's own word, but it only divides what was measured here."""
-        if slots < _BULK_SLOTS:
-            compute_s = min(compute_s, elapsed_s)
-            self.latency.add(elapsed_s - compute_s)
-            self.slot.add(compute_s / slots)
-        else:
-            self.bulk_slot.add(max(elapsed_s - self.latency.value, 0) / slots)
+    @property
+    def wire_byte_s(self) -> float:
+        return self.wire_byte.value or _GIGABIT_BYTE_S * max(self.latency.value / _WIRED_S, 1)
 
-    def predict_call_s(self, slots: float) -> float:
-        bulk = slots >= _BULK_SLOTS and self.bulk_slot.value
-        return self.latency.value + slots * (bulk or self.slot.value)
+    def record_call(
+        self, rate: Rate, work: Work, elapsed_s: float, compute_s: float, *, is_exact: bool = True
+    ) -> None:
+        """`compute_s` is the peer's own word, but it only divides what was measured here.
+
+        Unless `elapsed_s` `is_exact`, the reply lay unread for a while. To leave such calls out
+        would count only the late ones, so each counts as a little quicker than usual.
+        """
+        compute_s = min(compute_s, elapsed_s)
+        rate.record(work, compute_s)
+        rest_s = elapsed_s - compute_s
+        if work.wire_bytes < _LARGE_CALL_BYTES:
+            sample_s = max(rest_s - work.wire_bytes * self.wire_byte.value, rest_s / 2)
+            median, usual_s = self.latency, self.latency.value
+        else:
+            sample_s = max(rest_s - self.latency.value, rest_s / 8) / work.wire_bytes
+            median, usual_s = self.wire_byte, self.wire_byte_s
+        median.add(sample_s if is_exact else min(sample_s, _DECAY * usual_s))
+
+    def predict_experts_s(self, work: Work) -> float:
+        """All of a call, if it has the peer to itself."""
+        path_s = self.latency.value + work.wire_bytes * self.wire_byte.value
+        return path_s + self.experts.predict_s(work)

@@ -35,6 +35,7 @@ class PeerTable:
         self._standings = Standings(directory, version)
         self._listed: Sequence[Peer] = ()
         self._by_layer: dict[int, list[tuple[Contact, Bitset]]] = {}
+        self._slices_by_layer: dict[int, list[tuple[Contact, Bitset]]] = {}
         self._numbers = itertools.count(1)
         self._refreshing = threading.Lock()
         self._changed = threading.Event()
@@ -42,6 +43,10 @@ class PeerTable:
     def offers(self, layer: int) -> Sequence[tuple[Contact, Bitset]]:
         """The peers that offer experts of a layer, whatever their status, each with its set."""
         return self._by_layer.get(layer, ())
+
+    def slice_offers(self, layer: int) -> Sequence[tuple[Contact, Bitset]]:
+        """Likewise for the slices of a layer's dense matrices."""
+        return self._slices_by_layer.get(layer, ())
 
     def refresh(self) -> None:
         """Take in what the trackers last said. Only the first call waits for them."""
@@ -129,11 +134,13 @@ class PeerTable:
         return Contact(next(self._numbers), peer, self.bans)
 
     def _index(self) -> None:
-        by_layer = defaultdict(list)
+        by_layer, slices_by_layer = defaultdict(list), defaultdict(list)
         for contact in self.contacts.values():
             for layer, experts in contact.experts.items():
                 by_layer[layer].append((contact, experts))
-        self._by_layer = by_layer
+            for layer, slices in contact.slices.items():
+                slices_by_layer[layer].append((contact, slices))
+        self._by_layer, self._slices_by_layer = by_layer, slices_by_layer
 
 
 def _forget_departed(contacts: dict[str, Contact]) -> bool:

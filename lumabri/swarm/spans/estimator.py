@@ -1,68 +1,97 @@
 """Turns measured call times into the planner's `Estimates`.
 
 Decoding is bound by memory, so a machine's speed is its time for each byte of weights. Until it
-has run whole layers, a peer's speed is that of its experts.
+has run whole layers, a peer's speed is that of its experts. A layer that runs here takes as long as
+its calls do, each divided as it would be now.
 """
 
 import time
-from collections.abc import Collection, Iterable
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable
+from typing import NamedTuple
 
 from lumabri.bitset import Bitset
-from lumabri.engine.pack import Pack
-from lumabri.store.mirror import Mirror
 from lumabri.store.source import Extent
-from lumabri.swarm.peers.choice import PEER_COST_S, Candidate, choose
 from lumabri.swarm.peers.contact import Contact, Status
+from lumabri.swarm.peers.divider import Divider
+from lumabri.swarm.peers.division import PEER_COST_S, Division
+from lumabri.swarm.peers.own_machine import DISK_BYTE_S
 from lumabri.swarm.peers.speed import RecentMedian
-from lumabri.swarm.peers.table import PeerTable
+from lumabri.swarm.peers.work import Work
 from lumabri.swarm.spans.hops import Hops
-from lumabri.swarm.spans.plan import ALONE, HERE, Estimates, Leg, Place, Route
+from lumabri.swarm.spans.plan import HERE, Estimates, Leg, Place, Route
 
-# This machine is taken to be this quick until it has run a layer.
-_RAM_BYTE_S, _DISK_BYTE_S = 1 / 10e9, 1 / 2e9
 _FETCH_BYTE_S = 1 / 20e6
 _MEMORY_S = 60.0  # After this long, a peer that was slow gets another chance.
+_DRAWS = 3  # A call to a layer's experts is averaged over this many.
+
+
+class LayerCalls(NamedTuple):
+    """One row's calls in a layer that runs here, or in the head."""
+
+    total_s: float
+    own_s: float  # This machine is busy for this much of it.
+    peers: frozenset[Contact]
 
 
 class Estimator:
     """Any thread may use it. `experts` and `spans` are the modes of those flags."""
 
-    def __init__(
-        self, pack: Pack, table: PeerTable, ram_bytes: int, *, experts: str, spans: str
-    ) -> None:
+    def __init__(self, divider: Divider, *, experts: str, spans: str) -> None:
         self.hops = Hops()
-        self.ram_bytes, self.experts_mode, self.spans_mode = ram_bytes, experts, spans
-        self._pack, self._table = pack, table
+        self.ram_bytes, self.experts_mode, self.spans_mode = divider.own.ram_bytes, experts, spans
+        self._divider, self._own, self._table = divider, divider.own, divider.table
+        self._pack = pack = divider.pack
         self._layers = range(pack.layer_count)
         self._dense_bytes = [pack.dense_extent(layer).size for layer in self._layers]
         self._expert_bytes = [pack.active_bytes([layer]) for layer in self._layers]
-        self._own_byte_s = {HERE: RecentMedian(), ALONE: RecentMedian()}
+        # This machine's time in a pass over what its calls were expected to take of it.
+        self._own_factor = RecentMedian()
+        self._own_s: list[float] = []  # That expectation, for each layer.
 
     def record(self, leg: Leg, busy_s: float) -> None:
-        """Note what one row took, less the path to its peer or the waits for remote experts."""
-        byte_s = max(busy_s, 0) / sum(self._read_bytes(leg.place, layer) for layer in leg.layers)
-        if not leg.remote:
-            self._own_byte_s[leg.place].add(byte_s)
+        """Note what one row took, less the path to its peer or the waits for peers."""
+        expected_s = sum(self._own_s[leg.layers.start : leg.layers.stop])
+        if leg.place == HERE and expected_s:
+            self._own_factor.add(max(busy_s, 0) / expected_s)
         elif contact := self._table.contacts.get(leg.place):
-            contact.speed.weight_byte.add(byte_s)
+            contact.speed.weight_byte.add(max(busy_s, 0) / sum(map(self._read_bytes, leg.layers)))
 
     def estimates(self, current: Route = ()) -> Estimates:
         """A peer on the `current` route counts as usable until a call to it fails."""
-        in_use, places = {leg.place for leg in current}, dict[str, Place]()
-        on_disk = self.layers_on_disk() if self.experts_mode == "auto" else []
-        places[HERE] = self._here(in_use)
-        if on_disk:
-            places[ALONE] = self.alone(on_disk)
+        in_use = {leg.place for leg in current}
+        places = {HERE: self._here(in_use)}
         for contact in self._table.contacts.values() if self.spans_mode != "never" else ():
             is_kept = contact.id in in_use and not contact.barred
             if (is_kept or contact.status is Status.READY) and (span := self.span(contact)):
                 places[contact.id] = span
-        # With all of the model on this disk, the conversation stays here unless peers clearly win.
-        normal = ALONE if len(on_disk) == len(self._layers) else HERE
-        always = self.spans_mode == "always"
         holders = [contact for contact in self._table.contacts.values() if contact.id in places]
-        savings_s = self.hops.savings_s(holders)
-        return Estimates(places, self._dense_bytes, self.ram_bytes, always, normal, savings_s)
+        always, savings_s = self.spans_mode == "always", self.hops.savings_s(holders)
+        return Estimates(places, self._dense_bytes, self.ram_bytes, always, savings_s)
+
+    def calls(self, in_use: Collection[str] = ()) -> list[LayerCalls]:
+        """For each layer, and then for the head. Alike calls are worked out once."""
+        pack, table = self._pack, self._table
+        divisions = defaultdict[int, list[tuple[Division[Contact], float]]](list)
+        products: dict[Hashable, Division[Contact]] = {}
+        for name, (layer, shape, _, size_bytes) in pack.matrices.items():
+            key = shape, size_bytes, *table.slice_offers(layer)
+            if key not in products:
+                products[key] = self._divider.divide_product(name, 1, calm=True)
+            divisions[layer].append((products[key], 1))
+        mixtures: dict[Hashable, list[tuple[Division[Contact], float]]] = {}
+        for layer in pack.experts.layers:
+            offers = self._offers(layer, in_use)
+            key = self._expert_bytes[layer], self._own.experts(layer), *offers
+            if key not in mixtures:
+                mixtures[key] = self._mixture(layer, offers)
+            divisions[layer] += mixtures[key]
+        return [_add_up(divisions[layer]) for layer in range(pack.layer_count + 1)]
+
+    def undivided(self) -> "Estimator":
+        """One for calls that go to as few machines as can be."""
+        divider = Divider(self._pack, self._table, self._own, split="never")
+        return Estimator(divider, experts=self.experts_mode, spans=self.spans_mode)
 
     def span(self, contact: Contact) -> Place | None:
         """The whole layers that a peer offers, unless it is resting from them."""
@@ -72,16 +101,12 @@ class Estimator:
         )
 
     def alone(self, layers: Collection[int]) -> Place:
-        """Layers that run here with their experts. What does not fit in RAM is read from disk."""
-        layout, measured = self._pack.experts, self._own_byte_s[ALONE]
-        if measured.is_settled:
-            return Place({i: measured.value * self._read_bytes(ALONE, i) for i in layers})
-        all_bytes = sum(layout.file_bytes(layer) for layer in layers if layer in layout.layers)
-        cached = max(self.ram_bytes - sum(self._dense_bytes), 0) / max(all_bytes, 1)
-        ram_s, disk_s = self._byte_here_s(), _DISK_BYTE_S * max(1 - cached, 0)
-        return Place(
-            {i: ram_s * self._read_bytes(ALONE, i) + disk_s * self._expert_bytes[i] for i in layers}
+        """Layers that run here with their experts."""
+        dense, experts = (
+            [Work(size, 1) for size in sizes] for sizes in (self._dense_bytes, self._expert_bytes)
         )
+        own = self._own
+        return Place({i: own.dense_s(dense[i]) + own.experts_s(experts[i]) for i in layers})
 
     def predict_s(self, contact: Contact, layers: range) -> float:
         """For one row through a span, without the path to it."""
@@ -98,49 +123,54 @@ class Estimator:
         ]
 
     def is_on_disk(self, extent: Extent) -> bool:
-        store = self._pack.store
-        return not isinstance(store, Mirror) or store.has(extent)
+        return self._own.has(extent)
 
     def _place(self, contact: Contact, layers: Iterable[int]) -> Place:
         speed, measured = contact.speed, contact.speed.weight_byte
-        byte_s = speed.slot.value / self._pack.experts.mean_bytes
+        byte_s = speed.experts.read.value
         if measured.is_settled and time.monotonic() < measured.sampled_at + _MEMORY_S:
             byte_s = measured.value
-        layer_s = {layer: byte_s * self._read_bytes(contact.id, layer) for layer in layers}
+        layer_s = {layer: byte_s * self._read_bytes(layer) for layer in layers}
         return Place(layer_s, speed.latency.least + PEER_COST_S)
 
     def _here(self, in_use: Collection[str]) -> Place:
-        byte_s = self._byte_here_s()
-        layer_s = {layer: byte_s * self._read_bytes(HERE, layer) for layer in self._layers}
-        for layer in self._pack.experts.layers if self.experts_mode != "local" else ():
-            layer_s[layer] += self._remote_experts_s(layer, in_use)
+        """The rest of a layer, such as attention, is taken to grow with this machine's share."""
+        calls = self.calls(in_use)[:-1]
+        self._own_s = [each.own_s for each in calls]
+        rest = self._own_factor.value - 1 if self._own_factor.is_settled else 0
+        layer_s = {i: each.total_s + rest * each.own_s for i, each in enumerate(calls)}
         extents = {layer: self._pack.dense_extent(layer) for layer in self._layers}
         fetch_s = {i: _FETCH_BYTE_S * e.size for i, e in extents.items() if not self.is_on_disk(e)}
         return Place(layer_s, fetch_s=fetch_s)
 
-    def _remote_experts_s(self, layer: int, in_use: Collection[str]) -> float:
-        """A call to the peers that would be chosen, and then what they lack, from this disk."""
-        layout = self._pack.experts
-        candidates = (
-            Candidate(contact.speed, held, contact.speed.predict_call_s)
+    def _offers(self, layer: int, in_use: Collection[str]) -> list[tuple[Contact, Bitset]]:
+        return [
+            (contact, held)
             for contact, held in self._table.offers(layer)
+            if self.experts_mode != "local"
             if contact.status.takes_calls or (contact.id in in_use and not contact.barred)
-        )
-        parts = choose(Bitset.below(layout.count), layout.top_k, candidates)
-        slots_each = layout.top_k / layout.count
-        waits_s = (
-            speed.latency.least + speed.slot.value * slots_each * len(held)
-            for speed, held, _ in parts
-        )
-        lacking = 1 - sum(len(part.experts) for part in parts) / layout.count
-        own_byte_s = max(self._own_byte_s[ALONE].value, self._byte_here_s() + _DISK_BYTE_S)
-        return max(waits_s, default=0) + lacking * self._expert_bytes[layer] * own_byte_s
+        ]
 
-    def _byte_here_s(self) -> float:
-        measured = self._own_byte_s[HERE]
-        return measured.value if measured.is_settled else _RAM_BYTE_S
+    def _mixture(
+        self, layer: int, offers: list[tuple[Contact, Bitset]]
+    ) -> list[tuple[Division[Contact], float]]:
+        """Each with its weight. What nobody has is fetched once, and then read from this disk."""
+        divider, count = self._divider, self._pack.experts.count
+        loads = (divider.usual_load(layer, draw) for draw in range(_DRAWS))
+        draws = [(divider.divide_experts(load, offers, calm=True), 1 / _DRAWS) for load in loads]
+        held = self._own.experts(layer).union(*(experts for _, experts in offers))
+        lacking = Work(self._expert_bytes[layer] * max(1 - len(held) / count, 0), 1)
+        own_s = self._own.experts_s(lacking)
+        read_s = DISK_BYTE_S * lacking.read_bytes * (self.experts_mode != "local")
+        return [*draws, (Division((), own_s + read_s, own_s), 1)]
 
-    def _read_bytes(self, place: str, layer: int) -> int:
-        """The weights that a place reads for one token."""
-        runs_experts = place != HERE or self.experts_mode == "local"
-        return self._dense_bytes[layer] + runs_experts * self._expert_bytes[layer]
+    def _read_bytes(self, layer: int) -> int:
+        return self._dense_bytes[layer] + self._expert_bytes[layer]
+
+
+def _add_up(divisions: list[tuple[Division[Contact], float]]) -> LayerCalls:
+    return LayerCalls(
+        sum(weight * division.total_s for division, weight in divisions),
+        sum(weight * division.own_s for division, weight in divisions),
+        frozenset(peer for division, _ in divisions for peer in division.peers),
+    )

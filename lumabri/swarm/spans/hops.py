@@ -10,8 +10,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from lumabri.swarm.peers.backoff import Backoff, Fault
-from lumabri.swarm.peers.choice import PEER_COST_S
 from lumabri.swarm.peers.contact import Contact
+from lumabri.swarm.peers.division import PEER_COST_S
 from lumabri.v1.span_pb2 import MeetRequest
 from lumabri.v1.span_pb2_grpc import SpanStub
 

@@ -8,13 +8,13 @@ from itertools import groupby, pairwise
 from typing import NamedTuple
 
 HERE = "here"
-"""Dense weights on the chatter, and experts where `--experts` puts them."""
+"""On the chatter, which divides each product and each call to experts with its peers."""
 
 ALONE = "alone"
-"""On the chatter, experts included, though peers could run them."""
+"""On the chatter with no help, which is how it checks a span from its own disk."""
 
 MARGIN_S, MARGIN = 0.0015, 0.2
-"""To win clearly, a place must save this much time in each layer, and this share besides."""
+"""To win against `HERE`, a place must save this much time in each layer, and this share besides."""
 
 _HORIZON_TOKENS = 256  # a move must pay for itself within this many
 _BULK = 0.25  # what a row of a replay costs, against a pass of its own
@@ -50,7 +50,6 @@ class Estimates:
     dense_bytes: Sequence[int]  # of each layer
     ram_bytes: int  # for dense weights on the chatter
     always: bool = False  # Take a span wherever there is one.
-    normal: str = HERE  # Every other place must win clearly against this one.
     # What a visit to the second place saves of its hop, if the first forwards to it.
     savings_s: Mapping[tuple[str, str], float] = field(default_factory=dict)
 
@@ -106,7 +105,7 @@ def _quickest(estimates: Estimates, layers: range, *, spans_first: bool) -> Rout
                     if sender in paths
                 )
                 time_s, path = min(ways, key=lambda way: way[0])
-                time_s += _weigh(estimates, name, place.layer_s[layer])
+                time_s += _weigh(name, place.layer_s[layer])
                 time_s += _LAST_RESORT_S * (spans_first and name in (HERE, ALONE))
                 reached[name] = time_s, (*path, name)
         if not (paths := reached):
@@ -117,8 +116,8 @@ def _quickest(estimates: Estimates, layers: range, *, spans_first: bool) -> Rout
     return tuple(legs)
 
 
-def _weigh(estimates: Estimates, place: str, layer_s: float) -> float:
-    return layer_s if place == estimates.normal else layer_s * (1 + MARGIN) + MARGIN_S
+def _weigh(place: str, layer_s: float) -> float:
+    return layer_s if place == HERE else layer_s * (1 + MARGIN) + MARGIN_S
 
 
 def _route_s(estimates: Estimates, route: Route) -> float:
@@ -130,7 +129,7 @@ def _route_s(estimates: Estimates, route: Route) -> float:
 def _leg_s(estimates: Estimates, leg: Leg, *, weighed: bool = False) -> float:
     place = estimates.places.get(leg.place, Place({}))
     times_s = (place.layer_s.get(layer, math.inf) for layer in leg.layers)
-    return place.hop_s + sum(_weigh(estimates, leg.place, s) if weighed else s for s in times_s)
+    return place.hop_s + sum(_weigh(leg.place, s) if weighed else s for s in times_s)
 
 
 def _bytes_here(estimates: Estimates, route: Route) -> int:

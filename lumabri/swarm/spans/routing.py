@@ -1,15 +1,17 @@
 """Choosing a chatter's route, and changing it when a peer fails or a better one appears."""
 
 import logging
+from contextlib import nullcontext
 
 from lumabri.engine.errors import ModelClosed
-from lumabri.engine.pack import Pack
+from lumabri.engine.run.layers import Workers
 from lumabri.engine.seams import Experts
 from lumabri.swarm.peers.contact import Contact
+from lumabri.swarm.peers.divider import Divider
 from lumabri.swarm.peers.executors import Executors
 from lumabri.swarm.peers.waiting import REPAIR_S
 from lumabri.swarm.spans.estimator import Estimator
-from lumabri.swarm.spans.local_stage import LocalStage
+from lumabri.swarm.spans.local_stage import LocalStage, Staffing
 from lumabri.swarm.spans.plan import (
     ALONE,
     Estimates,
@@ -28,13 +30,14 @@ _log = logging.getLogger(__name__)
 
 
 class RoutePlanner:
-    """Plans routes, and makes their stages. A leg that is `ALONE` runs the experts of `local`."""
+    """Plans routes, and makes their stages. A leg that is `ALONE` runs on the `own` workers."""
 
     def __init__(
-        self, pack: Pack, executors: Executors, estimator: Estimator, local: Experts
+        self, executors: Executors, divider: Divider, estimator: Estimator, own: Workers
     ) -> None:
-        self.pack, self.executors, self.estimator, self.local = pack, executors, estimator, local
-        self.table, self.layers = executors.table, range(pack.layer_count)
+        self.executors, self.divider, self.estimator, self.own = executors, divider, estimator, own
+        self.pack, self.table = executors.pack, executors.table
+        self.layers = range(self.pack.layer_count)
 
     def first_route(self) -> Route:
         route = self._plan(self.layers)
@@ -57,7 +60,7 @@ class RoutePlanner:
         return tuple(sorted(rest + detour, key=lambda leg: leg.layers.start))
 
     def stages(
-        self, route: Route, experts: Experts, tally: Tally, kept: list[Stage] | None = None
+        self, route: Route, staff: Staffing, tally: Tally, kept: list[Stage] | None = None
     ) -> list[Stage]:
         """Legs that run here come first, so that no stream is left open if fetching fails."""
         made = {stage.leg: stage for stage in kept or ()}
@@ -65,9 +68,13 @@ class RoutePlanner:
             if leg.remote:
                 made[leg] = self.remote_stage(leg, self.table.contacts[leg.place])
             else:
-                runner = self.local if leg.place == ALONE else experts
-                made[leg] = LocalStage(leg, self.pack, runner, self.estimator, tally)
+                who = self.relying_on(self.own.experts) if leg.place == ALONE else staff
+                made[leg] = LocalStage(leg, self.pack, self.own, who, self.estimator, tally)
         return [made[leg] for leg in route]
+
+    def relying_on(self, experts: Experts) -> Staffing:
+        """With these experts in every pass, and no peer for dense products."""
+        return lambda *_: nullcontext(Workers(experts, self.own.products))
 
     def remote_stage(self, leg: Leg, contact: Contact) -> RemoteStage:
         return RemoteStage(leg, contact, self.pack.family, self.executors, self.estimator)

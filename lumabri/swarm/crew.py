@@ -1,0 +1,102 @@
+"""Who does the arithmetic of the layers that run here, and of the head, pass by pass."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lumabri.engine.run.layers import Workers
+from lumabri.engine.run.products import LocalProducts
+from lumabri.engine.seams import EXACT_REWIND, Experts
+from lumabri.settings import Settings
+from lumabri.swarm.experts.interceptors import reply_caller
+from lumabri.swarm.experts.remote_experts import RemoteExperts
+from lumabri.swarm.experts.split_products import SplitProducts
+from lumabri.swarm.experts.verification import Verification
+from lumabri.swarm.peers.contact import Contact, Status
+from lumabri.swarm.peers.divider import Divider
+from lumabri.swarm.peers.executors import Executors
+from lumabri.swarm.trial import Trial
+from lumabri.telemetry import Tally
+
+
+class Crew:
+    """For the thread that runs the passes. `own` are this machine's workers, and `mode` that of
+    `--experts`. What peers answer is unchecked, and `verification` has the claims behind it.
+    """
+
+    def __init__(
+        self,
+        own: Workers,
+        executors: Executors,
+        divider: Divider,
+        mode: str,
+        settings: Settings,
+        tally: Tally,
+    ) -> None:
+        self.verification = Verification(settings.verify, tally)
+        fallback = own.experts if mode == "auto" else None
+        caller = reply_caller(
+            executors,
+            divider,
+            self.verification,
+            tally,
+            hedge_ms=settings.hedge_ms,
+            can_fall_back=fallback is not None,
+        )
+        self.own_products = own.products or LocalProducts(divider.pack)
+        self.products = SplitProducts(caller, self.own_products)
+        self.experts: Experts = own.experts if mode == "local" else RemoteExperts(caller, fallback)
+        self._own, self._divider = own, divider
+        self._trials = defaultdict[range, Trial](Trial)
+        self._ready: set[Contact] = set()
+        self._splits: dict[tuple[range, int], bool] = {}
+
+    @property
+    def undivided(self) -> set[int]:
+        """The layers whose passes have proved quicker with as few machines as can be."""
+        trials = self._trials.copy().items()
+        return {i for layers, trial in trials if not trial.is_dividing_quicker for i in layers}
+
+    def refresh(self) -> None:
+        """With other peers, what was learned of the last ones counts for nothing."""
+        contacts = self._divider.table.contacts.values()
+        ready = {contact for contact in contacts if contact.status is Status.READY}
+        if ready - self._ready:
+            self._trials.clear()
+        self._ready, self._splits = ready, {}
+
+    @contextmanager
+    def working(self, layers: range, rows: int) -> Iterator[Workers]:
+        """The head counts as a layer after the last."""
+        divider, trial = self._divider, self._trials[layers]
+        is_tried = rows <= EXACT_REWIND and divider.split != "always"
+        divided, was_on = not is_tried or trial.divides(rows), divider.is_on
+        divider.is_on, began = was_on and divided, time.perf_counter()
+        try:
+            yield self._divided(layers, rows) if divided else self._undivided(layers)
+        finally:
+            divider.is_on = was_on
+        if is_tried:
+            trial.record(rows, time.perf_counter() - began, divided=divided)
+
+    def _undivided(self, layers: range) -> Workers:
+        own, layout = self._divider.own, self._divider.pack.experts
+        has_all = all(len(own.experts(i)) == layout.count for i in layers if i in layout.layers)
+        return self._own if has_all else Workers(self.experts, self._own.products)
+
+    def _divided(self, layers: range, rows: int) -> Workers:
+        """Layers none of whose matrices are split can stay fused."""
+        key = layers, rows.bit_length()
+        if key not in self._splits:
+            self._splits[key] = self._is_any_split(layers, rows)
+        return Workers(self.experts, self.products if self._splits[key] else self._own.products)
+
+    def _is_any_split(self, layers: range, rows: int) -> bool:
+        divider = self._divider
+        offered = {layer for layer in layers if divider.table.slice_offers(layer)}
+        return any(
+            divider.divide_product(name, rows).peers
+            for name, matrix in divider.pack.matrices.items()
+            if matrix.layer in offered
+        )
