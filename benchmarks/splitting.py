@@ -1,0 +1,183 @@
+"""What a second machine adds to one reply, at the widths of real models.
+
+Each machine is one pinned core with one thread. The peer is the origin, and the chatter has the
+whole model too. It maps the origin's own files, so that RAM need hold them only once. All other
+settings are the defaults, but for speculation. Cases are interleaved, and must give the same bits.
+"""
+
+import json
+import multiprocessing
+import os
+import statistics
+import subprocess
+import tempfile
+from collections import defaultdict
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest import mock
+
+import click
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+
+import lumabri
+from lumabri.engine.fixture import real
+from lumabri.engine.fixture.random_pack import write_random_pack
+from lumabri.engine.pack import Pack
+from lumabri.settings import Settings
+from lumabri.store.folder import Folder
+from lumabri.swarm import connect
+from tests.support.models import LASTING_HOME
+from tests.support.swarm import Swarm, free_port, wait_until
+
+LAYERS = {"Qwen3-30B-A3B": 16, "GLM-5.2": 5, "DeepSeek-V4-Flash": 4}
+LINK = {"rtt_s": 0.0003, "bits_s": 1e9}
+ALONE, THREADS, LOOPBACK, WIRED = "one core", "two threads", "loopback", "0.3 ms, 1 Gbit/s"
+RESULTS = Path("build/splitting.json")
+
+
+def random_pack(shape, layers, quant):
+    folder = LASTING_HOME.parent / "shapes" / f"{shape}-{layers}-{quant}"
+    if not (folder / "pack.json").exists():
+        config = real.config_of(shape, layers)
+        write_random_pack(config, quant, folder, mxfp4=shape in real.MXFP4_EXPERTS)
+    return folder
+
+
+def _chat(pipe, pack_dir, home, threads, invitation):
+    """Answers each (prompt length, tokens) with the summary of a reply."""
+    settings = Settings(home, threads=threads, speculate=False)
+    if invitation:
+        own = Pack(Folder(pack_dir, LASTING_HOME))
+        with mock.patch.object(connect, "Pack", lambda mirror: own):
+            model = lumabri.connect(invitation, settings=settings)
+        wait_until(lambda: [peer.status for peer in model.swarm.view().peers] == ["ready"])
+    else:
+        model = lumabri.load(pack_dir, settings=settings)
+    with model:
+        for length, tokens in iter(pipe.recv, None):
+            prompt = np.random.default_rng(0).integers(200, size=length).tolist()
+            with model.complete(prompt, max_new=tokens, temperature=1, seed=0) as reply:
+                reply.read()
+                summary = reply.summary()
+            model.forget()
+            pipe.send(summary)
+
+
+@contextmanager
+def pinned(cores):
+    """The processes that are started meanwhile stay on these cores."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+class Machines(ExitStack):
+    def __init__(self, pack_dir):
+        super().__init__()
+        self._pack_dir, self._folder = (
+            pack_dir,
+            Path(self.enter_context(tempfile.TemporaryDirectory())),
+        )
+        self._swarm = self.enter_context(Swarm(self._folder, defaults=True))
+        self._cores = sorted(os.sched_getaffinity(0))[:2]
+
+    def case(self, name):
+        """Returns the function that asks its chatter for a reply."""
+        invitation = self._origin(wired=name == WIRED) if name in (LOOPBACK, WIRED) else None
+        threads, spawn = 2 if name == THREADS else 1, multiprocessing.get_context("spawn")
+        home = self._swarm.new_home() if invitation else LASTING_HOME
+        ours, theirs = spawn.Pipe()
+        process = spawn.Process(
+            target=_chat, args=(theirs, self._pack_dir, home, threads, invitation)
+        )
+        with pinned(self._cores[:threads]):
+            process.start()
+        theirs.close()
+        self.callback(process.join)
+        self.callback(ours.send, None)
+        return lambda *request: ours.send(request) or ours.recv()
+
+    def _origin(self, *, wired):
+        flags, port = ["--model", self._pack_dir], free_port()
+        if wired:
+            flags += ["--port", port, "--advertise", f"127.0.0.1:{self._link(port + 2) - 2}"]
+        # A home that lasts keeps the files' hashes.
+        home = self._pack_dir.with_name(f"origin-{'wired' if wired else 'near'}")
+        with pinned(self._cores[1:]):
+            origin = self._swarm.serve(*flags, home=home, env={"LUMABRI_THREADS": 1})
+        return origin.invitation
+
+    def _link(self, port):
+        program, source = self._folder / "link", Path(__file__).with_name("link.c")
+        subprocess.run(["cc", "-O2", source, "-lm", "-o", program], check=True)
+        command = [program, *map(str, (port, *LINK.values()))]
+        link = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        return int(self.enter_context(link).stdout.readline())
+
+
+def compare(cases, request, rounds, rate):
+    """Each case's median rate, and that of its ratios to the first case in the same round."""
+    names, rates, hashes = list(cases), defaultdict(list), set()
+    for turn in range(rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            summary = cases[name](*request)
+            rates[name].append(getattr(summary, rate))
+            hashes.add(summary.logits_sha256)
+    assert len(hashes) == 1, "the replies differ"
+    ratios = {name: np.divide(rates[name], rates[names[0]]).tolist() for name in names}
+    return {
+        name: {
+            "tok_s": statistics.median(rates[name]),
+            "ratio": statistics.median(ratios[name]),
+            "range": (min(ratios[name]), max(ratios[name])),
+        }
+        for name in names
+    }
+
+
+@click.command(help=__doc__)
+@click.argument("shapes", nargs=-1, type=click.Choice(list(LAYERS)))
+@click.option("--quant", default="q4", show_default=True)
+@click.option("--layers", type=int, help="In place of as many as fit in 24 GB.")
+@click.option("--rounds", default=7, show_default=True)
+@click.option("--tokens", default=16, show_default=True)
+@click.option("--prompt", default=256, show_default=True, help="Its tokens, for prefill; or 0.")
+def main(shapes, quant, layers, rounds, tokens, prompt):
+    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    table = Table("Model", "Case", "Decode, tok/s", "Ratio", "Range", "Prefill, tok/s", "Ratio")
+    for shape in shapes or LAYERS:
+        count = layers or LAYERS[shape]
+        with Machines(random_pack(shape, count, quant)) as machines:
+            cases = {name: machines.case(name) for name in (ALONE, THREADS, LOOPBACK, WIRED)}
+            compare(cases, (4, tokens), 2, "decode_tok_s")  # Each reads and checks its weights.
+            result = {"decode": compare(cases, (4, tokens), rounds, "decode_tok_s")}
+            if prompt:
+                compare(cases, (prompt, 1), 1, "prefill_tok_s")
+                result["prefill"] = compare(cases, (prompt, 1), 3, "prefill_tok_s")
+        name = f"{shape}, {count} layers, {quant}"
+        described = {
+            "shape": shape,
+            "layers": count,
+            "quant": quant,
+            "link": LINK,
+            "prompt": prompt,
+        }
+        results[name] = described | result
+        for case, decode in result["decode"].items():
+            cells = [f"{decode['tok_s']:.2f}", f"{decode['ratio']:.2f}"]
+            cells.append("{:.2f} to {:.2f}".format(*decode["range"]))
+            if prefill := result.get("prefill", {}).get(case):
+                cells += [f"{prefill['tok_s']:.1f}", f"{prefill['ratio']:.2f}"]
+            table.add_row(name, case, *cells)
+    RESULTS.parent.mkdir(exist_ok=True)
+    RESULTS.write_text(json.dumps(results, indent=1))
+    Console(width=130).print(table)
+
+
+if __name__ == "__main__":
+    main()
