@@ -70,9 +70,9 @@ class Crew:
     def working(self, layers: range, rows: int) -> Iterator[Workers]:
         """The head counts as a layer after the last."""
         divider, trial = self._divider, self._trials[layers]
-        is_tried = rows <= EXACT_REWIND and divider.split != "always"
-        divided, was_on = not is_tried or trial.divides(rows), divider.is_on
-        divider.is_on, began = was_on and divided, time.perf_counter()
+        is_tried = rows <= EXACT_REWIND and divider.split == "auto"
+        divided, was_on = trial.divides(rows) if is_tried else divider.is_on, divider.is_on
+        divider.is_on, began = divided, time.perf_counter()
         try:
             yield self._divided(layers, rows) if divided else self._undivided(layers)
         finally:

@@ -89,13 +89,14 @@ class Divider:
     ) -> Division[Contact]:
         """With `calm`, each peer's path is as quick as it has been at its best."""
         needed, machines = Bitset(load.slots), self._machines(load, offers, calm=calm)
+        own = machines[0]
+        alone = timed([Portion(own, needed, 1)]) if needed <= own.held else None
+        if alone and not self.is_on:
+            return alone
         best = cover(needed, machines, spread=self._spread)
         if self.is_on and best.portions:
             best = divide_experts(_fractions(load), machines, best)
-        own = machines[0]
-        if needed <= own.held and not is_clearly_less(best.total_s, own.time.at(1)):
-            return timed([Portion(own, needed, 1)])
-        return best
+        return alone if alone and not is_clearly_less(best.total_s, alone.total_s) else best
 
     def cover_experts(self, load: ExpertLoad, offers: Offers) -> Division[Contact]:
         """The fewest peers, without this machine."""

@@ -1,0 +1,253 @@
+"""Replies whose experts and dense products are divided among unequal peers and the chatter.
+
+Each family meets one of the nine cases. With EVERY_FAULT=1, as in `make soak`, it meets them all.
+"""
+
+import itertools
+import math
+import os
+import zlib
+from collections import Counter
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from lumabri.engine.seams import ProductCall
+from lumabri.errors import Tainted
+from lumabri.store.source import Extent
+from lumabri.swarm.peers.speed import Speed
+from lumabri.swarm.trial import Trial
+from tests.support.families import DESIGNS, FAMILIES, Zoo
+from tests.support.holders import PROMPT, Holders
+from tests.support.models import open_pack
+from tests.support.products_suite import ProductsSuite
+
+CASES = list(itertools.product((2, 3, 5), ("killed", "frozen", "lying")))
+SLOWNESS = (1, 2.5, 1.5, 3, 2)  # This is each peer's time for a byte, against the first's.
+REPLY = {"prompt": PROMPT[:20], "count": 16, "temperature": 0.8}
+
+
+@pytest.fixture(scope="module")
+def zoo(tmp_path_factory):
+    return Zoo(tmp_path_factory.mktemp("zoo"))
+
+
+@pytest.fixture(autouse=True)
+def _keep_dividing(monkeypatch):
+    """All these machines share a processor, so a trial would rightly stop it."""
+    monkeypatch.setattr(Trial, "divides", lambda *_: True)
+    monkeypatch.setattr(Trial, "record", lambda *_, **__: None)
+
+
+def cases_for(name):
+    return CASES if os.environ.get("EVERY_FAULT") else [CASES[zlib.crc32(name.encode()) % 9]]
+
+
+def fix(rate, byte_s):
+    for median in (rate.read, rate.product):
+        median.value, median.sampled_at, median.add = byte_s, math.inf, lambda sample: None
+    rate.product.value = byte_s / 16
+
+
+def with_the_model(holders, home, peers, **settings):
+    """A chatter that has every weight. It takes each machine to need 0.1 s for a layer's experts."""
+    chatter = holders.chatter(*peers, home=home, experts="auto", spans="never", **settings)
+    store, divider = chatter.pack.store, chatter.layers._routing.divider
+    store.fetch(*(Extent(file, 0, size) for file, size in store.sizes.items()))
+    divider.own._held.clear()
+    byte_s = 0.1 / chatter.pack.active_bytes(chatter.pack.experts.layers[:1])
+    for rate in (divider.own.expert_rate, divider.own.dense_rate):
+        fix(rate, 2 * byte_s)
+    for peer, slowness in zip(peers, SLOWNESS, strict=False):
+        speed = chatter.swarm.table.contacts[peer.id].speed = Speed()
+        speed.record_call = lambda *_, **__: None
+        for rate in (speed.experts, speed.dense):
+            fix(rate, slowness * byte_s)
+    return chatter
+
+
+class Watched:
+    """Counts the work that a peer is given, and can make it fail once a reply is under way."""
+
+    def __init__(self, holder, pack):
+        self.holder, self.fate, self.calls, self.outputs = holder, None, Counter(), 0
+        self._pack, self._honest = pack, holder.executor.batcher.run
+        holder.executor.batcher.run = self._run
+
+    def _run(self, chatter, call):
+        timed, kind = self._honest(chatter, call), self._kind(call)
+        if not call.rows.any():
+            return timed
+        self.calls[kind] += 1
+        self.outputs += timed.result.shape[1] * (kind == "head")
+        if self.fate and kind == self.fate[1] and self.calls["head"] > 4:
+            if self.fate[0] == "frozen":
+                self.holder.line.rtt_s = 1000
+            elif self.fate[0] == "killed":
+                self.holder.line.close()
+            else:
+                timed.result.view("u1")[0, 0] ^= 1
+            self.fate = None
+        return timed
+
+    def _kind(self, call):
+        if not isinstance(call, ProductCall):
+            return "experts"
+        is_head = self._pack.matrices[call.matrix].layer == self._pack.layer_count
+        return "head" if is_head else "dense"
+
+
+def survive(holders, home, cases):
+    expected = holders.local_reply(**REPLY)
+    for number, (count, fate) in enumerate(cases):
+        kind = ("experts", "dense", "head")[(count + number + len(fate)) % 3]
+        peers = [holders.holder(rtt_s=0) for _ in range(count)]
+        watched = [Watched(peer, holders.pack) for peer in peers]
+        chatter = with_the_model(holders, home, peers, verify=100)
+        watched[0].fate = fate, kind
+        assert chatter.reply(**REPLY) == expected, (count, fate, kind)
+        assert watched[0].fate is None
+        assert all(each.calls["dense"] and each.calls["head"] for each in watched)
+        assert chatter.banned == ({peers[0].id} if fate == "lying" else set())
+        assert (chatter.counts.lies, chatter.counts.failovers > 0) == (
+            fate == "lying",
+            fate != "lying",
+        )
+        chatter.close()
+        for peer in peers:
+            peer.kill()
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    "family",
+    [
+        name if name == "deepseek_v4" else pytest.param(name, marks=pytest.mark.system)
+        for name in (FAMILIES if os.environ.get("EVERY_FAULT") else DESIGNS)
+    ],
+)
+def test_every_family(zoo, family, tmp_path):
+    with Holders(tmp_path, zoo.pack_dir(family, "q8")) as holders:
+        survive(holders, tmp_path / "chatter", cases_for(family))
+
+
+@pytest.mark.granite
+@pytest.mark.timeout(1800)
+def test_granite(granite_pack, tmp_path):
+    with Holders(tmp_path, granite_pack) as holders:
+        survive(holders, tmp_path / "chatter", cases_for("granite"))
+
+
+class TestSplitProducts(ProductsSuite):
+    @pytest.fixture(scope="class", params=["deepseek_v4"])
+    @staticmethod
+    def swarm(request, zoo, tmp_path_factory):
+        pack_dir = zoo.pack_dir(request.param, "q8")
+        with Holders(tmp_path_factory.mktemp("split"), pack_dir) as holders:
+            peers = [holders.holder() for _ in range(2)]
+            yield holders, peers, open_pack(pack_dir)
+
+    @pytest.fixture
+    def pack(self, swarm):
+        return swarm[2]
+
+    @pytest.fixture
+    def products(self, swarm, request):
+        holders, peers, _ = swarm
+        chatter = holders.chatter(*peers, spans="never", split="always")
+        yield chatter.swarm.crew.products
+        assert chatter.counts.rows_sent or "malformed" in request.node.name
+        chatter.close()
+
+
+def test_shares_follow_speed_and_the_chatter_takes_one(holders, tmp_path):
+    peers = [holders.holder() for _ in range(2)]
+    quick, slow = (Watched(peer, holders.pack) for peer in peers)
+    chatter = with_the_model(holders, tmp_path / "chatter", peers)
+    assert chatter.reply(**REPLY) == holders.local_reply(**REPLY)
+    every_output = REPLY["count"] * holders.pack.vocab_size
+    assert every_output > quick.outputs + slow.outputs
+    assert quick.outputs > 1.5 * slow.outputs > 0
+    assert quick.calls["experts"]
+    assert {peer.idle for peer in chatter.swarm.view().peers} == {None}
+
+
+def test_a_peer_that_would_slow_a_reply_down_is_idle_and_the_view_says_why(holders, tmp_path):
+    peer = holders.holder()
+    chatter = with_the_model(holders, tmp_path / "chatter", [peer])
+    chatter.swarm.table.contacts[peer.id].speed.latency.add(30)
+    assert chatter.reply(**REPLY) == holders.local_reply(**REPLY)
+    assert chatter.counts.rows_sent == 0
+    [idle] = {peer.idle for peer in chatter.swarm.view().peers} - {None}
+    assert idle.startswith("it would slow a reply down: it is 30000.0 ms away")
+    assert idle.endswith("this machine is quicker alone")
+
+
+def test_a_peer_whose_help_proves_slower_is_idle_and_the_view_says_why(
+    holders, tmp_path, monkeypatch
+):
+    monkeypatch.undo()
+    record = Trial.record
+    monkeypatch.setattr(
+        Trial, "record", lambda t, rows, _, divided: record(t, rows, 1 + divided, divided=divided)
+    )
+    chatter = with_the_model(holders, tmp_path / "chatter", [holders.holder()])
+    assert chatter.reply(count=24) == holders.local_reply(count=24)
+    before = chatter.counts
+    assert chatter.reply(prompt=[3], count=2) == holders.local_reply(prompt=[3], count=2)
+    assert chatter.counts.rows_sent == before.rows_sent > 0
+    [idle] = {peer.idle for peer in chatter.swarm.view().peers} - {None}
+    assert idle.startswith("replies were slower with its help")
+
+
+@pytest.mark.parametrize(
+    "settings", [{"experts": "local"}, {"experts": "remote", "split": "never"}]
+)
+def test_no_product_leaves_a_chatter_that_was_told_so(holders, settings):
+    watched = Watched(holders.holder(), holders.pack)
+    chatter = holders.chatter(spans="never", **{"split": "always"} | settings)
+    assert chatter.reply() == holders.local_reply()
+    assert set(watched.calls) == ({"experts"} if "split" in settings else set())
+
+
+def test_a_peer_that_may_not_see_the_conversation_gets_no_product(holders):
+    friend, stranger = (Watched(holders.holder(), holders.pack) for _ in range(2))
+    chatter = holders.chatter(friend.holder, spans="never", split="always", hedge_ms=0.001)
+    assert chatter.reply() == holders.local_reply()
+    assert (bool(friend.calls["dense"]), stranger.calls) == (True, {})
+
+
+def test_a_late_product_is_made_here_when_hedging_is_on(holders):
+    peer = holders.holder(rtt_s=0)
+    chatter = holders.chatter(peer, experts="auto", spans="never", split="always", hedge_ms=2000)
+    Watched(peer, holders.pack).fate = "frozen", "head"
+    with mock.patch("lumabri.swarm.peers.waiting.CALL_PATIENCE_S", 3600):
+        assert chatter.reply(**REPLY) == holders.local_reply(**REPLY)
+    assert chatter.counts.hedges >= 1
+
+
+def test_a_vouched_peer_whose_sampled_product_is_wrong_taints_the_reply(holders, monkeypatch):
+    monkeypatch.setattr("lumabri.swarm.experts.verification.draw_lot", lambda: 0)
+    peer = holders.holder()
+    chatter = holders.chatter(peer, experts="auto", spans="never", split="always", verify=None)
+    Watched(peer, holders.pack).fate = "lying", "head"
+    with pytest.raises(Tainted, match="now banned"):
+        chatter.reply(**REPLY)
+
+
+@pytest.mark.parametrize("spoil", [lambda y: y * np.float32("nan"), lambda y: y[:, 1:]])
+def test_a_product_that_is_not_finite_or_too_short_is_made_here(holders, spoil):
+    peer = holders.holder()
+    chatter = holders.chatter(peer, experts="auto", spans="never", split="always")
+    honest = peer.executor.batcher.run
+
+    def run(chatter, call):
+        timed = honest(chatter, call)
+        return (
+            timed._replace(result=spoil(timed.result)) if isinstance(call, ProductCall) else timed
+        )
+
+    peer.executor.batcher.run = run
+    assert chatter.reply() == holders.local_reply()
+    assert chatter.counts.failovers
