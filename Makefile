@@ -84,7 +84,7 @@ SEED ?= 0
 
 soak: build
 	CHAOS_SEED=$(SEED) CHAOS_MINUTES=$(or $(MINUTES),20) LIAR_REPLIES=200 $(PYTEST) -s tests/chaos
-	EVERY_FAULT=1 EVERY_CASE=1 $(PYTEST) tests/swarm/test_span_faults.py
+	EVERY_FAULT=1 EVERY_CASE=1 $(PYTEST) tests/swarm/test_span_faults.py tests/swarm/test_splitting.py
 
 fuzz: build
 	FUZZ_SEED=$(SEED) FUZZ_SECONDS=$(or $(SECONDS_EACH),10) $(PYTEST) -s tests/fuzz tests/mount/test_http2.py
