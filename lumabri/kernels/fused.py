@@ -1,6 +1,6 @@
 """A plain decoder layer in as few calls as can be; c/fused.c says why."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,6 +51,7 @@ class PlainLayer:
         adjacent: bool,
         eps: float,
         gain: float,
+        query_key_norms: Sequence[tuple[Floats, float]] = (),  # none or both: weights and eps
     ) -> None:
         qkv, output, router = matrices
         widths = {qkv.cols, output.rows, router.cols, shape.width, *(norm.size for norm in norms)}
@@ -58,15 +59,17 @@ class PlainLayer:
         require(len(widths) == 1 and router.rows == routing.experts and shape.format != Format.F32)
         require(output.cols == heads * head_dim and not rest and heads % kv_heads == 0)
         require(2 * pairs <= head_dim)
-        self._parts = [*map(floats, norms)], matrices, routing, table  # what the struct points into
+        runs = [(floats(weight), weight.size, eps) for weight, eps in query_key_norms]
+        if runs:
+            require(output.cols % runs[0][1] == 0 and kv_heads * head_dim % runs[1][1] == 0)
+        self._parts = [*map(floats, norms)], runs, matrices, routing, table  # the structs' targets
         self.form = shape.width, shape.row_bytes, routing.top_k  # of its workspace
         self._cache_form = kv_heads, head_dim, head_dim, 0
         self._pairs, self._gain = pairs, gain
         structs = (matrix.struct for matrix in matrices)
         dense = (*self._parts[0], eps, gain, *structs, (heads, scale), pairs, adjacent)
-        self._until_experts, self._whole = (
-            ffi.new("lk_plain_layer *", (*dense, routing.struct)) for _ in range(2)
-        )
+        fields = (*dense, routing.struct, ffi.NULL, ffi.NULL, *runs)
+        self._until_experts, self._whole = (ffi.new("lk_plain_layer *", fields) for _ in range(2))
         if table:
             require(table.count == routing.experts and table.shape.width == shape.width)
             require(table.shape.row_bytes == shape.row_bytes)

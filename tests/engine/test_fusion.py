@@ -18,6 +18,13 @@ def two_conversations(pack, experts):
     return np.concatenate(outputs).tobytes()
 
 
+@pytest.mark.parametrize("family_pack_dir", ["qwen3_moe", "minimax_m2"], indirect=True)
+def test_layers_that_normalise_queries_and_keys_are_fused(family_pack_dir):
+    pack = open_pack(family_pack_dir)
+    layer = pack.layer(pack.experts.layers[0])
+    assert fuse(layer, LocalExperts(pack)) is not layer
+
+
 def test_granite_is_fused(pack):
     layer = pack.layer(0)
     assert fuse(layer, LocalExperts(pack)) is not layer

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from lumabri import kernels
 from lumabri.engine.seams import EXACT_REWIND
 from lumabri.kernels import KVCache
 
@@ -36,6 +37,15 @@ def test_attention_is_right_and_the_same_however_the_rows_are_cut(isa, half, win
         cache = KVCache(KV_HEADS, KEY_DIM, VALUE_DIM, half, window)
         parts = [attend(cache, start, start + step) for start in range(0, LENGTH, step)]
         assert np.concatenate(parts).tobytes() == whole.tobytes()
+
+
+def test_nor_does_it_matter_how_many_queries_share_a_task(isa):
+    cache = KVCache(KV_HEADS, KEY_DIM, VALUE_DIM, half=True)
+    whole = attend(cache, 0, 140)
+    for threads in (1, 2, 5):
+        kernels.configure(isa, threads)
+        for first in range(131, 140):  # from 3 to 27 queries for each head of keys
+            assert attend(cache, first, 140).tobytes() == whole[first:].tobytes()
 
 
 def test_a_window_stops_growing_and_says_how_far_it_can_go_back():

@@ -68,7 +68,7 @@ def random_rows(format, rows, cols, largest=False):
 
 @pytest.mark.parametrize("format", KEPT, ids=lambda format: format.name)
 def test_a_product_is_the_written_chain(isa, format):
-    for rows, cols, count in [(1, 5, 1), (37, 300, 1), (33, 530, 3), (16, 64, 101)]:
+    for rows, cols, count in [(1, 5, 1), (37, 300, 1), (33, 530, 7), (16, 64, 101)]:
         quantized, (levels, scales, mins) = random_rows(format, rows, cols)
         matrix, x = matrix_of(quantized, cols), normal(1, count, cols)
         assert matrix(x).tobytes() == contract.product(x, levels, scales, mins).tobytes()
@@ -83,7 +83,7 @@ def test_a_product_is_the_written_chain(isa, format):
 @pytest.mark.parametrize("format", KEPT, ids=lambda format: format.name)
 def test_the_largest_codes_do_not_overflow(isa, format):
     quantized, meaning = random_rows(format, 2, 32, largest=True)
-    for x in (np.float32([[127] * 32]), np.float32([[127] * 32, [-127] * 32])):
+    for x in (np.float32([[127] * 32]), np.float32([[127] * 32, [-127] * 32] * 4)):
         assert matrix_of(quantized, 32)(x).tobytes() == contract.product(x, *meaning).tobytes()
 
 

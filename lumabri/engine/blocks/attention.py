@@ -115,26 +115,30 @@ def key_value_caches(
     return lambda batch: batch.conversations(new_cache)
 
 
-def head_norms(w: Weights, c: AttentionConfig, norm: type[RMSNorm] = RMSNorm) -> Adjustment:
+@dataclass(frozen=True)
+class QueryKeyNorms:
+    """The commonest `Adjustment`, and the one that a fused layer can make."""
+
+    config: AttentionConfig
+    of_queries: RMSNorm
+    of_keys: RMSNorm
+
+    def __call__(self, qkv: Floats) -> None:
+        queries, keys = self.config.query_width, self.config.key_width
+        self.of_queries.in_place(qkv[:, :queries])
+        self.of_keys.in_place(qkv[:, queries : queries + keys])
+
+
+def head_norms(w: Weights, c: AttentionConfig, norm: type[RMSNorm] = RMSNorm) -> QueryKeyNorms:
     """Normalise each head of the queries and keys."""
     q_norm, k_norm = (norm(w / name, c.head_size, c.rms_norm_eps) for name in ("q_norm", "k_norm"))
-    return _normalising(c, q_norm, k_norm)
+    return QueryKeyNorms(c, q_norm, k_norm)
 
 
-def projection_norms(w: Weights, c: AttentionConfig) -> Adjustment:
+def projection_norms(w: Weights, c: AttentionConfig) -> QueryKeyNorms:
     """Normalise the queries across all their heads at once, and likewise the keys."""
     q_norm = RMSNorm(w / "q_norm", c.query_width, c.rms_norm_eps)
-    return _normalising(c, q_norm, RMSNorm(w / "k_norm", c.key_width, c.rms_norm_eps))
-
-
-def _normalising(c: AttentionConfig, q_norm: RMSNorm, k_norm: RMSNorm) -> Adjustment:
-    queries, keys = c.query_width, c.key_width
-
-    def normalise(qkv: Floats) -> None:
-        q_norm.in_place(qkv[:, :queries])
-        k_norm.in_place(qkv[:, queries : queries + keys])
-
-    return normalise
+    return QueryKeyNorms(c, q_norm, RMSNorm(w / "k_norm", c.key_width, c.rms_norm_eps))
 
 
 def check_groups(heads: int, key_heads: int) -> None:

@@ -42,11 +42,12 @@ class Model(AttentionConfig):
         return DecoderLayer(layer_norms(w, self), self._attention(w / "self_attn"), moe)
 
     def _attention(self, w: Weights) -> Attention:
-        normalise = projection_norms(w, self)
+        normalise, limit = projection_norms(w, self), self.clip_qkv
+        if limit is None:
+            return Attention(w, self, adjust=normalise)
 
         def normalise_and_clip(qkv: Floats) -> None:
             normalise(qkv)
-            if self.clip_qkv is not None:
-                np.clip(qkv, -self.clip_qkv, self.clip_qkv, out=qkv)
+            np.clip(qkv, -limit, limit, out=qkv)
 
         return Attention(w, self, adjust=normalise_and_clip)

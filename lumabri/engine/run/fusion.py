@@ -2,7 +2,7 @@
 
 from collections.abc import Sized
 
-from lumabri.engine.blocks.attention import Attention
+from lumabri.engine.blocks.attention import Attention, QueryKeyNorms
 from lumabri.engine.blocks.decoder import DecoderLayer
 from lumabri.engine.blocks.moe import MoE
 from lumabri.engine.blocks.norm import RMSNorm
@@ -16,21 +16,24 @@ from lumabri.kernels.fused import PlainLayer, Workspace
 
 
 def fuse(layer: Layer, experts: Experts | None) -> Layer:
-    """A quicker equal of a layer whose blocks use none of their options. Any other is returned.
+    """A quicker equal of a layer whose blocks use few of their options. Any other is returned.
 
     If a batch has these `experts`, and they are on this processor, the kernel runs them itself.
     """
     if type(layer) is not DecoderLayer:
         return layer
     attention, moe, first, second = layer.mixer, layer.mlp, layer.mixer_norm, layer.mlp_norm
+    adjust = attention.adjust if type(attention) is Attention else None
+    norms = [adjust.of_queries, adjust.of_keys] if isinstance(adjust, QueryKeyNorms) else []
     if not (
         type(attention) is Attention
         and type(moe) is MoE
-        and type(first) is type(second) is RMSNorm
+        and all(type(norm) is RMSNorm for norm in (first, second, *norms))
         and isinstance(attention.qkv, Dense)
         and isinstance(attention.output, Dense)
         and isinstance(moe.router, Dense | Matrix)
-        and not (attention.adjust or attention.gate or attention.window or moe.shared)
+        and (norms or not adjust)
+        and not (attention.gate or attention.window or moe.shared)
         and attention.sinks is None
         and moe.shape.format != Format.F32
     ):
@@ -52,6 +55,7 @@ def fuse(layer: Layer, experts: Experts | None) -> Layer:
         adjacent=rope.adjacent,
         eps=first.eps,
         gain=layer.gain,
+        query_key_norms=[(norm.weight, norm.eps) for norm in norms],
     )
 
     def new_workspace(positions: Sized) -> Workspace:

@@ -6,10 +6,10 @@
  * Routes are grouped by expert, so that weights are read once however many rows chose them.
  */
 #include <stdatomic.h>
-#include <stdlib.h>
 
 #include "pool.h"
 #include "product.h"
+#include "scratch.h"
 
 typedef struct {
     int row;
@@ -27,6 +27,7 @@ typedef struct {
     int width_blocks, inner_blocks;
     size_t gate_strip, up_strip, down_strip, down_offset, bias_offset; /* in bytes */
     size_t input_bytes, hidden_bytes;                                  /* per row, and per route */
+    const uint8_t *encoded;
     uint8_t *inputs, *hidden;
     route *routes;
     group *groups;
@@ -71,7 +72,8 @@ static void expand(void *argument, int task, int thread) {
         inputs[i] = job->inputs + job->routes[group->first + i].row * job->input_bytes;
     const uint8_t *gate = group->weights + block * (job->gate_strip + job->up_strip);
     const uint8_t *up = gate + job->gate_strip;
-    const uint8_t *next = block + 1 < job->inner_blocks ? up + job->up_strip : group[1].weights;
+    int is_last = group + 1 == job->groups + job->group_count;
+    const uint8_t *next = block + 1 < job->inner_blocks || is_last ? up + job->up_strip : group[1].weights;
 
     float results[BATCH][2 * BLOCK], hidden[BLOCK];
     strip_product(job->shape->gate, gate, up, job->width_blocks, inputs, group->count, *results, 2 * BLOCK);
@@ -108,8 +110,11 @@ static void contract(void *argument, int slice, int thread) {
         const uint8_t *inputs[BATCH], *weights = group->weights + start;
         for (int i = 0; i < group->count; i++)
             inputs[i] = job->hidden + (group->first + i) * job->hidden_bytes;
+        int is_last = group + 1 == job->groups + job->group_count; /* then the next slice follows */
+        const uint8_t *after = is_last ? job->groups->weights + job->down_offset + end * job->down_strip
+                                       : group[1].weights + start;
         for (int strip = first; strip < end; strip++, weights += job->down_strip) {
-            const uint8_t *next = strip + 1 < end ? weights + job->down_strip : group[1].weights + start;
+            const uint8_t *next = strip + 1 < end ? weights + job->down_strip : after;
             float results[BATCH][BLOCK];
             strip_product(job->shape->down, weights, next, job->inner_blocks, inputs, group->count,
                           *results, BLOCK);
@@ -136,11 +141,12 @@ lk_status lk_check_call(const lk_expert_shape *shape, int count, const uint8_t *
     return are_rows_valid(shape->gate.format, encoded, rows, shape->width) ? LK_OK : LK_BAD_ROW;
 }
 
-static void decode_rows(const experts_job *job, const uint8_t *encoded, int rows) {
+static void decode_rows(void *argument, int first, int count) {
+    const experts_job *job = argument;
     lk_format format = job->shape->gate.format;
     size_t row_bytes = encoded_row_bytes(format, job->shape->width);
-    for (int row = 0; row < rows; row++)
-        decode_input(format, encoded + row * row_bytes, job->shape->width, job->inputs + row * job->input_bytes);
+    for (int row = first; row < first + count; row++)
+        decode_input(format, job->encoded + row * row_bytes, job->shape->width, job->inputs + row * job->input_bytes);
 }
 
 /* A counting sort. Empty slots, and routes to an expert without weights, are left out. */
@@ -160,8 +166,6 @@ static void group_routes(experts_job *job, const uint8_t *const *weights, int co
     }
     for (int i = 0; i < rows * slots; i++)
         if (RUNS_HERE(experts[i])) job->routes[starts[experts[i]]++] = (route){i / slots, gates[i]};
-    /* The last group looks ahead too. */
-    if (job->group_count) job->groups[job->group_count] = job->groups[job->group_count - 1];
 }
 
 /* Adds to `sums`. `weights` has `count` entries; `experts` and `gates` are [rows][slots]. */
@@ -172,7 +176,7 @@ lk_status lk_experts(const lk_expert_shape *shape, const uint8_t *const *weights
     lk_status status = lk_check_call(shape, count, encoded, rows, experts, gates, slots);
     if (status) return status;
 
-    experts_job job = {.shape = shape, .sums = sums};
+    experts_job job = {.shape = shape, .encoded = encoded, .sums = sums};
     job.width_blocks = ceil_div(shape->width, BLOCK);
     job.inner_blocks = ceil_div(shape->inner, BLOCK);
     job.gate_strip = strip_bytes(shape->gate.format, job.width_blocks);
@@ -182,24 +186,23 @@ lk_status lk_experts(const lk_expert_shape *shape, const uint8_t *const *weights
     job.bias_offset = job.down_offset + job.width_blocks * job.down_strip;
     job.input_bytes = job.width_blocks * input_block_bytes(shape->gate.format);
     job.hidden_bytes = job.inner_blocks * input_block_bytes(shape->down.format);
-    job.slices = min_int(job.width_blocks, 2 * pool_threads());
+    job.slices = min_int(job.width_blocks, 8 * pool_threads()); /* enough that no thread waits long for the last */
 
     size_t routes = (size_t)rows * slots;
-    job.inputs = malloc(rows * job.input_bytes);
-    job.hidden = malloc(routes * job.hidden_bytes);
-    job.routes = malloc(routes * sizeof(route));
-    job.groups = malloc((routes + 1) * sizeof(group));
-    int *starts = calloc((size_t)count, sizeof *starts);
+    size_t inputs = whole_lines(rows * job.input_bytes), hidden = whole_lines(routes * job.hidden_bytes);
+    size_t lists = routes * (sizeof(group) + sizeof(route)) + count * sizeof(int);
+    static spare kept;
+    job.inputs = borrow(&kept, inputs + hidden + lists);
+    if (!job.inputs) return LK_NO_MEMORY;
+    job.hidden = job.inputs + inputs;
+    job.groups = (group *)(job.hidden + hidden);
+    job.routes = (route *)(job.groups + routes);
+    int *starts = memset(job.routes + routes, 0, count * sizeof(int));
 
-    if (!job.inputs || !job.hidden || !job.routes || !job.groups || !starts) {
-        status = LK_NO_MEMORY;
-    } else {
-        decode_rows(&job, encoded, rows);
-        group_routes(&job, weights, count, starts, experts, gates, rows, slots);
-        parallel(expand, &job, job.group_count * job.inner_blocks, pool_threads());
-        parallel(contract, &job, job.slices, pool_threads());
-        if (job.overflowed) status = LK_OVERFLOW;
-    }
-    free(job.inputs), free(job.hidden), free(job.routes), free(job.groups), free(starts);
-    return status;
+    parallel_rows(decode_rows, &job, rows);
+    group_routes(&job, weights, count, starts, experts, gates, rows, slots);
+    parallel(expand, &job, job.group_count * job.inner_blocks, pool_threads());
+    parallel(contract, &job, job.slices, pool_threads());
+    give_back(&kept, job.inputs);
+    return job.overflowed ? LK_OVERFLOW : LK_OK;
 }

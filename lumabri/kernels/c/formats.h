@@ -86,6 +86,12 @@ INLINE size_t head_bytes(lk_format format, int blocks) {
     return (used + 63) / 64 * 64;
 }
 
+/* Each block's share of the head. */
+INLINE size_t head_share_bytes(lk_format format) {
+    traits t = traits_of(format);
+    return scale_record_bytes(format) / blocks_per_scale(t) + block_record_bytes(t);
+}
+
 INLINE size_t tile_bytes(lk_format format) {
     traits t = traits_of(format);
     return LANES * (is_grid(t) ? BLOCK / t.entry_cols + BLOCK / 8 : BLOCK * t.bits / 8);

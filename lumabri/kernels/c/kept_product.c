@@ -7,7 +7,11 @@
 #include "lanes.h"
 #include "product.h"
 
+/* This many inputs share each load of unpacked levels, and this many blocks are unpacked at a time. */
+enum { INPUTS = WIDE_REGISTERS ? 6 : 4, RUN_BLOCKS = SUPERBLOCK };
+
 #define EACH_PANEL UNROLLED for (int p = 0; p < 2; p++)
+#define EACH_INPUT UNROLLED for (int i = 0; i < count; i++)
 #define EACH_STEP UNROLLED for (int step = 0; step < STEPS; step++)
 
 /* One block of one panel. A part is the columns that share a factor: all 32, or 16. */
@@ -82,49 +86,52 @@ INLINE quad levels(traits t, const block *w, int step) {
     return merge(low, from_plane(w->tile + 64 * low_bits, t.bits - low_bits, step, low_bits));
 }
 
-/* `sums` plus the block's product with `x`. Its levels are `unpacked` already, or that is null. */
-INLINE floats add_block(traits t, const block *w, const quad *unpacked, const input_block *x, floats sums) {
+/* Adds the block's product with each of `count` inputs to its sum. The block's levels are `unpacked`
+ * already, or that is null. */
+INLINE void add_block(traits t, const block *w, const quad *unpacked, int count,
+                      const input_block *const x[], floats sums[]) {
     int steps = STEPS / parts_of(t);
     UNROLLED for (int part = 0; part < parts_of(t); part++) {
         int carry_steps = is_table(t) ? steps : min_int(steps, 128 >> t.level_bits);
-        ints signed_dots = dot_start(x->correction);
-        tally small_dots = tally_start();
+        ints signed_dots[INPUTS];
+        tally small_dots[INPUTS];
+        EACH_INPUT signed_dots[i] = dot_start(x[i]->correction), small_dots[i] = tally_start();
         UNROLLED for (int done = 0; done < steps; done++) {
-            int step = part * steps + done;
+            int step = part * steps + done, carry = (done + 1) % carry_steps == 0;
             quad weights = unpacked ? unpacked[step] : levels(t, w, step);
-            const int8_t *four = x->wire.codes + 4 * step;
-            if (is_table(t)) signed_dots = dot(signed_dots, weights, four);
-            else small_dots = tally_dot(small_dots, weights, four, (done + 1) % carry_steps == 0);
+            EACH_INPUT {
+                const int8_t *four = x[i]->wire.codes + 4 * step;
+                if (is_table(t)) signed_dots[i] = dot(signed_dots[i], weights, four);
+                else small_dots[i] = tally_dot(small_dots[i], weights, four, carry);
+            }
         }
-        floats dots = to_floats(is_table(t) ? signed_dots : tally_total(small_dots));
-        floats inputs = splat(parts_of(t) == 2 ? x->half_sums[part] : x->half_sums[0] + x->half_sums[1]);
-        if (offset_of(t)) dots = multiply_add(inputs, splat(-offset_of(t)), dots); /* exact */
-        if (t.has_mins) {
-            floats term = multiply_add(dots, w->scales[part], multiply(w->mins[part], inputs));
-            sums = multiply_add(term, splat(x->wire.scale), sums);
-        } else {
-            sums = multiply_add(dots, multiply(w->scales[part], splat(x->wire.scale)), sums);
+        EACH_INPUT {
+            floats dots = to_floats(is_table(t) ? signed_dots[i] : tally_total(small_dots[i]));
+            floats inputs = splat(parts_of(t) == 2 ? x[i]->half_sums[part] : x[i]->sum);
+            floats input_scale = splat(x[i]->wire.scale);
+            if (offset_of(t)) dots = multiply_add(inputs, splat(-offset_of(t)), dots); /* exact */
+            if (t.has_mins) {
+                floats term = multiply_add(dots, w->scales[part], multiply(w->mins[part], inputs));
+                sums[i] = multiply_add(term, input_scale, sums[i]);
+            } else {
+                sums[i] = multiply_add(dots, multiply(w->scales[part], input_scale), sums[i]);
+            }
         }
     }
-    return sums;
 }
 
 /* Each block's turn asks for its share of the next strip. */
 INLINE void look_ahead(lk_format format, const uint8_t *next, int b) {
-    traits t = traits_of(format);
-    size_t in_head = scale_record_bytes(format) / blocks_per_scale(t) + block_record_bytes(t);
-    size_t share = 2 * (in_head + tile_bytes(format));
+    size_t share = 2 * (head_share_bytes(format) + tile_bytes(format));
     UNROLLED for (size_t at = 0; at < share; at += 64) __builtin_prefetch(next + b * share + at);
 }
 
 /* Where memory is what a lone input waits for, it gains a fifth by asking for each line just before
  * its turn. */
 INLINE void look_just_ahead(lk_format format, const uint8_t *panel, const uint8_t *next, int blocks, int b) {
-    enum { AHEAD_BYTES = 1536 };
-    size_t head = head_bytes(format, blocks), tile = tile_bytes(format), tiles = blocks * tile;
-    size_t ahead = b * tile + AHEAD_BYTES;
-    const uint8_t *soon = head + (ahead < tiles ? panel + ahead : next + (ahead - tiles));
-    __builtin_prefetch(next + b * (head / blocks));
+    size_t tile = tile_bytes(format), tiles = blocks * tile, ahead = b * tile + AHEAD_BYTES;
+    const uint8_t *soon = head_bytes(format, blocks) + (ahead < tiles ? panel + ahead : next + (ahead - tiles));
+    __builtin_prefetch(next + b * head_share_bytes(format));
     UNROLLED for (size_t at = 0; at < tile; at += 64) __builtin_prefetch(soon + at);
 }
 
@@ -141,10 +148,25 @@ INLINE void lone_input(lk_coding coding, const uint8_t *strip, const uint8_t *ne
                 look_just_ahead(coding.format, strip + p * panel_bytes, next + p * panel_bytes, blocks, b);
             grid_indices indices;
             block w = block_of(coding, strip + p * panel_bytes, blocks, b, indices);
-            sums[p] = add_block(traits_of(coding.format), &w, NULL, x + b, sums[p]);
+            add_block(traits_of(coding.format), &w, NULL, 1, (const input_block *[]){x + b}, sums + p);
         }
     }
     EACH_PANEL store(out + p * LANES, sums[p]);
+}
+
+/* Some consecutive blocks of a panel, unpacked. They fit in the fastest cache beside their inputs. */
+typedef struct {
+    int first, count;
+    block blocks[RUN_BLOCKS];
+    quad levels[RUN_BLOCKS][STEPS];
+} run;
+
+INLINE void add_run(traits t, const run *w, int count, const uint8_t *const inputs[], floats sums[]) {
+    for (int b = 0; b < w->count; b++) {
+        const input_block *x[INPUTS];
+        EACH_INPUT x[i] = (const input_block *)inputs[i] + w->first + b;
+        add_block(t, w->blocks + b, w->levels[b], count, x, sums);
+    }
 }
 
 /* Each tile is unpacked once, for all the inputs. */
@@ -154,15 +176,19 @@ INLINE void many_inputs(lk_coding coding, const uint8_t *strip, const uint8_t *n
     size_t panel_bytes = strip_bytes(coding.format, blocks) / 2;
     floats sums[2][BATCH];
     for (int i = 0; i < count; i++) sums[0][i] = sums[1][i] = splat(0);
-    for (int b = 0; b < blocks; b++) {
-        look_ahead(coding.format, next, b);
+    run w;
+    for (w.first = 0; w.first < blocks; w.first += RUN_BLOCKS) {
+        w.count = min_int(RUN_BLOCKS, blocks - w.first);
         ROLLED for (int p = 0; p < 2; p++) {
-            grid_indices indices;
-            block w = block_of(coding, strip + p * panel_bytes, blocks, b, indices);
-            quad unpacked[STEPS];
-            EACH_STEP unpacked[step] = levels(t, &w, step);
-            for (int i = 0; i < count; i++)
-                sums[p][i] = add_block(t, &w, unpacked, (const input_block *)inputs[i] + b, sums[p][i]);
+            for (int b = 0; b < w.count; b++) {
+                if (b % 2 == p) look_ahead(coding.format, next, w.first + b);
+                grid_indices indices;
+                w.blocks[b] = block_of(coding, strip + p * panel_bytes, blocks, w.first + b, indices);
+                EACH_STEP w.levels[b][step] = levels(t, w.blocks + b, step);
+            }
+            int i = 0;
+            for (; i + INPUTS <= count; i += INPUTS) add_run(t, &w, INPUTS, inputs + i, sums[p] + i);
+            for (; i < count; i++) add_run(t, &w, 1, inputs + i, sums[p] + i);
         }
     }
     for (int i = 0; i < count; i++) EACH_PANEL store(out + i * out_stride + p * LANES, sums[p][i]);

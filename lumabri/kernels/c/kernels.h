@@ -188,6 +188,13 @@ void lk_rotate(float *x, int rows, int stride, int heads, int head_dim, const fl
 
 /* fused.c */
 
+/* An RMS norm of each run of `width` values. With a null `weight` there is none. */
+typedef struct {
+    const float *weight;
+    int width;
+    float eps;
+} lk_norm;
+
 typedef struct {
     const float *attention_norm, *mlp_norm;
     float eps, gain;
@@ -197,6 +204,7 @@ typedef struct {
     const lk_router *routing;
     const lk_expert_shape *shape; /* these two as in lk_experts; null if the experts run elsewhere */
     const uint8_t *const *weights;
+    lk_norm query_norm, key_norm; /* before they turn */
 } lk_plain_layer;
 
 typedef struct {

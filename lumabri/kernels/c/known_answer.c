@@ -88,12 +88,12 @@ static lk_coding random_coding(exam *e, lk_format format) {
     return (lk_coding){format, e->codebook};
 }
 
-/* Kept formats need more than a superblock of columns, and treat two inputs as they do any more. */
+/* Kept formats need more than a superblock of columns, and one input or a register block and more. */
 static void check_matmul(exam *e, lk_format format) {
-    int cols = is_kept(format) ? SUPERBLOCK * BLOCK + 8 : WIDTH, most_rows = is_kept(format) ? 2 : ROWS;
+    int cols = is_kept(format) ? SUPERBLOCK * BLOCK + 8 : WIDTH, step = is_kept(format) ? ROWS - 1 : 1;
     lk_matrix matrix = {e->weights, is_kept(format) ? BLOCK : INNER, cols, random_coding(e, format), NULL};
     random_matrix(e, format, matrix.rows, cols, e->weights);
-    for (int rows = 1; rows <= most_rows; rows++)
+    for (int rows = 1; rows <= ROWS; rows += step)
         lk_matmul(&matrix, e->x, rows, e->out), note_out(e, rows * matrix.rows);
 }
 
@@ -261,7 +261,7 @@ static void check_fused(exam *e) {
     lk_expert_shape shape = {WIDTH, INNER, q8, q8, q8, {LK_SWIGLU, 1.5f, 2.5f}, 0};
     lk_plain_layer layer = {
         e->x + 512, e->x + 1024, 1e-6f, 0.22f, &qkv, &output, &router, {2, 0.3f, 0, NULL, NULL, 0},
-        HEAD / 2, 0, &routing, &shape, weights,
+        HEAD / 2, 0, &routing, &shape, weights, {NULL, 0, 0}, {NULL, 0, 0},
     };
     void *page = at;
     lk_cache cache = {&page, 1, HEAD, HEAD, 16, 1};

@@ -5,11 +5,10 @@
  * what a run of as many does. A score is one chain over dimensions. An output, and the softmax's
  * total, are chains over the entries seen, in order. Each query is computed alone.
  */
-#include <stdlib.h>
-
 #include "kernels.h"
 #include "lanes.h"
 #include "pool.h"
+#include "scratch.h"
 #include "sums.h"
 
 /* The register block is this many outputs of this many vectors of heads. Entries reach it as
@@ -108,11 +107,13 @@ static void score(const latent_job *job, int entry, float *scores) {
     }
 }
 
+static spare kept_work, kept_merits;
+
 /* Makes room for a query that sees up to `most` entries, and keeps `scored` entries' scores. */
 static int prepare(latent_job *job, int most, int scored, int threads) {
     job->lanes = ceil_div(job->heads, LANES) * LANES;
     size_t rows = job->latents->dim + 1 + (size_t)(threads + ceil_div(scored, TILE)) * TILE;
-    job->turned = aligned_alloc(64, sizeof(float) * rows * job->lanes + 64 * (size_t)ceil_div(most, 8));
+    job->turned = borrow(&kept_work, sizeof(float) * rows * job->lanes + 64 * (size_t)ceil_div(most, 8));
     if (!job->turned) return 0;
     job->totals = job->turned + job->latents->dim * job->lanes;
     job->sums = job->totals + job->lanes;
@@ -196,7 +197,7 @@ lk_status lk_attend_latents(const lk_latent_attention *attention, const lk_laten
         parallel(weigh_heads, &job, job.lanes / LANES, threads);
         parallel(mix_tile, &job, ceil_div(attention->value_dim, TILE), threads);
     }
-    free(job.turned);
+    give_back(&kept_work, job.turned);
     return LK_OK;
 }
 
@@ -238,8 +239,9 @@ lk_status lk_choose_latents(const lk_latents *latents, const float *queries, con
                             int heads, int first, int rows, int budget, int32_t *chosen) {
     standard_floats();
     int threads = pool_threads(), most = (first + rows) / latents->pool;
-    latent_job job = {.latents = latents, .heads = heads, .out = malloc(sizeof(float) * (most + 1u))};
-    if (!job.out || !prepare(&job, most, 0, threads)) return free(job.out), LK_NO_MEMORY;
+    latent_job job = {.latents = latents, .heads = heads, .out = borrow(&kept_merits, sizeof(float) * most)};
+    if (!job.out) return LK_NO_MEMORY;
+    if (!prepare(&job, most, 0, threads)) return give_back(&kept_merits, job.out), LK_NO_MEMORY;
 
     for (int row = 0; row < rows; row++, chosen += budget) {
         while (job.count < (first + row + 1) / latents->pool) see_cached(&job, job.count);
@@ -253,6 +255,6 @@ lk_status lk_choose_latents(const lk_latents *latents, const float *queries, con
         parallel(judge_tile, &job, ceil_div(job.count, TILE), threads);
         keep_best(job.out, job.count, budget, chosen);
     }
-    free(job.turned), free(job.out);
+    give_back(&kept_work, job.turned), give_back(&kept_merits, job.out);
     return LK_OK;
 }

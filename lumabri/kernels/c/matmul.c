@@ -1,9 +1,9 @@
 /* out[rows][matrix->rows] = x[rows][matrix->cols] times the matrix, transposed. */
 #include <stdatomic.h>
-#include <stdlib.h>
 
 #include "pool.h"
 #include "product.h"
+#include "scratch.h"
 
 /* Rows come as floats, or as they travel between peers. */
 typedef struct {
@@ -22,12 +22,11 @@ typedef struct {
     size_t input_bytes;
 } matmul_job;
 
-static void prepare_batch(void *argument, int batch, int thread) {
-    (void)thread;
+static void prepare_rows(void *argument, int first, int count) {
     const matmul_job *job = argument;
     int cols = job->band->cols;
     lk_format format = job->band->coding.format;
-    for (int row = batch * BATCH; row < min_int(job->rows, (batch + 1) * BATCH); row++) {
+    for (int row = first; row < first + count; row++) {
         const uint8_t *given = job->x.bytes + row * job->x.row_bytes;
         uint8_t *input = job->inputs + row * job->input_bytes;
         if (job->x.is_encoded) decode_input(format, given, cols, input);
@@ -59,22 +58,24 @@ static void multiply_strip(void *argument, int task, int thread) {
     }
 }
 
-static lk_status multiply_matrix(const lk_matrix *matrix, input_rows x, int rows, float *out) {
+/* `thread` is the caller's place in the pool, where several threads multiply a matrix each. */
+static lk_status multiply_matrix(const lk_matrix *matrix, input_rows x, int rows, float *out, int thread) {
     standard_floats();
     int blocks = ceil_div(matrix->cols, BLOCK), batches = ceil_div(rows, BATCH);
     matmul_job job = {.out_stride = matrix->rows, .x = x, .out = out, .rows = rows, .blocks = blocks, .batches = batches};
+    static spare kept[MAX_THREADS];
     for (job.band = matrix; job.band; job.out += job.band_rows, job.band = job.band->below) {
         job.band_rows = job.band->rows - (job.band->below ? job.band->below->rows : 0);
         size_t input_bytes = blocks * input_block_bytes(job.band->coding.format);
         if (input_bytes != job.input_bytes) { /* all formats but f32 read the same inputs */
-            free(job.inputs);
-            job.input_bytes = input_bytes, job.inputs = malloc(rows * input_bytes);
+            if (job.inputs) give_back(kept + thread, job.inputs);
+            job.input_bytes = input_bytes, job.inputs = borrow(kept + thread, rows * input_bytes);
             if (!job.inputs) return LK_NO_MEMORY;
-            parallel(prepare_batch, &job, batches, pool_threads());
+            parallel_rows(prepare_rows, &job, rows);
         }
         parallel(multiply_strip, &job, batches * ceil_div(job.band_rows, BLOCK), pool_threads());
     }
-    free(job.inputs);
+    if (job.inputs) give_back(kept + thread, job.inputs);
     return LK_OK;
 }
 
@@ -83,7 +84,7 @@ static input_rows float_rows(const float *x, int cols) {
 }
 
 lk_status lk_matmul(const lk_matrix *matrix, const float *x, int rows, float *out) {
-    return multiply_matrix(matrix, float_rows(x, matrix->cols), rows, out);
+    return multiply_matrix(matrix, float_rows(x, matrix->cols), rows, out, 0);
 }
 
 /* Many small products at once: each head, or group of heads, has a matrix of its own. */
@@ -97,13 +98,12 @@ typedef struct {
 } groups_job;
 
 static void multiply_group(void *argument, int group, int thread) {
-    (void)thread;
     groups_job *job = argument;
     const lk_matrix *matrix = job->matrices + group;
     size_t row = (size_t)group * job->rows;
     input_rows x = job->x;
     x.bytes += row * x.row_bytes;
-    lk_status status = multiply_matrix(matrix, x, job->rows, job->out + row * matrix->rows);
+    lk_status status = multiply_matrix(matrix, x, job->rows, job->out + row * matrix->rows, thread);
     if (status) job->status = status;
 }
 

@@ -123,3 +123,22 @@ void parallel(task_function *run, void *job, int count, int threads) {
     for (unsigned turn = 0; pool.joined; turn++) relax(turn);
     atomic_flag_clear(&pool.busy);
 }
+
+enum { ROWS_PER_TASK = 16 };
+
+typedef struct {
+    rows_function *run;
+    void *job;
+    int rows;
+} rows_job;
+
+static void run_rows(void *argument, int task, int thread) {
+    (void)thread;
+    const rows_job *all = argument;
+    int first = task * ROWS_PER_TASK;
+    all->run(all->job, first, min_int(ROWS_PER_TASK, all->rows - first));
+}
+
+void parallel_rows(rows_function *run, void *job, int rows) {
+    parallel(run_rows, &(rows_job){run, job, rows}, ceil_div(rows, ROWS_PER_TASK), pool_threads());
+}

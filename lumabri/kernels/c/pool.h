@@ -15,3 +15,7 @@ int pool_threads(void);
 /* Runs tasks 0 to count - 1 on at most `threads` threads, the caller's included. Tasks write
  * disjoint outputs, so who runs which cannot show in the result. */
 void parallel(task_function *run, void *job, int count, int threads);
+
+/* For steps that treat each row alone: runs them on all the threads, a few rows at a time. */
+typedef void rows_function(void *job, int first, int count);
+void parallel_rows(rows_function *run, void *job, int rows);

@@ -74,19 +74,18 @@ INLINE void register_block(lk_format format, int count, const uint8_t *panels, i
     *shared = ahead;
 }
 
-/* A lone input waits for memory, and for nothing else. Where the register block is one panel, it
- * does a tenth better by reading both at once, and by asking for each line just before its turn. */
+/* A lone input waits for memory, and for nothing else. It does a tenth better by reading both panels at
+ * once, and by asking for each line just before its turn. */
 INLINE void lone_input(lk_format format, const uint8_t *strip, const uint8_t *next, int blocks,
                        const input_block *x, float *out) {
-    enum { PANELS = 2, AHEAD_BYTES = 1024 }; /* this PANELS hides the other */
+    enum { PANELS = 2 }; /* this hides the other */
     size_t panel_bytes = strip_bytes(format, blocks) / 2, scales = head_bytes(format, blocks);
-    size_t block_scales = scales / blocks;
     floats sums[PANELS] = {splat(0), splat(0)};
 
     for (int b = 0; b < blocks; b++, x++) {
         size_t at = scales + b * tile_bytes(format), ahead = at + AHEAD_BYTES;
         const uint8_t *soon = ahead < panel_bytes ? strip + ahead : next + scales + (ahead - panel_bytes);
-        EACH_PANEL __builtin_prefetch(next + p * panel_bytes + b * block_scales);
+        EACH_PANEL __builtin_prefetch(next + p * panel_bytes + b * head_share_bytes(format));
         ints dots[PANELS] = {dot_start(x->correction), dot_start(x->correction)};
         UNROLLED for (int step = 0; step < BLOCK / 4; step++) EACH_PANEL {
             size_t done = step * tile_bytes(format) / (BLOCK / 4);
@@ -102,10 +101,23 @@ INLINE void lone_input(lk_format format, const uint8_t *strip, const uint8_t *ne
     EACH_PANEL store(out + p * LANES, sums[p]);
 }
 
+/* The same in f32, where a panel's column is a line of the cache, and its tiles follow without a gap. */
+INLINE void lone_f32_input(const uint8_t *strip, int blocks, const float *x, float *out) {
+    enum { PANELS = 2 };
+    size_t panel_bytes = strip_bytes(LK_F32, blocks) / 2;
+    floats sums[PANELS] = {splat(0), splat(0)};
+    for (int c = 0; c < blocks * BLOCK; c++, strip += sizeof(float) * LANES) EACH_PANEL {
+        __builtin_prefetch(strip + p * panel_bytes + AHEAD_BYTES);
+        sums[p] = multiply_add(load((const float *)(strip + p * panel_bytes)), splat(x[c]), sums[p]);
+    }
+    EACH_PANEL store(out + p * LANES, sums[p]);
+}
+
 INLINE void strip_of(lk_format format, const uint8_t *strip, const uint8_t *next, int blocks,
                      const uint8_t *const inputs[], int count, float *out, size_t out_stride) {
-    if (count == 1 && PANELS == 1 && format != LK_F32) {
-        lone_input(format, strip, next, blocks, (const input_block *)*inputs, out);
+    if (count == 1) {
+        if (format == LK_F32) lone_f32_input(strip, blocks, (const float *)*inputs, out);
+        else lone_input(format, strip, next, blocks, (const input_block *)*inputs, out);
         return;
     }
     size_t bytes = strip_bytes(format, blocks);

@@ -13,7 +13,7 @@ typedef struct {
 typedef struct {
     wire_block wire;
     int32_t correction; /* -128 times the sum of the codes; see lanes.h */
-    float half_sums[2]; /* of the first 16 codes, and of the last */
+    float sum, half_sums[2]; /* of all the codes; of the first 16, and of the last */
 } input_block;
 
 INLINE size_t input_block_bytes(lk_format format) {
@@ -26,6 +26,7 @@ INLINE void add_up(input_block *block) {
         for (int i = 0; i < BLOCK / 2; i++) sums[half] += block->wire.codes[half * BLOCK / 2 + i];
         block->half_sums[half] = (float)sums[half];
     }
+    block->sum = (float)(sums[0] + sums[1]);
     block->correction = -128 * (sums[0] + sums[1]);
 }
 
@@ -39,6 +40,7 @@ size_t encoded_row_bytes(lk_format format, int width);
 int are_rows_valid(lk_format format, const uint8_t *encoded, size_t rows, int width);
 void decode_input(lk_format format, const uint8_t *encoded, int width, uint8_t *input);
 
+enum { AHEAD_BYTES = 1024 }; /* how far ahead of its turn a lone input asks for a line of weights */
 enum { BATCH = 96 }; /* the most inputs that meet a strip at once */
 
 /* out[i][0..32) = strip * inputs[i]. Meanwhile, the strip at `next` is brought into the cache. */

@@ -1,9 +1,8 @@
 /* From a router's logits to each row's experts and gates. */
-#include <stdlib.h>
-
 #include "elementary.h"
 #include "kernels.h"
 #include "pool.h"
+#include "scratch.h"
 #include "sums.h"
 
 /* The places of the k largest, largest first. An insertion sort: k is small, and a later value
@@ -45,7 +44,8 @@ lk_status lk_route(const lk_router *router, const float *logits, int rows, int32
                    float *gates) {
     standard_floats();
     int count = router->experts, k = router->top_k;
-    float *scores = malloc(4 * sizeof(float) * (size_t)count);
+    static spare kept;
+    float *scores = borrow(&kept, 4 * sizeof(float) * (size_t)count);
     if (!scores) return LK_NO_MEMORY;
     float *choice = scores + count, *merits = choice + count;
 
@@ -60,6 +60,6 @@ lk_status lk_route(const lk_router *router, const float *logits, int rows, int32
         float total = router->renormalize ? sum_of(gates, k) + 1e-20f : 1;
         for (int i = 0; i < k; i++) gates[i] = gates[i] / total * router->scale;
     }
-    free(scores);
+    give_back(&kept, scores);
     return LK_OK;
 }
