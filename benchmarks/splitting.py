@@ -8,6 +8,7 @@ settings are the defaults, but for speculation. Cases are interleaved, and must 
 import json
 import multiprocessing
 import os
+import re
 import statistics
 import subprocess
 import tempfile
@@ -110,7 +111,8 @@ class Machines(ExitStack):
         home = self._pack_dir.with_name(f"origin-{'wired' if wired else 'near'}")
         with pinned(self._cores[1:]):
             origin = self._swarm.serve(*flags, home=home, env={"LUMABRI_THREADS": 1})
-        return origin.invitation
+        # Only the executor is behind the link.
+        return re.sub(r"127\.0\.0\.1:\d+", origin.address, origin.invitation)
 
     def _link(self, port):
         program, source = self._folder / "link", Path(__file__).with_name("link.c")
