@@ -49,3 +49,11 @@ def test_a_file_from_before_latent_attention_was_split(converted, tmp_path):
     pack = open_pack(packed(old, None))
     assert Format.F32 in assert_keeps_values(old, pack)
     assert np.isfinite(local_generator(pack).logits(IDS)).all()
+
+
+@pytest.mark.parametrize("is_counted", [False, True])
+def test_a_draft_head_that_is_only_declared_costs_no_layer(converted, is_counted, tmp_path):
+    contents = Contents.read(converted("deepseek_v4")).set("deepseek4.nextn_predict_layers", 1)
+    contents.set("deepseek4.block_count", contents.keys["deepseek4.block_count"][0] + is_counted)
+    file = contents.write(tmp_path / "headless.gguf")
+    assert np.array_equal(logits_of(file), logits_of(converted("deepseek_v4")))

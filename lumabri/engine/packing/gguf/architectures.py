@@ -39,9 +39,17 @@ class Description:
     rope_divisors: Floats | None
 
     @property
+    def head_layers(self) -> int:
+        """Many files of DeepSeek V4 declare a draft head, but neither have it nor count it."""
+        declared = self.keys.integer("nextn_predict_layers", 0)
+        last = self.keys.integer("block_count") - 1
+        is_plain = self.has("attn_norm.weight", last) and not self.has("nextn.eh_proj.weight", last)
+        return 0 if is_plain else declared
+
+    @property
     def layers(self) -> int:
         """The file counts a draft head among them."""
-        count = self.keys.integer("block_count") - self.keys.integer("nextn_predict_layers", 0)
+        count = self.keys.integer("block_count") - self.head_layers
         if not 0 < count <= MAX_LAYERS:
             raise self.keys.unsupported("block_count")
         return count
@@ -67,7 +75,7 @@ def config_of(architecture: str, d: Description) -> Config:
         "vocab_size": d.vocab_size,
         "hidden_size": m.integer("embedding_length"),
         "num_hidden_layers": d.layers,
-        "num_nextn_predict_layers": m.integer("nextn_predict_layers", 0),
+        "num_nextn_predict_layers": d.head_layers,
         "num_attention_heads": m.integer("attention.head_count"),
         "max_position_embeddings": m.integer("context_length"),
         "rms_norm_eps": m.number("attention.layer_norm_rms_epsilon"),
