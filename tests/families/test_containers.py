@@ -38,6 +38,7 @@ CASES = {
     "kimi int8": ("kimi_k3", {}, {"MXFP4"}),
     "kimi int4-g64": ("kimi_k3", dict(bits=4), {"MXFP4"}),
     "qwen int4": ("qwen3_5_moe", {}, {"INT4"}),
+    "qwen int4-g64": ("qwen3_5_moe", dict(group=64), {"INT4"}),
     "qwen int4-g64, down int8": ("qwen3_5_moe", dict(bits=(4, 4, 8), group=64), {"INT4", "Q8"}),
 }
 

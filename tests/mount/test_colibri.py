@@ -1,15 +1,19 @@
 """Driving an external engine, played by a stand-in that really reads the model's files."""
 
 import hashlib
+import io
 import json
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from lumabri.chat.models import ColibriModel
 from lumabri.engine.text.events import Answer, Reasoning
 from lumabri.errors import BadInput, LumabriError
 from lumabri.mount.colibri import open_engine
+from lumabri.mount.colibri.process import Frame, read_frames
 from lumabri.mount.colibri.reply import EngineStats
 from lumabri.settings import Settings
 from tests.support import engines as stand_ins
@@ -178,3 +182,15 @@ def test_an_engine_that_breaks_the_protocol_is_stopped(start):
 def test_an_engine_that_cannot_start_says_why(start, options, kind, complaint):
     with pytest.raises(kind, match=complaint), start(**options):
         pass
+
+
+def test_a_long_error_still_ends_its_reply():
+    error, ready = read_frames(io.BytesIO(b"ERROR 3 " + b"x" * 5000 + b"\n\1\1READY\1\1\n"))
+    assert (error.kind, error.request, error.body[:2], ready.kind) == ("ERROR", 3, b"xx", "READY")
+
+
+@given(st.lists(st.sampled_from([b"DATA 1 ", b"DONE ", b"9" * 1100, b"2", b"\n"]) | st.binary()))
+def test_any_output_is_data_inside_a_frame_and_harmless_after_it(pieces):
+    noise = b"".join(pieces)
+    first, *_ = read_frames(io.BytesIO(b"DATA 7 %d\n%s\n%s" % (len(noise), noise, noise)))
+    assert first == Frame("DATA", 7, noise)

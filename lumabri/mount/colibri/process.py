@@ -22,7 +22,7 @@ from typing import IO, NamedTuple
 from lumabri.errors import BadInput, LumabriError
 
 _READY = b"\x01\x01READY\x01\x01"
-_FRAME = re.compile(rb"(DATA|DONE|ERROR) (\d{1,20}) (.*)\n")
+_FRAME = re.compile(rb"(DATA|DONE|ERROR) (\d{1,20}) (.*)\n?")  # A long line comes without its end.
 _LINE_BYTES = 1024
 _MAX_DATA_BYTES = 1 << 20
 _LOG_LINES = 12
