@@ -34,7 +34,7 @@ def speed_rows(link):
 
 
 def coverage_rows(model, pack):
-    swarm, draw = Donors(pack).cover(DONORS["desktop"]), random.Random(0)
+    swarm, draw = Donors(pack, are_near=True).cover(DONORS["desktop"]), random.Random(0)
     least = len(swarm)
     for factor in SPARES if least > 1 else ():
         while len(swarm) < factor * least:

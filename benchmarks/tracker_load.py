@@ -47,6 +47,7 @@ LOCATES_PER_S = 20
 FINGERPRINT = dict(family="kimi_k3", numerics="1", format="q4", isa="avx2", compiler="gcc 12.2.0")
 FINGERPRINT |= dict(root="0" * 64, digest="0" * 64)
 EMPTY = ExpertHolding(version(), Bitset.below(LAYERS), PER_LAYER, Bitset(), FINGERPRINT, CAPACITY)
+EMPTY = replace(EMPTY, speed_bytes_s=25 * 10**9, most_slices=1)  # Stripes cost the tracker most.
 OPTIONS = (
     ("grpc.ssl_target_name_override", tls.SERVER_NAME),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),

@@ -138,6 +138,7 @@ class Settings:
     draft: str = _setting(str, "auto")
     ram_gb: float | None = _setting(_number(float, 0, 1_000_000))
     span_gb: float | None = _setting(_number(float, 0, 1_000_000))
+    stripes: bool = _setting(_switch, True)
     span_idle_s: float = _setting(_number(float, 0.01, 1_000_000), 600.0)
     upload_mbit: float | None = _setting(_number(float, 0.01, 1_000_000))
     donate_gb: float | None = _setting(_number(float, 0.001, 1_000_000))

@@ -23,6 +23,7 @@ from lumabri.terminal import inert
 from lumabri.trust.version import Version
 
 _MODELS_AT_ONCE = 8
+_COLUMNS = "peer,pieces,experts,dense,RAM,disk,call,status,reached at,name"
 
 
 class _Report(NamedTuple):
@@ -105,7 +106,7 @@ def _describe(report: _Report) -> str:
         lines += (f"  problem   {problem}" for problem in view.problems)
     elif report.error:
         lines.append(f"  health    down. {report.error}")
-    rows = [["peer", "pieces", "experts", "RAM", "disk", "call", "status", "reached at", "name"]]
+    rows = [_COLUMNS.split(",")]
     rows += (_row(peer, seen.get(report.numbers.get(peer.key, 0))) for peer in model.peers)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines += (f"  {'  '.join(map(str.ljust, row, widths))}".rstrip() for row in rows)
@@ -117,8 +118,8 @@ def _row(member: Member, seen: PeerView | None) -> list[str]:
     held = [member.key[:8], str(member.pieces), str(member.experts)]
     ways = ", ".join([*member.addresses, *["relay"] * member.relayed]) or "nowhere"
     if not seen:
-        return [*held, "-", "-", "-", "-", ways, ""]
-    sizes = gigabytes(seen.ram_bytes), gigabytes(seen.disk_bytes)
+        return [*held, "-", "-", "-", "-", "-", ways, ""]
+    sizes = map(gigabytes, (seen.dense_bytes, seen.ram_bytes, seen.disk_bytes))
     call = "-" if seen.call_ms is None else f"{seen.call_ms:.1f} ms"
     name = f"peer {seen.number}" + (f", {seen.name}" if seen.name else "")
     return [*held, *sizes, call, seen.status, ways, name]

@@ -9,6 +9,7 @@ from typing import Self
 from lumabri import limits
 from lumabri.disk import make_private
 from lumabri.errors import BadInput, LumabriError
+from lumabri.kernels import SLICES
 from lumabri.peer.heartbeat import Heartbeat
 from lumabri.peer.relay import RelayListener
 from lumabri.peer.role import Role
@@ -197,7 +198,8 @@ class Node:
             for service, role in self._roles.items():
                 for assignment in shares[service]:
                     with suppress(BadInput):
-                        role.assign(assignment.root, set_from_wire(assignment.share))
+                        slices = set_from_wire(assignment.slices, SLICES)
+                        role.assign(assignment.root, set_from_wire(assignment.share), slices)
         with self._news:
             self._news.notify_all()
 

@@ -31,8 +31,8 @@ class Role(Protocol):
     def holdings(self) -> Sequence[Holding]:
         """What to offer now. A donor that holds nothing yet still says how much room it has."""
 
-    def assign(self, root: bytes, share: Bitset) -> None:
-        """Take a donor's share of a version. It is repeated with each heartbeat."""
+    def assign(self, root: bytes, share: Bitset, slices: Bitset) -> None:
+        """Take a donor's `Assignment`, as tracker.proto has it. Each heartbeat repeats it."""
 
     def ready(self) -> bool:
         """Whether it serves all that it was asked to. Raising `LumabriError` stops the node."""

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from lumabri.engine.pack import Pack
 from lumabri.errors import BadInput
 from lumabri.peer.compute.budget import HoldOptions
+from lumabri.peer.compute.fitness import NEAR_S
 from lumabri.sizing.donors import Donors
 from lumabri.sizing.hardware import CHATTER, Link, Machine
 from lumabri.sizing.simulation import Simulation
 
 USUAL_CHANCE = 0.8
-
-_DISTANT_S = 0.005  # Donors this far away are taken to have public addresses.
 
 
 @dataclass(frozen=True)
@@ -34,10 +33,7 @@ def predict(
     chance: float = USUAL_CHANCE,
 ) -> Prediction:
     """With `count` donors, or just enough. `chance` is how often a drafter is right."""
-    donors, holding = (
-        Donors(pack, are_distant=link.rtt_s >= _DISTANT_S),
-        HoldOptions(hold or "auto"),
-    )
+    donors, holding = Donors(pack, are_near=link.rtt_s < NEAR_S), HoldOptions(hold or "auto")
     for _ in range(count or 0):
         donors.join(machine, holding)
     if count and (coverage := donors.coverage) < 1:

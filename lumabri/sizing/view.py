@@ -30,7 +30,7 @@ class SimulatedTable(PeerTable):
         self._slices_by_layer = {}
         layout = donors.pack.experts
         for key, donor in donors.by_key.items():
-            holding = donors.holding(donor)
+            holding = donor.holding
             contact = _ReadyContact(len(self.contacts), Peer(key, (), (), (holding,)), None)  # type: ignore[arg-type]
             contact.offer(None, holding)
             compute_s = donor.experts_s(layout.top_k * layout.mean_bytes)

@@ -26,6 +26,7 @@ from lumabri.swarm.view import (
     TrackerView,
     gigabytes,
 )
+from lumabri.tracker.holdings import beyond
 from lumabri.trust.manifest import Manifest
 
 _SILENT = (Status.DOWN, Status.STALLED)  # A frozen peer may be found to be either.
@@ -115,6 +116,7 @@ class Snapshot:
             ram_bytes=holding.ram_bytes if holding else 0,
             disk_bytes=self._disk_bytes(contact),
             experts_in_ram=holding.in_ram if holding else 0,
+            dense_bytes=self._pack.bytes_of_slices(holding.slices) if holding else 0,
             call_ms=self._call_ms(contact) or None,
             idle=self._why_idle(contact) if holding else None,
         )
@@ -138,6 +140,8 @@ class Snapshot:
         served = contact.files.held & pieces.every if contact.files else Bitset()
         whole = (layer for layer in contact.whole_layers if layer < pack.layer_count)
         run_bytes = pack.dense_bytes(whole)
+        if contact.holding:
+            run_bytes += pack.bytes_of_slices(beyond(contact.holding.slices, contact.whole_layers))
         run_bytes += self._bytes_of({layer: len(held) for layer, held in contact.experts.items()})
         return max(run_bytes, sum(pack.store.sizes.values()) * len(served) // pieces.count)
 

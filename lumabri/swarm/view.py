@@ -25,6 +25,7 @@ class PeerView:
     experts_in_ram: int = 0  # how many of its experts it has RAM for
     call_ms: float | None = None  # all of a one-row call, compute included
     idle: str | None = None  # why a reply would give it no work, if it offers any
+    dense_bytes: int = 0  # the slices of dense matrices that it multiplies by, out of `ram_bytes`
 
 
 @dataclass(frozen=True)

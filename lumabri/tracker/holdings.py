@@ -51,10 +51,17 @@ class ExpertHolding:
     allowed: Bitset = Bitset()
     streamed: bool = False
     whole_layers: Bitset = Bitset()
-    is_distant: bool = False  # The tracker sets this, for its own use, from the peer's address.
+    wants_spans: bool = False
     resident: int = 0
     ram_bytes: int = 0
     slices: Bitset = Bitset()
+    speed_bytes_s: int = 0
+    most_slices: int = 0
+    claimed_slices: Bitset = Bitset()
+
+    @property
+    def takes_stripes(self) -> bool:
+        return self.speed_bytes_s > 0 and not self.wants_spans
 
     @property
     def in_ram(self) -> int:
@@ -83,6 +90,11 @@ class ExpertHolding:
 
 
 Holding = FileHolding | ExpertHolding
+
+
+def beyond(slices: Bitset, layers: Bitset) -> Bitset:
+    """Those of a holding's `slices` that are in none of the layers."""
+    return slices - Bitset().union(*(Bitset.below(SLICES).shifted(i * SLICES) for i in layers))
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,11 @@ from numpy.typing import NDArray
 
 from lumabri.bitset import Bitset, MemberCounts
 from lumabri.tracker.holdings import ExpertHolding
+from lumabri.tracker.stripes import choose_stripes
 
 _Shape = tuple[int, int]
+
+_MOST_WEIGHED = 64  # Among more donors only copies count, so that a join's cost has a bound.
 
 
 def assign_experts(
@@ -20,8 +23,9 @@ def assign_experts(
     gives one up only if another peer has it too, and only for an expert that nobody has. That
     waits until the tracker is `settled`: one that has just started has not heard from everyone.
 
-    A split layer costs a round trip of its own. So a distant donor takes whole layers, first those
-    that fewest others have whole, and uses what room is left only for experts that nobody has.
+    A near donor takes a stripe of each layer, so that several work on a token at once. Further off,
+    a split layer costs a round trip of its own. So a donor that wants spans takes whole layers,
+    first those that fewest others have whole, and uses what is left only for experts nobody has.
     """
     return Placement(next(iter(holdings.values()))).update(holdings, settled) if holdings else {}
 
@@ -80,10 +84,17 @@ class Placement:
         elif room and (free := self._allowed(donor) - share):
             scarcer, ties = self._replicas.rarest(free, room)
             share, room = share | scarcer, room - len(scarcer)
-            self._give(key, share | _whole_layers_first(ties, share, room, self._shape))
+            self._give(key, share | self._choose(key, ties, share, room))
+
+    def _choose(self, key: bytes, choices: Bitset, held: Bitset, count: int) -> Bitset:
+        if not self._donors[key].takes_stripes:
+            return _whole_layers_first(choices, held, count, self._shape)
+        weighed = sorted(self._donors.keys() - {key}) if len(self._donors) <= _MOST_WEIGHED else ()
+        others = ((self._donors[other], self._shares[other]) for other in weighed)
+        return choose_stripes(choices, held, count, self._shape, others)
 
     def _takes_whole_layers(self, donor: ExpertHolding) -> bool:
-        can_hold_one = donor.is_distant and donor.capacity >= self._shape[1]
+        can_hold_one = donor.wants_spans and donor.capacity >= self._shape[1]
         return can_hold_one and bool(_in_whole_layers(self._allowed(donor), self._shape))
 
     def _with_whole_layers(self, donor: ExpertHolding, share: Bitset) -> Bitset:
@@ -105,7 +116,7 @@ class Placement:
         if not self._every - self._replicas.present():
             return []
         before, turns = dict(self._shares), _in_turn(self._donors)
-        distant = [key for key in turns if self._donors[key].is_distant]
+        distant = [key for key in turns if self._donors[key].wants_spans]
         for key in distant:
             self._fill(key)
         for key in distant:  # They give up remainders before anybody breaks a whole layer.
@@ -122,8 +133,12 @@ class Placement:
             count = min(len(wanted), len(spared))
             keeps = len(offered) - count
             scarcer, ties = self._replicas.rarest(offered, keeps)
-            share = share - offered | scarcer | ties.lowest(keeps - len(scarcer))
-            self._give(key, share | _whole_layers_first(wanted, share, count, self._shape))
+            share, keeps = share - offered | scarcer, keeps - len(scarcer)
+            if self._donors[key].takes_stripes:
+                share |= self._choose(key, ties, share | wanted, keeps)
+            else:
+                share |= ties.lowest(keeps)
+            self._give(key, share | self._choose(key, wanted, share, count))
 
 
 def _in_turn(donors: Mapping[bytes, ExpertHolding]) -> list[bytes]:

@@ -30,6 +30,7 @@ from lumabri.tracker.registration import Registrar
 from lumabri.tracker.relay import Relay
 from lumabri.tracker.shares import Shares, afresh
 from lumabri.tracker.sites import Sites
+from lumabri.tracker.slicing import Slicing
 from lumabri.trust.keys import KEY_BYTES, SecretKey
 from lumabri.trust.version import check_name
 from lumabri.v1 import tracker_pb2 as pb
@@ -59,6 +60,9 @@ class Tracker:
         )
         self._experts: Shares[ExpertHolding] = Shares(
             leases, lambda offer: offer.experts, lambda model: Placement(model).update
+        )
+        self._slices: Shares[ExpertHolding] = Shares(
+            leases, lambda offer: offer.experts, lambda _: Slicing().update
         )
         self._started_s, self._start = time.monotonic(), 1 + secrets.randbits(63)
         self._swept_s = self._started_s
@@ -102,8 +106,8 @@ class Tracker:
             host = listed_host(offer.host, origin.host, is_tracker=key == self._key)
             name = "" if self._is_open else offer.machine_name
             offer = replace(self._publishers.admit(key, offer), host=host, machine_name=name)
-            if scope(origin.host) is Scope.PUBLIC:
-                experts = (replace(holding, is_distant=True) for holding in offer.experts)
+            if Scope.PUBLIC in (scope(origin.host), scope(host)):
+                experts = (replace(holding, wants_spans=True) for holding in offer.experts)
                 offer = replace(offer, experts=tuple(experts))
             site = self._sites.of(origin)
             lease = Lease(key, source_of(origin), offer, stamp_s, now_s + lease_s, size_bytes, site)
@@ -139,7 +143,12 @@ class Tracker:
                 reply.pieces.add(root=files.version.root, share=wire.set_to_wire(share))
         for experts in (holding for holding in offer.experts if holding.is_donor):
             if (share := self._experts.share(key, experts, settled)) is not None:
-                reply.experts.add(root=experts.version.root, share=wire.set_to_wire(share))
+                run = self._slices.share(key, experts, settled)
+                reply.experts.add(
+                    root=experts.version.root,
+                    share=wire.set_to_wire(share),
+                    slices=wire.set_to_wire(experts.claimed_slices if run is None else run),
+                )
 
     def _list_all(self, name: str, revision: int, refilling: int) -> bytes:
         """Peers are listed oldest first, so a flood of new ones cannot crowd out the rest."""
@@ -170,6 +179,7 @@ class Tracker:
         self._relay.cut_off(self._leases.expire(now_s))
         self._pieces.prune()
         self._experts.prune()
+        self._slices.prune()
         return SWEEP_S
 
     def _heartbeat_s(self) -> float:

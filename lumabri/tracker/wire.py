@@ -150,6 +150,10 @@ def _experts_to_wire(holding: ExpertHolding) -> pb.ExpertHolding:
         resident=holding.resident,
         ram_bytes=holding.ram_bytes,
         slices=set_to_wire(holding.slices),
+        speed_bytes_s=holding.speed_bytes_s,
+        wants_spans=holding.wants_spans,
+        most_slices=holding.most_slices,
+        claimed_slices=set_to_wire(holding.claimed_slices),
     )
 
 
@@ -175,4 +179,8 @@ def _experts_from_wire(message: pb.ExpertHolding) -> ExpertHolding:
         resident=message.resident,
         ram_bytes=message.ram_bytes,
         slices=set_from_wire(message.slices, (limits.MAX_LAYERS + 1) * SLICES),
+        speed_bytes_s=message.speed_bytes_s,
+        wants_spans=message.wants_spans,
+        most_slices=min(message.most_slices, SLICES),
+        claimed_slices=set_from_wire(message.claimed_slices, SLICES),
     )

@@ -75,7 +75,8 @@ def test_coverage_is_repaired_and_a_restarted_tracker_moves_nobody(
             return [chatter.contact(donor).held for donor in (low, high, spare)]
 
         before = shares()
-        assert before[0] == before[2] != before[1]
+        assert len(before[0] | before[1]) == total
+        assert all(share & before[2] for share in before[:2])  # The spare relieves both.
 
         def restart_tracker():
             origin.kill()
@@ -85,7 +86,7 @@ def test_coverage_is_repaired_and_a_restarted_tracker_moves_nobody(
         assert (reply.logits_sha256, reply.failovers) == (local_reply.logits_sha256, 0)
 
         high.kill()
-        wait_until(lambda: set(shares()[::2]) == set(before[:2]), "the repair")
+        wait_until(lambda: len(shares()[0] | shares()[2]) == total, "the repair")
         assert chatter.reply().logits_sha256 == local_reply.logits_sha256
     assert sum(donor.log().count("running ") for donor in (low, spare)) == 3
 

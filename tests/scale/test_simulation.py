@@ -24,7 +24,7 @@ def pack(pack_dir):
 
 def test_it_places_and_routes_as_a_real_swarm_does(pack_dir, pack):
     count = pack.experts.count
-    holds = [count + 3, 3 * count - 3]  # they split the second layer
+    holds = [count + 3, 3 * count - 3]  # they split the last layer
     donors = simulated(pack, INSTANT, holds)
     predicted = Simulation(donors, INSTANT, Link(0), "always")
     with DistantSwarm(pack_dir, holds, threads=1) as swarm, swarm.connect(0, "always") as model:
@@ -35,11 +35,12 @@ def test_it_places_and_routes_as_a_real_swarm_does(pack_dir, pack):
         def legs(route):
             return [(leg.layers, leg.remote) for leg in route]
 
-        assert [leg.remote for leg in predicted.route] == [True, False, True]
+        assert [leg.remote for leg in predicted.route] == [True, True, False]
         wait_until(
             lambda: decode(model, 1) and legs(model.swarm.layers.route) == legs(predicted.route)
         )
-        assert decode(model, 4)[1] == predicted.round_trips == 3
+        assert predicted.round_trips == 2  # The first holder forwards to the second.
+        wait_until(lambda: decode(model, 4)[1] == 2, "the holders to meet")
 
 
 def test_the_clock_adds_up_trips_links_and_reads(pack):
@@ -112,7 +113,7 @@ def test_needs_refuses_a_donor_that_cannot_be(tmp_path, pack_dir, ram_gb, why):
 
 
 def test_experts_beyond_a_donors_ram_cost_the_disks_time(pack):
-    layout, swarm = pack.experts, Donors(pack)
+    layout, swarm = pack.experts, Donors(pack, are_near=True)
     total = len(layout.layers) * layout.count
     swarm.join(Machine(1e9, float("inf"), disk_bytes_s=1e6), HoldOptions(total, cache=total // 4))
     missed_bytes = 0.75 * len(layout.layers) * layout.top_k * layout.shape.size_bytes

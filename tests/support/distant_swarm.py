@@ -15,14 +15,18 @@ RAM_GB = 4
 
 
 class DistantSwarm(ExitStack):
-    """Donors join in turn with `--hold`, and the tracker places them."""
+    """Donors join in turn with `--hold`, and the tracker gives them whole layers or `stripes`."""
 
-    def __init__(self, pack, holds, threads):
+    def __init__(self, pack, holds, threads, *, stripes=False):
         super().__init__()
         folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         swarm, self._lines, self.donors = self.enter_context(Swarm(folder)), [], []
         self._origin = swarm.serve("--model", pack, "--no-exec")
-        env = {"LUMABRI_THREADS": threads, "LUMABRI_RAM_GB": RAM_GB}
+        env = {
+            "LUMABRI_THREADS": threads,
+            "LUMABRI_RAM_GB": RAM_GB,
+            "LUMABRI_STRIPES": int(stripes),
+        }
         for hold in holds:
             port = free_port()
             self._lines.append(line := self.enter_context(DelayLine(("127.0.0.1", port + 2))))
@@ -45,8 +49,8 @@ class DistantSwarm(ExitStack):
         return lumabri.connect(address, experts="remote", spans=spans, settings=self._settings)
 
 
-def simulated(pack, machine, holds):
-    donors = Donors(pack)
+def simulated(pack, machine, holds, *, stripes=False):
+    donors = Donors(pack, are_near=stripes)
     for hold in holds:
         donors.join(machine, HoldOptions(hold))
     return donors

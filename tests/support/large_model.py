@@ -39,6 +39,7 @@ class Rig(ExitStack):
     def start(self):
         swarm = self.enter_context(Swarm(self.folder / "logs"))
         env = {"LUMABRI_RAM_GB": self._weights_gb, "LUMABRI_THREADS": self.threads}
+        env["LUMABRI_STRIPES"] = 0  # One of the ways needs whole layers.
         with self.sweeping():
             # `serve` would hash the pack too, but the swarm does not wait that long.
             Folder(self.pack, self.folder / "Origin").root  # noqa: B018

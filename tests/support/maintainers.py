@@ -49,7 +49,7 @@ class Stall:
     def start(self, changed):
         pass
 
-    def assign(self, root, share):
+    def assign(self, root, share, slices):
         pass
 
     def close(self):

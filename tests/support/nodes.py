@@ -54,7 +54,7 @@ class FakeMaintainer(maintainer_pb2_grpc.MaintainerServicer):
     def holdings(self):
         return self.held
 
-    def assign(self, root, share):
+    def assign(self, root, share, slices):
         self.shares.append(share)
 
     def ready(self):

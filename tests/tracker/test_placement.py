@@ -131,7 +131,7 @@ def test_a_model_of_82_000_experts_is_covered_by_2_000_donors():
 
 
 def distant(capacity, claimed=()):
-    return replace(donor(capacity, claimed), is_distant=True)
+    return replace(donor(capacity, claimed), wants_spans=True)
 
 
 def join_from_afar(capacities):

@@ -34,13 +34,17 @@ def union(shares):
     return Bitset().union(*shares)
 
 
-@given(models, churn, st.booleans())
-def test_churn(model, events, with_origin):
+# A donor that gives a speed takes stripes.
+speeds = st.lists(st.sampled_from([0, 1, 20 * 10**9, 2**64 - 1]), min_size=6, max_size=6)
+
+
+@given(models, churn, st.booleans(), speeds)
+def test_churn(model, events, with_origin, speeds):
     every, donors = model.every_expert, {}
     origin = {b"origin": replace(model, held=every)} if with_origin else {}
     for key, percent in events:
         room = -(-len(every) * percent // 100)
-        donors[key] = replace(donors.get(key, model), capacity=room)
+        donors[key] = replace(donors.get(key, model), capacity=room, speed_bytes_s=speeds[key[0]])
         donors = {key: donor for key, donor in donors.items() if donor.capacity}
         shares = assign_experts(origin | donors)
         assert shares == assign_experts(dict(reversed((origin | donors).items())))

@@ -127,6 +127,7 @@ def test_following_the_changes_gives_the_same_shares_as_placing_all(monkeypatch,
                 claimed=rng.choice([Bitset(), Bitset.from_bits(rng.getrandbits(25))]),
                 allowed=rng.choice([Bitset(), Bitset(), Bitset.from_bits(rng.getrandbits(25))]),
                 capacity=rng.choice([0, 2, 5, 7, 30]),
+                speed_bytes_s=rng.choice([0, 10**9, 10**10]),
             )
             offered[key] = rng.choice([(), (peer,), (peer,)])
             leases.take(Lease(key, "source", Offer(experts=offered[key]), next(stamps), 999))

@@ -5,6 +5,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from lumabri.bitset import Bitset
 from lumabri.engine import families
 from lumabri.engine.family import Ends, Family, Layer
 from lumabri.engine.heads import KINDS
@@ -20,7 +24,7 @@ from lumabri.engine.pack.layout import (
     dense_file,
     expert_file,
 )
-from lumabri.engine.pack.matrices import Blanks, DenseMatrix, Piece, cut
+from lumabri.engine.pack.matrices import Blanks, DenseMatrix, Piece, cut, slice_sizes
 from lumabri.engine.weights import Weights
 from lumabri.errors import BadInput
 from lumabri.kernels import Format
@@ -150,6 +154,17 @@ class Pack:
             for name, (shape, keys) in w.matrices.items():
                 found[name] = blanks.describe(layer, shape, keys)
         return found
+
+    @cached_property
+    def slice_bytes(self) -> NDArray[np.int64]:
+        """[layers and the head, slices]: about what each slice of their matrices takes together."""
+        file_bytes = [self.dense_extent(layer).size for layer in range(self.layer_count)]
+        head_bytes = self.store.sizes[ENDS_FILE] // (2 - self.family.tie_word_embeddings)
+        return slice_sizes(self.matrices.values(), [*file_bytes, head_bytes])
+
+    def bytes_of_slices(self, slices: Bitset) -> int:
+        """Slice `s` of layer `l` is the member `l * SLICES + s`. Any past the head are ignored."""
+        return int(self.slice_bytes.ravel()[slices.mask(self.slice_bytes.size)].sum())
 
     def pieces(self, matrix: str, slices: range) -> list[Piece]:
         """Where some slices of a matrix are, in order. It reads only their file's header."""

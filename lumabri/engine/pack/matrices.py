@@ -1,6 +1,6 @@
 """Where each slice of each dense matrix is in a pack, for a machine that holds only some."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -70,6 +70,16 @@ def cut(bands: Sequence[Band], stored: Extent, first: int, wanted: range) -> Ite
             extent = Extent(stored.file, offset + skipped, size)
             yield Piece(first + start, stop - start, band.format, extent)
         first, offset = first + rows, offset + band.size_bytes
+
+
+def slice_sizes(matrices: Iterable[DenseMatrix], layer_bytes: Sequence[int]) -> NDArray[np.int64]:
+    """Each layer's bytes, divided among its slices as its matrices are. No header is needed."""
+    parts = np.zeros((len(layer_bytes), SLICES))
+    for matrix in matrices:
+        edges = matrix.shape.edges
+        parts[matrix.layer] += np.diff(edges) * (matrix.size_bytes / edges[-1])
+    shares = parts / np.maximum(parts.sum(axis=1, keepdims=True), 1)
+    return np.floor(shares * np.c_[layer_bytes]).astype(np.int64)
 
 
 def check_slices(matrices: Mapping[str, DenseMatrix], name: str, slices: range) -> MatrixShape:

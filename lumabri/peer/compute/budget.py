@@ -70,9 +70,19 @@ class WholeLayers(NamedTuple):
 
 
 def budget(
-    holding: HoldOptions, layout: ExpertLayout, room: Room, dense: Mapping[int, int]
+    holding: HoldOptions,
+    layout: ExpertLayout,
+    room: Room,
+    dense: Mapping[int, int],
+    sliced_bytes: int = 0,
+    *,
+    wants_spans: bool = False,
 ) -> Budget:
-    """`dense` has the bytes that each layer needs beyond its experts, if it is run whole."""
+    """`dense` has the bytes that each layer needs beyond its experts, if it is run whole.
+
+    Dense weights get up to `sliced_bytes` for slices, if the experts leave that much. A donor that
+    `wants_spans` has a use for those only if it holds every expert.
+    """
     allowed = _allowed(holding, layout)
     expert_bytes, count = layout.most_bytes(allowed), layout.count
     costs = [size for i, size in dense.items() if len(allowed.window(i * count, count)) == count]
@@ -107,7 +117,7 @@ def budget(
         most_bytes = min(weight_bytes + room.vram_bytes, disk_bytes)
         capacity = bisect_right(range(1, len(allowed) + 1), most_bytes, key=needed_bytes)
         if costs and capacity < count:  # No layer will be whole, so conversations need no RAM.
-            return budget(holding, layout, room, {})
+            return budget(holding, layout, room, {}, sliced_bytes, wants_spans=wants_spans)
     else:
         capacity = len(allowed)
     if not capacity:
@@ -122,7 +132,9 @@ def budget(
 
     # What the experts leave goes to dense weights, and what those leave to calls and conversations.
     left_bytes = max(weight_bytes - expert_bytes[resident], 0)
-    held_bytes = min(dense_bytes(capacity), left_bytes)
+    sliced_bytes = min(sliced_bytes, disk_bytes - expert_bytes[capacity])
+    sliced_bytes = 0 if wants_spans and capacity < len(allowed) else sliced_bytes
+    held_bytes = min(max(dense_bytes(capacity), sliced_bytes), left_bytes)
     left_bytes -= held_bytes
     more_call_bytes = min(left_bytes // 4, _MOST_CALL_BYTES - call_bytes)
     if conversation_bytes and room.span_bytes is None:

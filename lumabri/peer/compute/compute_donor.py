@@ -66,8 +66,8 @@ class ComputeDonor:
     def holdings(self) -> list[ExpertHolding]:
         return self._executor.holdings()
 
-    def assign(self, root: bytes, share: Bitset) -> None:
-        self._executor.assign(root, share)
+    def assign(self, root: bytes, share: Bitset, slices: Bitset) -> None:
+        self._executor.assign(root, share, slices)
 
     def ready(self) -> bool:
         self._routine.check()

@@ -1,10 +1,11 @@
 """The role that runs experts and whole layers, for an origin and for a compute donor alike."""
 
 import logging
+import mmap
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 from prometheus_client import Gauge
@@ -15,15 +16,10 @@ from lumabri.engine.fingerprint import fingerprint_of
 from lumabri.engine.pack import Pack
 from lumabri.engine.run.device import open_workers, stays_on_processor
 from lumabri.engine.run.products import LocalProducts
+from lumabri.peer.compute import fitness
+from lumabri.peer.compute.allotment import Allotment, extents_of
 from lumabri.peer.compute.batcher import Batcher, rows_that_fit
-from lumabri.peer.compute.budget import (
-    HoldOptions,
-    WholeLayers,
-    budget,
-    dense_costs,
-    spare_room,
-    whole_layers,
-)
+from lumabri.peer.compute.budget import HoldOptions, spare_room
 from lumabri.peer.compute.conversations import ConversationStore
 from lumabri.peer.compute.expert_service import ExpertService
 from lumabri.peer.compute.neighbours import Neighbours
@@ -35,7 +31,7 @@ from lumabri.settings import Settings
 from lumabri.store.folder import Folder
 from lumabri.store.mirror import Mirror
 from lumabri.store.source import Extent, Store
-from lumabri.tracker.holdings import ExpertHolding, Service
+from lumabri.tracker.holdings import ExpertHolding, Service, beyond
 from lumabri.trust.version import Version
 from lumabri.v1.expert_pb2_grpc import add_ExpertServicer_to_server
 from lumabri.v1.span_pb2_grpc import add_SpanServicer_to_server
@@ -49,8 +45,13 @@ _RESIDENT = Gauge("lumabri_executor_experts_in_ram", "How many of those it has R
 _RAM = Gauge("lumabri_executor_ram_bytes", "The weights that it keeps in RAM.")
 
 
+class _Share(NamedTuple):
+    experts: Bitset = Bitset()
+    run: Bitset = Bitset()  # the slices to hold of every dense matrix
+
+
 class Executor:
-    """A `Role`. It offers an expert only once it has loaded all of its share.
+    """A `Role`. It offers an expert or a slice only once it has loaded all of its share.
 
     `bring` is given the weights of each new share, and fetches them into the store.
     """
@@ -73,8 +74,10 @@ class Executor:
         layout = pack.experts
         self._disk = DonorDisk(store, settings, earlier_keys) if isinstance(store, Mirror) else None
         room = spare_room(settings, self._disk)
-        self._room = room = room._replace(vram_bytes=0) if stays_on_processor(layout) else room
-        self._budget = limits = budget(holding, layout, room, dense_costs(pack))
+        room = room._replace(vram_bytes=0) if stays_on_processor(layout) else room
+        is_near = settings.stripes and fitness.tracker_round_trip_s(settings) < fitness.NEAR_S
+        self._allotment = allotment = Allotment(pack, version, holding, room, is_near=is_near)
+        self._budget = limits = allotment.limits
         allowed, capacity, resident, *_ = limits
         self._expert_bytes = expert_bytes = layout.most_bytes(allowed)
         if self._disk:
@@ -101,19 +104,13 @@ class Executor:
         }
         # An origin that was asked for nothing serves at once, and reads experts on first use.
         self._preloads = bool(holding) and not streamed
-        placed = capacity < len(allowed)
-        self._offer = ExpertHolding(
-            version,
-            layers=Bitset(layout.layers),
-            per_layer=layout.count,
-            held=Bitset(),
+        self._offer = replace(
+            allotment.offer,
             fingerprint=self.fingerprint,
-            capacity=capacity if placed else 0,
-            allowed=allowed if placed and (holding.layers or holding.stride) else Bitset(),
             streamed=streamed,
+            speed_bytes_s=fitness.read_speed_bytes_s(pack, limits.call_bytes),
         )
-        self._share = Bitset() if placed else allowed
-        self._loaded = Bitset()
+        self._share, self._reached = _Share(allotment.first_share, allotment.first_run), _Share()
         self._routine = Routine("executor")
 
     def attach(self, server: grpc.Server) -> None:
@@ -125,29 +122,30 @@ class Executor:
         self._routine.start(self._step)
 
     def holdings(self) -> list[ExpertHolding]:
-        offer = self._offer
-        loading = self._share != offer.held
-        claimed = self._share if offer.capacity or loading else Bitset()
-        return [replace(offer, version=self.version, claimed=claimed)]
+        offer, share = self._offer, self._share
+        claimed = share.experts if offer.capacity or share.experts != offer.held else Bitset()
+        run = share.run if offer.capacity else Bitset()
+        return [replace(offer, version=self.version, claimed=claimed, claimed_slices=run)]
 
     def relabel(self, version: Version) -> None:
         """Offer the same files under another signature. Nothing is loaded again."""
         self.version = version
 
-    def assign(self, root: bytes, share: Bitset) -> None:
+    def assign(self, root: bytes, share: Bitset, slices: Bitset) -> None:
         # The tracker is not trusted with the budget.
         fits = share <= self._budget.allowed and len(share) <= self._offer.capacity
-        if root == self.version.root and fits and share and share != self._share:
-            self._share = share
+        assigned = _Share(share, slices.lowest(self._offer.most_slices))
+        if root == self.version.root and fits and share and assigned != self._share:
+            self._share = assigned
             self._routine.wake()
 
     def ready(self) -> bool:
         self._routine.check()
-        return bool(self._share) and self._offer.held == self._share
+        return bool(self._share.experts) and self._reached == self._share
 
     def close(self) -> None:
         self._routine.stop()
-        self._service.held = {}
+        self._service.held, self._service.slices = {}, Bitset()
         self._spans.close()
         self.batcher.close()
         self.workers.close()
@@ -157,26 +155,60 @@ class Executor:
     def _step(self) -> None:
         if isinstance(store := self.pack.store, Folder):
             store.check_unchanged(*store.sizes)  # they are mapped, so a change would go unnoticed
-        if self._share != self._offer.held:
+        if self._share != self._reached:
             self._move_to(self._share)
 
-    def _move_to(self, share: Bitset) -> None:
+    def _move_to(self, share: _Share) -> None:
         """Let go before loading, so that the budget holds throughout."""
-        self._publish(self._offer.held & share)
-        for layer, experts in self._by_layer(self._loaded - share).items():
+        pack, old = self.pack, self._offer
+        whole = self._allotment.whole_layers(share.experts)
+        slices = self._allotment.slices(whole, share.run)
+        self._publish(old.held & share.experts, old.slices & slices)
+        for layer, experts in self._by_layer(old.held - share.experts).items():
             self.experts.unload(layer, list(experts))
-        self._loaded = share
+        for extent in extents_of(pack, old.slices - slices):
+            pack.store.release(extent)
 
-        layout, wanted = self.pack.experts, self._by_layer(share - self._offer.held)
+        # A whole layer is fetched as one file, and read when it is first used.
+        sliced = beyond(slices, whole.offered)
         if self._disk:
-            extents = [layout.extent(*divmod(number, layout.count)) for number in share]
-            extents += map(self.pack.dense_extent, self._whole_layers(share).offered)
+            layout = pack.experts
+            extents = [layout.extent(*divmod(number, layout.count)) for number in share.experts]
+            extents += (*map(pack.dense_extent, whole.offered), *extents_of(pack, sliced))
             self._disk.make_room(extents, _HOLD_FEWER)
             self._bring(extents)
             self._disk.drop_old_versions()
-        for layer, experts in wanted.items() if self._preloads else ():
-            self.experts.load(layer, list(experts))
-        self._publish(share)
+        if self._preloads:
+            for layer, experts in self._by_layer(share.experts - old.held).items():
+                self.experts.load(layer, list(experts))
+            self._load(list(extents_of(pack, sliced - old.slices)))
+        self._publish(share.experts, slices)
+        if share.experts != old.held:
+            self._log_experts(share.experts)
+        if slices != old.slices:
+            self._log_slices(slices, whole.resident)
+        self._reached = share
+
+    def _load(self, extents: Sequence[Extent]) -> None:
+        store = self.pack.store
+        store.check(*extents)
+        for extent in extents:
+            bytes(store.map(extent)[:: mmap.PAGESIZE])  # This touches each page.
+
+    def _log_slices(self, slices: Bitset, whole: Bitset) -> None:
+        log.info(
+            "holding %.0f%% of the dense weights (%.2f GB): %d layers whole, and %d slices of "
+            "others and of the head; this machine reads %.1f GB/s, and %s",
+            100 * len(slices) / self.pack.slice_bytes.size,
+            self.pack.bytes_of_slices(slices) / 1e9,
+            len(whole),
+            len(beyond(slices, whole)),
+            self._offer.speed_bytes_s / 1e9,
+            "asks for whole layers" if self._offer.wants_spans else "takes stripes",
+        )
+
+    def _log_experts(self, share: Bitset) -> None:
+        layout = self.pack.experts
         resident = min(max(len(share) - self._in_vram, 0), self._budget.resident)
         log.info(
             "running %d of %d experts, in %d layers, with up to %d (%.2f GB) in RAM; "
@@ -191,17 +223,15 @@ class Executor:
             self._budget.call_bytes / 1e9,
         )
 
-    def _publish(self, held: Bitset) -> None:
-        whole = self._whole_layers(held)
+    def _publish(self, held: Bitset, slices: Bitset) -> None:
+        whole = self._allotment.whole_layers(held)
         self._spans.offer(*whole)
         self._service.held = self._by_layer(held)
         streamed = self._streams_experts or whole.offered != whole.resident
         resident = min(len(held), self._budget.resident + self._in_vram)
         ram_bytes = self.pack.experts.most_bytes(held)[resident]
         ram_bytes += sum(self.pack.dense_extent(layer).size for layer in whole.resident)
-        sliced = [*whole.resident]
-        sliced += [len(sliced)] if len(sliced) == self.pack.layer_count else []
-        slices = Bitset(layer * kernels.SLICES + n for layer in sliced for n in kernels.EVERY_SLICE)
+        ram_bytes += self.pack.bytes_of_slices(beyond(slices, whole.resident))
         self._service.slices = slices
         self._offer = replace(
             self._offer,
@@ -216,9 +246,6 @@ class Executor:
         _RESIDENT.set(resident)
         _RAM.set(ram_bytes)
         self._changed()
-
-    def _whole_layers(self, held: Bitset) -> WholeLayers:
-        return whole_layers(self.pack, self._by_layer(held), self._room, self._budget)
 
     def _by_layer(self, experts: Bitset) -> dict[int, Bitset]:
         return replace(self._offer, held=experts).by_layer(self.pack.experts.layers)

@@ -77,7 +77,7 @@ class DiskDonor:
     def holdings(self) -> list[FileHolding]:
         return [self._offer]
 
-    def assign(self, root: bytes, share: Bitset) -> None:
+    def assign(self, root: bytes, share: Bitset, slices: Bitset) -> None:
         if self._assigned != (root, share):
             self._assigned = (root, share)
             self._routine.wake()

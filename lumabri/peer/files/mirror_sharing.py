@@ -29,7 +29,7 @@ class MirrorSharing:
         holding = self._current().holding()
         return [holding] if holding.held or holding.coming else []
 
-    def assign(self, root: bytes, share: Bitset) -> None:
+    def assign(self, root: bytes, share: Bitset, slices: Bitset) -> None:
         """It follows the donor's share of experts."""
 
     def ready(self) -> bool:

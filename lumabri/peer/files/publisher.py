@@ -84,7 +84,7 @@ class Publisher:
             FileHolding(v, pieces.count, pieces.size_bytes, pieces.every) for v in self.versions
         ]
 
-    def assign(self, root: bytes, share: Bitset) -> None:
+    def assign(self, root: bytes, share: Bitset, slices: Bitset) -> None:
         """It holds everything already."""
 
     def ready(self) -> bool:
