@@ -29,7 +29,7 @@ IS_LINUX = sys.platform == "linux"
 
 _ROOT = Path("/")
 _OWNER_SHARE = 0.25  # of all RAM, left to whoever owns the machine
-_PROCESS_BYTES = 300_000_000  # the interpreter and its libraries
+PROCESS_BYTES = 300_000_000  # the interpreter and its libraries
 _MEMORY_POLL_S = 0.01
 _M_ARENA_MAX = -8  # from glibc's malloc.h
 _F_NOCACHE, _F_PUNCHHOLE = 48, 99  # from macOS's fcntl.h
@@ -75,7 +75,7 @@ def spare_ram_bytes(settings: Settings) -> int:
     memory = psutil.virtual_memory()
     free_bytes = memory.available - int(_OWNER_SHARE * memory.total)
     # On a machine that is already short, a little is better than nothing.
-    return min(max(free_bytes - _PROCESS_BYTES, memory.available // 8), available_ram_bytes())
+    return min(max(free_bytes - PROCESS_BYTES, memory.available // 8), available_ram_bytes())
 
 
 def available_ram_bytes() -> int:
@@ -87,7 +87,7 @@ def available_ram_bytes() -> int:
     for group in _control_groups("memory"):
         for file in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             for limit_bytes in _numbers(group, file):
-                available_bytes = min(available_bytes, limit_bytes - _PROCESS_BYTES)
+                available_bytes = min(available_bytes, limit_bytes - PROCESS_BYTES)
     return max(0, available_bytes)
 
 

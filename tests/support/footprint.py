@@ -1,17 +1,19 @@
 """What a process takes of RAM and disk, as the kernel counts it."""
 
-import mmap
 import os
 import random
 import re
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import psutil
 
 from lumabri.limits import MIB
+from lumabri.machine import huge_pages
 
 MEASURED = (
     sys.executable,
@@ -23,7 +25,7 @@ MEASURED = (
 )
 """A prefix for a command. A child's peak starts at its parent's size, so this parent is tiny."""
 
-_READ_BYTES, _DEPTHS = 4 * MIB, (1, 4, 16)
+_DEPTHS = 1, 4, 16
 
 
 def reported_peak_bytes(stderr):
@@ -49,28 +51,30 @@ def drop_unmapped(files):
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def disk_bandwidth_bytes_s(files, seconds=2.0):
-    """The best of large direct reads at several queue depths. No block is read twice."""
-    places = [(f, at) for f in files for at in range(0, f.stat().st_size, _READ_BYTES)]
+def disk_bytes_s(files, size_bytes, seconds=0.5):
+    """The best speed of direct reads of this size, at random places and several queue depths."""
+    places = [(f, at) for f in files for at in range(0, f.stat().st_size - size_bytes, size_bytes)]
     random.Random(0).shuffle(places)
-    speeds = []
-    for number, depth in enumerate(_DEPTHS):
-        queue, started = iter(places[number :: len(_DEPTHS)]), time.perf_counter()
+    queue, speeds = cycle(places), []
+    for depth in _DEPTHS:
+        buffers = [huge_pages(size_bytes + -size_bytes % (2 * MIB)) for _ in range(depth)]
+        for buffer in buffers:
+            buffer.write(bytes(size_bytes))  # Faults are not the disk's doing.
+        started = time.perf_counter()
+        read = partial(_read_until, queue, started + seconds)
         with ThreadPoolExecutor(depth) as pool:
-            sizes = pool.map(_read_until, [queue] * depth, [started + seconds] * depth)
-            speeds.append(sum(sizes) / (time.perf_counter() - started))
+            total_bytes = sum(pool.map(read, (memoryview(b)[:size_bytes] for b in buffers)))
+        speeds.append(total_bytes / (time.perf_counter() - started))
     return max(speeds)
 
 
-def _read_until(places, deadline):
-    buffer, total = mmap.mmap(-1, _READ_BYTES, flags=mmap.MAP_PRIVATE), 0
-    buffer.madvise(mmap.MADV_HUGEPAGE)  # so that a read is one piece for the device
-    for file, offset in places:
+def _read_until(places, deadline, buffer):
+    total_bytes = 0
+    while time.perf_counter() < deadline:
+        file, offset = next(places)
         descriptor = os.open(file, os.O_RDONLY | os.O_DIRECT)
         try:
-            total += os.preadv(descriptor, [buffer], offset)
+            total_bytes += os.preadv(descriptor, [buffer], offset)
         finally:
             os.close(descriptor)
-        if time.perf_counter() > deadline:
-            break
-    return total
+    return total_bytes

@@ -15,7 +15,7 @@ from lumabri.store.mirror import Mirror
 RamBudget = int | Callable[[], int] | None
 """Bytes, or a function that says how many there are now. With None, all experts stay mapped."""
 
-_WORK_SHARE, _MOST_WORK_BYTES = 1 / 8, 2_000_000_000  # for passes, and state that is not in pages
+WORK_SHARE, _MOST_WORK_BYTES = 1 / 8, 2_000_000_000  # for passes, and state that is not in pages
 
 
 class ExpertRam(NamedTuple):
@@ -38,7 +38,7 @@ def divide_ram(pack: Pack, settings: Settings) -> ExpertRam:
     if isinstance(pack.store, Mirror) and settings.draft_mode == "auto":
         dense_bytes += sum(file.size for file in pack.head_extents())
     room_bytes = max(spare_ram_bytes(replace(settings, ram_gb=None)) - dense_bytes, 0)
-    work_bytes = min(int(_WORK_SHARE * room_bytes), _MOST_WORK_BYTES)
+    work_bytes = min(int(WORK_SHARE * room_bytes), _MOST_WORK_BYTES)
     pass_rows = min(work_bytes // StateSize(pack).work_row_bytes(), MAX_ROWS_PER_CALL)
     least_bytes = layout.top_k * layout.shape.size_bytes
 
