@@ -5,7 +5,6 @@ only the first, and are never reached elsewhere: `mount/`, and the counters in `
 """
 
 import ctypes
-import errno
 import fcntl
 import mmap
 import os
@@ -16,7 +15,6 @@ import struct
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -177,24 +175,21 @@ def sync_data(descriptor: int) -> None:
     (os.fdatasync if IS_LINUX else os.fsync)(descriptor)
 
 
-def read_at(descriptor: int, buffers: Sequence[memoryview], offset: int, *, direct: bool) -> int:
-    """As `os.preadv`. A `direct` read goes past the page cache, if the file system lets it.
+def bypass_page_cache(descriptor: int) -> None:
+    """Have reads go straight from the disk to their buffers, if the file system lets them.
 
-    Its offset, and each buffer's address and size, are whole pages. The descriptor stays direct.
+    Each read's offset, and each buffer's address and size, must then be whole pages.
     """
-    if direct and IS_LINUX:
-        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
-        try:
-            fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
-            return os.preadv(descriptor, buffers, offset)
-        except OSError as error:  # Some refuse the flag, and others the read.
-            if error.errno != errno.EINVAL:
-                raise
-            fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
-    elif direct:
+    if not IS_LINUX:
         with suppress(OSError):
             fcntl.fcntl(descriptor, _F_NOCACHE, 1)
-    return os.preadv(descriptor, buffers, offset)
+        return
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+        os.preadv(descriptor, [mmap.mmap(-1, mmap.PAGESIZE)], mmap.PAGESIZE)
+    except OSError:  # Some refuse the flag, and others the read.
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
 
 
 def punch_hole(descriptor: int, offset: int, size: int) -> None:

@@ -66,7 +66,8 @@ def test_a_direct_read_fills_its_buffers_and_stops_at_the_end(each_system, tmp_p
     (tmp_path / "file").write_bytes(data)
     buffers = [memoryview(machine.huge_pages(page)) for _ in range(2)]
     with (tmp_path / "file").open("rb") as file:
-        assert machine.read_at(file.fileno(), buffers, page, direct=True) == page + 5
+        machine.bypass_page_cache(file.fileno())
+        assert os.preadv(file.fileno(), buffers, page) == page + 5
     assert b"".join(buffers)[: page + 5] == data[page:]
 
 

@@ -89,6 +89,14 @@ class ExpertShape:
         native.lib.lk_encode_rows(floats(x), rows, width, pointer(encoded))
         return encoded
 
+    def decode(self, rows: Bytes) -> Floats:
+        """The values that encoded rows stand for."""
+        if self.format == Format.F32:
+            return np.ascontiguousarray(rows).view(np.float32)
+        blocks = rows.reshape(len(rows), -1, 4 + BLOCK)
+        values = blocks[..., :4].copy().view(np.float32) * blocks[..., 4:].view(np.int8)
+        return np.ascontiguousarray(values.reshape(len(rows), -1)[:, : self.width])
+
     def check(self, count: int, rows: Bytes, experts: NDArray[np.int32], gates: Floats) -> None:
         """Refuse values that no honest caller sends, for a layer of `count` experts."""
         check(native.lib.lk_check_call(self.struct, count, *_call(self, rows, experts, gates)))

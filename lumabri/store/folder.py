@@ -13,7 +13,7 @@ from lumabri.errors import LumabriError
 from lumabri.store.blocks import block_hash, blocks_of, by_block, check_extent, cut_out
 from lumabri.store.checksum_list import DAMAGE_MARK, Damaged, damage_to, is_stored, read_list
 from lumabri.store.checksums import FirstUse, block_checksum, checksum, matches_on_disk, read_block
-from lumabri.store.copying import copy_checking, pages_of, place_of
+from lumabri.store.copying import Copier, place_of
 from lumabri.store.hash_memos import HashMemos, stamp_of
 from lumabri.store.listing import list_files
 from lumabri.store.mapping import Mappings
@@ -48,6 +48,7 @@ class Folder:
         self._hashes: dict[str, bytes | None] = {}
         self._manifest: Manifest | None = None
         self._mappings = Mappings(self._opened)
+        self._copier = Copier(self._opened, self.sizes)
         self._first_use = FirstUse(self.sizes)
         self._damage: Damaged | None = None
         try:
@@ -105,11 +106,10 @@ class Folder:
 
     def copy(self, extent: Extent, buffer: memoryview, *, direct: bool) -> memoryview:
         check_extent(extent, self.sizes)
-        file, view = extent.file, place_of(extent, buffer)
-        with self._opened(file) as opened:
-            read = partial(copy_checking, opened, self.sizes[file], pages_of(extent), buffer)
-            read = partial(read, is_sound=partial(self._is_sound, file), direct=direct)
-            is_well = self._first_use.copy(extent, read) if self._can_check(file) else read([])
+        view = place_of(extent, buffer)
+        read = partial(self._copier.copy, extent, buffer, direct, self._is_sound)
+        is_well = self._first_use.copy(extent, read) if self._can_check(extent.file) else read([])
+        self._check_unchanged(extent.file)
         if not is_well:
             view[:] = self.read(extent)  # This finds what is wrong, and names it.
         return view
@@ -122,6 +122,7 @@ class Folder:
 
     def close(self) -> None:
         self._mappings.close()
+        self._copier.close()
         self._hold.close()
 
     def check_unchanged(self, *files: str) -> None:

@@ -14,7 +14,7 @@ from lumabri.errors import LumabriError, Unavailable
 from lumabri.store.blocks import block_hash, blocks_of, check_extent, cut_out, runs
 from lumabri.store.cache import Cache
 from lumabri.store.checksums import FirstUse, block_checksum, checksum, matches_on_disk, read_block
-from lumabri.store.copying import copy_checking, pages_of, place_of
+from lumabri.store.copying import Copier, place_of
 from lumabri.store.mapping import Mappings
 from lumabri.store.source import Extent
 from lumabri.store.sparse import CLOSED, MISSING
@@ -77,6 +77,7 @@ class Mirror:
         self._files = cache.open(version, self.manifest)
         self.folder = self._files.folder
         self._mappings = Mappings(self._files.opened)
+        self._copier = Copier(self._files.opened, self.sizes)
         self._first_use = FirstUse(self.sizes)
         self._damage = Notice(log)
         self._pool = ThreadPoolExecutor(_STREAMS, thread_name_prefix="mirror")
@@ -124,13 +125,10 @@ class Mirror:
 
     def copy(self, extent: Extent, buffer: memoryview, *, direct: bool) -> memoryview:
         self.fetch(extent)
-        file, view = extent.file, place_of(extent, buffer)
-        with self._files.opened(file) as opened:
-            read = partial(copy_checking, opened, self.sizes[file], pages_of(extent), buffer)
-            read = partial(read, is_sound=partial(self._is_sound, file), direct=direct)
-            is_well = self._first_use.copy(extent, read)
-        if not is_well:
-            view[:] = cut_out(extent, self._mended_blocks(file, blocks_of(extent)))
+        view = place_of(extent, buffer)
+        read = partial(self._copier.copy, extent, buffer, direct, self._is_sound)
+        if not self._first_use.copy(extent, read):
+            view[:] = cut_out(extent, self._mended_blocks(extent.file, blocks_of(extent)))
         return view
 
     def anticipate(self, extent: Extent) -> None:
@@ -205,6 +203,7 @@ class Mirror:
             self._upstream.close()
             self._pool.shutdown()
             self._mappings.close()
+            self._copier.close()
             self._files.close()
             self._cache.close()
 

@@ -8,6 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import psutil
 import pytest
 
 from lumabri.errors import BadInput, LumabriError
@@ -15,7 +16,7 @@ from lumabri.limits import MIB
 from lumabri.store.checksums import FirstUse
 from lumabri.store.folder import Folder
 from lumabri.store.source import Extent
-from tests.support.files import cached_pages, copied, flip_bit, mirror_of, rot, write_files
+from tests.support.files import cached_pages, copied, mirror_of, rot, write_files
 from tests.support.footprint import drop_unmapped
 
 PAGE, SIZE = mmap.PAGESIZE, 4 * MIB + 17
@@ -41,11 +42,12 @@ def opened(request, tmp_path, data):
 
 @pytest.fixture
 def reads(monkeypatch):
-    """The offset and size of every read of a block or more, whichever call made it."""
+    """The offset and size of each read of weights. A trial of direct reads is left out."""
     made, preadv, pread = [], os.preadv, os.pread
 
     def noting_preadv(descriptor, buffers, offset):
-        made.append((offset, sum(map(len, buffers))))
+        if isinstance(buffers[0], memoryview):
+            made.append((offset, sum(map(len, buffers))))
         return preadv(descriptor, buffers, offset)
 
     def noting_pread(descriptor, size, offset):
@@ -110,14 +112,29 @@ def test_a_read_that_fails_or_falls_short_gives_no_wrong_bytes(opened, data, mon
             copied(store, MIDDLE)
 
 
-def test_a_file_that_is_cut_or_written_while_in_use_is_an_error(opened):
+def test_a_file_that_is_cut_while_in_use_is_an_error(opened):
     open_, path = opened
     with open_() as store:
         copied(store, MIDDLE)
-        flip_bit(path, MIDDLE.offset)
-        os.truncate(path, SIZE - 1)
+        os.truncate(path, 2 * MIB)
         with pytest.raises(LumabriError, match="restart"):
             copied(store, MIDDLE)
+
+
+def test_a_folders_file_that_is_replaced_while_in_use_is_an_error(data, tmp_path):
+    with closing(Folder(tmp_path / "model", tmp_path / "home")) as store:
+        copied(store, MIDDLE)
+        (tmp_path / "new").write_bytes(data[::-1])
+        (tmp_path / "new").replace(tmp_path / "model/weights")
+        with pytest.raises(LumabriError, match="changed on disk"):
+            copied(store, MIDDLE)
+
+
+def test_a_closed_store_keeps_no_file_open(opened):
+    open_, path = opened
+    with open_() as store:
+        copied(store, MIDDLE)
+    assert str(path) not in [file.path for file in psutil.Process().open_files()]
 
 
 @pytest.mark.parametrize("refused", ["flag", "read"])

@@ -23,6 +23,7 @@ from lumabri.store.source import Extent, Store
 
 _READERS = 4  # Each read is megabytes, which the system cuts into many requests to the disk.
 _MOST_AHEAD = 16
+_BUSY_READS = 2  # A guess is read only beside fewer than these, so that a wrong one delays little.
 _HALF_LIFE_TOKENS = 16
 
 # Slots are given away in the order of their experts' scores. These lie below and above any score.
@@ -75,15 +76,18 @@ class ExpertCache:
         self._usable = slots  # The budget has room for this many of the first slots,
         self._touched = 0  # and this many may be taking RAM.
         self._requests: WeakSet[Request] = WeakSet()
+        self._guess: Request | None = None
+        self._reading = 0
         # A use counts twice as much as one a half-life before, and a score is log2 of the total.
         self._scores = np.append(np.full(count, _NEVER_USED), _VACANT)  # The last is nobody's.
         self._half_lives = 0.0
 
     def start(self, layer: int, experts: Collection[int]) -> Request:
         """Set the first reads going. Dropping the request cancels the rest."""
-        due = {self._first_number[layer] + e: self._layout.extent(layer, e) for e in experts}
+        due = self._numbered(layer, experts)
         request = Request(due, all(map(self._store.has, due.values())))
         with self._changed:
+            self._guess = None
             self._half_lives += 1 / (_HALF_LIFE_TOKENS * len(self._layout.layers))
             self._scores[list(due)] = np.logaddexp2(self._scores[list(due)], self._half_lives)
             self._requests.add(request)
@@ -91,6 +95,16 @@ class ExpertCache:
             if request.is_on_disk:  # A reader that waited for the network would hold others up.
                 self._read_ahead(request, _AWAITED)
         return request
+
+    def expect(self, layer: int, experts: Iterable[int]) -> None:
+        """Until the next request, read these in order when the disk has time. None is fetched."""
+        due = self._numbered(layer, experts)
+        guess = Request({n: extent for n, extent in due.items() if self._store.has(extent)}, True)
+        with self._changed:
+            self._open_memory()
+            self._guess = guess
+            self._requests.add(guess)
+            self._read_guesses()
 
     def deliver(self, request: Request, use: Callable[[Mapping[int, memoryview]], object]) -> None:
         """Give `use` each expert once, as they arrive. Weights are valid only until it returns."""
@@ -128,9 +142,12 @@ class ExpertCache:
     def close(self) -> None:
         """The memory goes with its last view, so a kernel that is running keeps its weights."""
         with self._changed:
-            self._memory, self._entries = None, {}
+            self._memory, self._guess, self._entries = None, None, {}
             self._readers.shutdown(wait=False, cancel_futures=True)
             self._changed.notify_all()
+
+    def _numbered(self, layer: int, experts: Iterable[int]) -> dict[int, Extent]:
+        return {self._first_number[layer] + e: self._layout.extent(layer, e) for e in experts}
 
     def _read(self, entry: _Entry, extent: Extent, buffer: memoryview) -> None:
         """This alone runs on a reader's thread."""
@@ -141,8 +158,11 @@ class ExpertCache:
         with self._changed:
             if entry.error:
                 self._vacate(entry.slot)
+                self._guess = None  # It would be tried again and again.
             self._pins[entry.slot] -= 1
+            self._reading -= 1
             self._changed.notify_all()
+            self._read_guesses()
 
     # The methods below are called with the lock held.
 
@@ -186,10 +206,14 @@ class ExpertCache:
             self._pins[request.pinned.pop(number).slot] -= 1
         self._changed.notify_all()
 
-    def _read_ahead(self, request: Request, spared_rank: float) -> None:
+    def _read_guesses(self) -> None:
+        if self._guess and self._reading < _BUSY_READS:
+            self._read_ahead(self._guess, _AWAITED, _BUSY_READS - self._reading)
+
+    def _read_ahead(self, request: Request, spared_rank: float, most: int = _MOST_AHEAD) -> None:
         """Start on the request's next absent experts, in slots that rank below `spared_rank`."""
         absent = (n for n in request.due if n not in self._entries and n not in request.pinned)
-        if not (numbers := list(islice(absent, self._most_ahead - len(request.ahead)))):
+        if not (numbers := list(islice(absent, min(most, self._most_ahead - len(request.ahead))))):
             return
         memory, ranks = memoryview(self._open_memory()), self._scores[self._owners]
         awaited = (n for each in self._requests for n in each.due if n in self._entries)
@@ -203,6 +227,7 @@ class ExpertCache:
             self._owners[slot], self._pins[slot], ranks[slot] = number, 1, _PINNED
             self._touched = max(self._touched, slot + 1)
             request.ahead.add(number)
+            self._reading += 1
             buffer = memory[slot * self._slot_bytes :][: self._slot_bytes]
             self._readers.submit(self._read, entry, request.due[number], buffer)
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lumabri.engine.pack import Pack
 from lumabri.engine.pack.layout import ExpertLayout
@@ -11,6 +13,9 @@ from lumabri.engine.run.expert_cache import ExpertCache, Request
 from lumabri.engine.run.expert_ram import RamBudget
 from lumabri.engine.seams import NO_EXPERT, ExpertCall, Sums
 from lumabri.kernels import ExpertTable
+
+Guesser = Callable[[NDArray[np.uint8]], list[int]]
+"""Given the rows of the layer before, it names a layer's likely experts, the likeliest first."""
 
 
 class LocalExperts:
@@ -27,6 +32,8 @@ class LocalExperts:
         self._store, self._layout = pack.store, (layout := layout or pack.experts)
         self._tables = {n: ExpertTable(layout.shape_of(n), layout.count) for n in layout.layers}
         self._mapped: dict[int, set[int]] = {layer: set() for layer in layout.layers}
+        self._next_layer = dict(pairwise(layout.layers))
+        self._guessers: dict[int, Guesser] = {}
         self._cache = None
         if ram_bytes is not None:
             budget = ram_bytes if callable(ram_bytes) else lambda: ram_bytes
@@ -39,7 +46,13 @@ class LocalExperts:
             return partial(self._run_mapped, call)
         self._layout.check(call)
         request = self._cache.start(call.layer, sorted(_needed(call)))
+        following = self._next_layer.get(call.layer)
+        if following in self._guessers:
+            self._cache.expect(following, self._guessers[following](call.rows))
         return partial(self._run_as_they_arrive, call, self._cache, request)
+
+    def guess_with(self, layer: int, guesser: Guesser) -> None:
+        self._guessers[layer] = guesser
 
     def table(self, layer: int) -> ExpertTable | None:
         """The experts fetched so far, for a kernel to run unasked. A RAM budget forbids that."""

@@ -7,6 +7,7 @@ from lumabri.engine.dense import multiplying_on
 from lumabri.engine.pack import Pack
 from lumabri.engine.run.batch import Batch, Segment
 from lumabri.engine.run.fusion import fuse
+from lumabri.engine.run.lookahead import look_ahead
 from lumabri.engine.run.state import LocalState
 from lumabri.engine.seams import (
     EXACT_REWIND,
@@ -45,7 +46,9 @@ class LocalLayers:
         self.span = range(pack.layer_count) if span is None else span
         self._workers = Workers(experts, products)
         pack.store.check(*map(pack.dense_extent, self.span))
-        self._layers = [fuse(pack.layer(index), experts) for index in self.span]
+        layers = [*map(pack.layer, self.span)]
+        look_ahead(layers, experts)
+        self._layers = [fuse(layer, experts) for layer in layers]
 
     def open(self) -> LocalState:
         return LocalState()
