@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -57,22 +58,25 @@ with lumabri.load(sys.argv[1]) as model:
     exec(sys.argv[3])
     before, began = read_bytes(), time.perf_counter()
     digest = reply(model, 2)
-    seconds, due_s = time.perf_counter() - began, sum(end - start for start, end in due)
-    print(json.dumps([seconds, read_bytes() - before, due_s, digest]))
+    print(json.dumps([time.perf_counter() - began, read_bytes() - before, due, digest]))
 """
 
-# Reads are due from the start of a layer's call until the last of its experts has arrived.
+# Reads count as due during all of a layer's call, its arithmetic too, and during any other read.
 NOTE_WHEN_READS_ARE_DUE = """
+from lumabri.engine.run.expert_cache import ExpertCache
 from lumabri.engine.run.experts import LocalExperts
-from lumabri.store.folder import Folder
-def start(*arguments, inner=LocalExperts.start):
-    due.append([time.perf_counter()] * 2)
-    return inner(*arguments)
-def copy(*arguments, inner=Folder.copy, **options):
-    weights = inner(*arguments, **options)
-    due[-1][1] = time.perf_counter()
-    return weights
-LocalExperts.start, Folder.copy = start, copy
+def noted(function):
+    def noting(*arguments):
+        began, result = time.perf_counter(), function(*arguments)
+        due.append((began, time.perf_counter()))
+        return result
+    return noting
+LocalExperts.start, ExpertCache.deliver = noted(LocalExperts.start), noted(ExpertCache.deliver)
+ExpertCache._read = noted(ExpertCache._read)
+"""
+DO_NOT_LOOK_AHEAD = """
+from lumabri.engine.run.expert_cache import ExpertCache
+ExpertCache.expect = lambda *_: None
 """
 
 
@@ -81,8 +85,16 @@ class Run(NamedTuple):
 
     seconds: float
     read_bytes: int
-    due_s: float = 0
+    due: Sequence[tuple[float, float]] = ()  # These spans of time may overlap.
     digest: str = ""
+
+    @property
+    def due_s(self):
+        total_s = reached = 0
+        for start, stop in sorted(self.due):
+            total_s += max(0, stop - max(start, reached))
+            reached = max(reached, stop)
+        return total_s
 
 
 def limit_for(pack, budget_bytes):
@@ -91,11 +103,11 @@ def limit_for(pack, budget_bytes):
     return PROCESS_BYTES + dense_bytes + int(budget_bytes / (1 - WORK_SHARE))
 
 
-def run_lumabri(python, env, probe, folder, prefix, tokens, threads):
+def run_lumabri(python, probe, folder, prefix, tokens, threads):
     footprint.drop_unmapped(folder.glob("pack/*.safetensors"))
     command = [*prefix, *python, "-c", DECODE, folder / "pack", str(tokens), probe]
     with tempfile.TemporaryDirectory() as home:
-        env = environment(home, env | {"LUMABRI_THREADS": threads, "LUMABRI_SPECULATE": 0})
+        env = environment(home, {"LUMABRI_THREADS": threads, "LUMABRI_SPECULATE": 0})
         return Run(*json.loads(subprocess.check_output(command, env=env)))
 
 
@@ -125,16 +137,14 @@ def main(folder, release, tokens, rounds, threads):
     llama_cpp.ensure_built()
     pack = open_pack(folder / "pack")
     expert_bytes = pack.experts.shape.size_bytes
-    tenth_bytes = sum(map(pack.experts.file_bytes, pack.experts.layers)) // 10
-    limit_bytes = limit_for(pack, tenth_bytes)
+    limit_bytes = limit_for(pack, sum(map(pack.experts.file_bytes, pack.experts.layers)) // 10)
 
-    engines = {"Lumabri": partial(run_lumabri, [sys.executable], {}, NOTE_WHEN_READS_ARE_DUE)}
+    engines = {
+        "Lumabri": partial(run_lumabri, [sys.executable], NOTE_WHEN_READS_ARE_DUE),
+        "Without looking ahead": partial(run_lumabri, [sys.executable], DO_NOT_LOOK_AHEAD),
+    }
     if release:
-        capped = {"LUMABRI_RAM_GB": tenth_bytes / 1e9}
-        engines["The release"] = partial(run_lumabri, python_of(release), {}, "")
-        engines["The release, with LUMABRI_RAM_GB"] = partial(
-            run_lumabri, python_of(release), capped, ""
-        )
+        engines["The release"] = partial(run_lumabri, python_of(release), "")
     engines["llama.cpp"] = run_llama_cpp
     runs, disk = defaultdict(list), []
     with memory_limit(limit_bytes) as prefix:

@@ -90,12 +90,13 @@ def available_ram_bytes() -> int:
 
 
 def huge_pages(size: int) -> mmap.mmap:
-    """Anonymous memory, which takes RAM only as it is written to.
+    """Memory for weights, which takes RAM only as it is written to, and is not in core dumps.
 
     In huge pages a direct read is a piece or two for the disk, and in small ones it is hundreds.
     """
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     if IS_LINUX:
+        memory.madvise(mmap.MADV_DONTDUMP)
         with suppress(OSError):  # A kernel may be built without them.
             memory.madvise(mmap.MADV_HUGEPAGE)
     return memory

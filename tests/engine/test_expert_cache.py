@@ -19,6 +19,7 @@ from lumabri.engine.run.expert_cache import ExpertCache, slot_bytes
 from lumabri.engine.run.expert_ram import divide_ram
 from lumabri.engine.run.experts import LocalExperts
 from lumabri.engine.run.layers import LocalLayers
+from lumabri.engine.seams import Feed
 from lumabri.errors import LumabriError, Unavailable
 from lumabri.kernels.pages import Pages
 from lumabri.limits import MAX_ROWS_PER_CALL, MIB
@@ -158,6 +159,43 @@ def test_new_favourites_replace_old_ones(pack):
         assert not pack.reads
 
 
+def test_guesses_are_read_while_the_disk_is_idle_and_are_not_read_again(pack):
+    cache = cache_of(pack, 40)
+    cache.expect(1, [5, 6, 7])
+    wait_until(lambda: len(pack.reads) == 3)
+    use(cache, 1, [6, 7, 8])
+    assert pack.reads == {pack.experts.extent(1, expert): 1 for expert in (5, 6, 7, 8)}
+
+
+def test_guesses_that_still_wait_for_the_disk_end_with_the_next_request(pack):
+    copy, go, cache = pack.store.copy, threading.Event(), cache_of(pack, 40)
+    pack.store.copy = lambda *arguments, direct: go.wait() and copy(*arguments, direct)
+    first = cache.start(0, [1, 2])
+    cache.expect(1, [5, 6])
+    second = cache.start(1, [6])
+    go.set()
+    for request in (first, second):
+        cache.deliver(request, lambda _: None)
+    assert pack.reads.keys() == {pack.experts.extent(*each) for each in ((0, 1), (0, 2), (1, 6))}
+
+
+@pytest.mark.parametrize("quant", ["q8", "f32"])
+def test_the_guess_is_what_the_next_router_makes_of_the_rows(tmp_path, quant):
+    """With so large an epsilon a layer hardly changes a row, and only the norms' gains differ."""
+    config = CONFIGS["granitemoe"] | {"rms_norm_eps": 1e4, "hidden_size": 80}
+    pack = open_pack(write_random_pack(config, quant, tmp_path / "pack"))
+    experts, calls, guesses = LocalExperts(pack, GB), [], []
+    start, experts._cache.expect = experts.start, lambda *guess: guesses.append(guess)
+    experts.start = lambda call: calls.append(call) or start(call)
+    layers = LocalLayers(pack, experts)
+    for token in range(20):
+        layers.run(pack.ends().embed(np.array([token], np.int32)), [Feed(layers.open(), 1)])
+    later = [call for call in calls if call.layer]
+    assert [layer for layer, _ in guesses] == [call.layer for call in later]
+    right = [guess[0] in call.experts for (_, guess), call in zip(guesses, later, strict=True)]
+    assert np.mean(right) > 0.9
+
+
 def test_loading_fills_only_vacant_slots(pack):
     cache = cache_of(pack, 5)
     for layer in range(3):
@@ -195,9 +233,11 @@ def test_a_mirror_downloads_only_once_somebody_waits(pack, folder, tmp_path):
     with closing(mirror):
         call, experts = random_call(pack, 4), LocalExperts(Pack(mirror), 0)
         upstream.served.clear()
+        experts.guess_with(1, lambda _: [0])
         finish = experts.start(call)
         assert not upstream.served
         assert np.array_equal(finish(), kernel_sums(pack, call))
+        assert {file for file, _ in upstream.served} == {pack.experts.file(0)}
 
 
 def test_resident_memory_follows_the_budget(tmp_path):

@@ -84,6 +84,12 @@ def test_a_long_prompt_lets_others_in_between_its_pieces(bench):
     assert [rows[0] for rows in bench.passes] == [1, 2, 3, 2, 2]
 
 
+def test_a_prompt_is_not_cut_where_each_piece_would_read_the_experts_again(bench):
+    bench.batcher = Batcher(bench, from_disk=True)
+    bench.finish([bench.submit("a", 1), bench.submit("prompt", 2, layer=2, rows=3 * TURN_ROWS)])
+    assert [len(rows) for rows in bench.passes] == [1, 3 * TURN_ROWS]
+
+
 def test_a_lone_chatter_has_its_prompt_run_in_one_pass(bench):
     bench.finish([bench.submit("a", 1, rows=3 * TURN_ROWS)])
     assert len(bench.passes) == 1

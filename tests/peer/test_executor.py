@@ -3,7 +3,6 @@
 from contextlib import closing
 from types import SimpleNamespace
 
-import psutil
 import pytest
 
 from lumabri.engine.fixture import write_fixture
@@ -14,6 +13,7 @@ from lumabri.limits import MAX_MESSAGE_BYTES, MAX_ROWS_PER_CALL, MIB
 from lumabri.swarm.peers import waiting
 from tests.support.chatter import Chatter
 from tests.support.experts_suite import random_call
+from tests.support.footprint import weights_bytes
 from tests.support.models import local_generator, open_pack
 from tests.support.swarm import Swarm, wait_until
 
@@ -45,8 +45,7 @@ def wide(tmp_path_factory):
 
 
 def experts_in_ram(donor, layout):
-    maps = psutil.Process(donor.process.pid).memory_maps()
-    return sum(m.rss for m in maps if "experts-" in m.path) / layout.shape.size_bytes
+    return weights_bytes(donor.process.pid, "experts-") / layout.shape.size_bytes
 
 
 def test_a_prefill_of_more_than_4_mib_goes_to_one_peer_in_one_call(wide):
@@ -93,7 +92,8 @@ def test_a_donor_stays_within_its_cache(wide):
     assert len(set(call.experts.flat)) == layout.count
     wide.chatter.swarm.experts.start(call)()
     assert experts_in_ram(wide.resident, layout) >= layout.count
-    assert experts_in_ram(wide.cached, layout) < CACHED + 2
+    checking = 8 * MIB / layout.shape.size_bytes  # Four readers have two blocks each.
+    assert CACHED - 1 <= experts_in_ram(wide.cached, layout) <= CACHED + checking < layout.count / 2
 
 
 def test_a_donor_is_not_offered_until_it_has_loaded(wide):

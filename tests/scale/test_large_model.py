@@ -21,11 +21,6 @@ def rig(tmp_path_factory):
         yield rig.start()
 
 
-def mapped_bytes(peer):
-    maps = psutil.Process(peer.process.pid).memory_maps()
-    return sum(area.rss for area in maps if area.path.endswith(".safetensors"))
-
-
 @pytest.mark.parametrize("way", WAYS)
 def test_peers_too_small_for_the_model_give_its_logits_within_their_budgets(rig, way):
     assert sum(file.stat().st_size for file in rig.pack.iterdir()) > 2.5 * BUDGET_BYTES
@@ -34,7 +29,7 @@ def test_peers_too_small_for_the_model_give_its_logits_within_their_budgets(rig,
     assert reply["round_trips"]
     assert not reply["expert_bytes_fetched"]
     for name, peer in rig.peers.items():
-        assert 0 < mapped_bytes(peer) < 1.05 * BUDGET_BYTES, name
+        assert 0 < footprint.weights_bytes(peer.process.pid) < 1.05 * BUDGET_BYTES, name
 
 
 def test_a_peak_is_the_commands_own():

@@ -38,6 +38,16 @@ def peak_bytes(pid):
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
+def weights_bytes(pid, files=".safetensors"):
+    """The RAM behind mapped files with such a name, and behind `huge_pages`."""
+    areas = re.split(r"\n(?=[0-9a-f]+-)", Path(f"/proc/{pid}/smaps").read_text())
+    return sum(
+        1024 * int(re.search(r"\nRss:\s*(\d+)", area)[1])
+        for area in areas
+        if files in area.partition("\n")[0] or re.search(r"VmFlags:.* wr .* dd ", area)
+    )
+
+
 def disk_read_bytes(*pids):
     """What came from the disk itself, and not from the page cache."""
     return sum(psutil.Process(pid).io_counters().read_bytes for pid in pids)

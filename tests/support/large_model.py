@@ -1,17 +1,13 @@
 """A random pack on an origin and two donors, each with too little RAM for it."""
 
 import json
-import os
 import random
 import subprocess
 import threading
 import time
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 
-import lumabri
 from lumabri.engine.fixture.random_pack import write_random_pack
-from lumabri.settings import Settings
 from lumabri.store.folder import Folder
 from tests.support import footprint
 from tests.support.swarm import LUMABRI, Swarm, environment
@@ -58,14 +54,11 @@ class Rig(ExitStack):
         """The machines are one household's, so their results are only sampled."""
         return ",".join(peer.key.hex() for peer in self.peers.values())
 
-    def sweep(self):
-        footprint.drop_unmapped(self.folder.rglob("*.safetensors"))
-
     @contextmanager
     def sweeping(self):
         def keep_sweeping():
             while not done.wait(1):
-                self.sweep()
+                footprint.drop_unmapped(self.folder.rglob("*.safetensors"))
 
         done = threading.Event()
         (sweeper := threading.Thread(target=keep_sweeping)).start()
@@ -100,18 +93,3 @@ class Rig(ExitStack):
         assert result.returncode == 0, result.stderr
         peak_bytes = footprint.reported_peak_bytes(result.stderr)
         return json.loads(result.stdout) | {"peak_bytes": peak_bytes}
-
-    def open(self, way):
-        home = self.folder / ("Chatter" if way else "Origin")
-        ram_gb = None if way else LOCAL_EXPERTS_GB
-        settings = Settings(home, threads=self.threads, ram_gb=ram_gb, speculate=False)
-        if not way:
-            return lumabri.load(self.pack, settings=settings)
-        experts, spans, _ = WAYS[way]
-        invitation = self.peers["Origin"].invitation
-        settings = replace(settings, trusted_peers=self.vouched)
-        return lumabri.connect(invitation, experts=experts, spans=spans, settings=settings)
-
-    def disk_read_bytes(self):
-        pids = (peer.process.pid for peer in self.peers.values())
-        return footprint.disk_read_bytes(os.getpid(), *pids)

@@ -64,11 +64,17 @@ class Batcher:
         experts: Experts,
         pass_rows: Callable[[ExpertCall], int] = lambda _: MAX_ROWS_PER_CALL,
         products: Products | None = None,
+        *,
+        from_disk: bool = False,
     ) -> None:
-        """`pass_rows` gives the most rows like a call's that one pass over experts may take."""
+        """`pass_rows` gives the most rows like a call's that one pass over experts may take.
+
+        If experts come `from_disk`, turns are long, since even a short one reads most of a layer.
+        """
         self._experts: Experts | None = experts
         self._products = products
         self._pass_rows = pass_rows
+        self._turn_rows = MAX_ROWS_PER_CALL if from_disk else TURN_ROWS
         self._lock = threading.Lock()
         self._busy = False
         self._queues: dict[Hashable, deque[_QueuedCall]] = {}  # in the order of their turns
@@ -85,7 +91,7 @@ class Batcher:
             self._admit(chatter, call.row_count, began)
         try:
             rows = self._most_rows(call)
-            rows = rows if began > self._company_until else min(rows, TURN_ROWS)
+            rows = rows if began > self._company_until else min(rows, self._turn_rows)
             if call.row_count <= rows:
                 sums, compute_s = self._turn(chatter, call)
             else:
@@ -165,7 +171,7 @@ class Batcher:
         for chatter, queue in list(self._queues.items()):
             call = queue[0].call
             if not batch:
-                room = min(2 * TURN_ROWS, self._most_rows(call))
+                room = min(2 * self._turn_rows, self._most_rows(call))
             if not batch or (_kind(call) == _kind(batch[0].call) and call.row_count <= room):
                 batch.append(queue.popleft())
                 room -= call.row_count

@@ -90,7 +90,10 @@ class Executor:
         ram = CallRam(limits.call_bytes)
         pass_rows = partial(rows_that_fit, layout.shape, ram.expert_pass_bytes)
         self.batcher = Batcher(
-            self.experts, pass_rows, self.workers.products or LocalProducts(pack)
+            self.experts,
+            pass_rows,
+            self.workers.products or LocalProducts(pack),
+            from_disk=streamed,
         )
         self.fingerprint = fingerprint_of(pack)
         self._service = ExpertService(pack, self.fingerprint, self.batcher, ram)
