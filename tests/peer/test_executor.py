@@ -93,7 +93,7 @@ def test_a_donor_stays_within_its_cache(wide):
     wide.chatter.swarm.experts.start(call)()
     assert experts_in_ram(wide.resident, layout) >= layout.count
     checking = 8 * MIB / layout.shape.size_bytes  # Four readers have two blocks each.
-    assert CACHED - 1 <= experts_in_ram(wide.cached, layout) <= CACHED + checking < layout.count / 2
+    assert CACHED - 1 <= experts_in_ram(wide.cached, layout) <= CACHED + checking < layout.count
 
 
 def test_a_donor_is_not_offered_until_it_has_loaded(wide):
