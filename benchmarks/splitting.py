@@ -12,6 +12,7 @@ import re
 import statistics
 import subprocess
 import tempfile
+import time
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -46,14 +47,23 @@ def random_pack(shape, layers, quant):
     return folder
 
 
+def _is_warm(model):
+    """Whether the peer has been timed at over a quarter of the speed that it reports."""
+    [peer] = model.swarm.table.contacts.values()
+    model.swarm.layers._routing.executors.used_at = (
+        time.monotonic()
+    )  # An idle chatter stops timing.
+    return 0 < peer.speed.experts.read.value * peer.holding.speed_bytes_s < 4
+
+
 def _chat(pipe, pack_dir, home, threads, invitation):
     """Answers each (prompt length, tokens) with the summary of a reply."""
     settings = Settings(home, threads=threads, speculate=False)
     if invitation:
         own = Pack(Folder(pack_dir, LASTING_HOME))
-        with mock.patch.object(connect, "Pack", lambda mirror: own):
+        with mock.patch.object(connect, "Pack", return_value=own):
             model = lumabri.connect(invitation, settings=settings)
-        wait_until(lambda: [peer.status for peer in model.swarm.view().peers] == ["ready"])
+        wait_until(lambda: _is_warm(model), "the origin to read its weights", 120)
     else:
         model = lumabri.load(pack_dir, settings=settings)
     with model:

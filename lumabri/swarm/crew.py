@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from lumabri.engine.run.layers import Workers
@@ -13,9 +13,10 @@ from lumabri.swarm.experts.interceptors import reply_caller
 from lumabri.swarm.experts.remote_experts import RemoteExperts
 from lumabri.swarm.experts.split_products import SplitProducts
 from lumabri.swarm.experts.verification import Verification
-from lumabri.swarm.peers.contact import Contact, Status
+from lumabri.swarm.peers.contact import Contact
 from lumabri.swarm.peers.divider import Divider
 from lumabri.swarm.peers.executors import Executors
+from lumabri.swarm.spans.estimator import LayerCalls
 from lumabri.swarm.trial import Trial
 from lumabri.telemetry import Tally
 
@@ -49,7 +50,6 @@ class Crew:
         self.experts: Experts = own.experts if mode == "local" else RemoteExperts(caller, fallback)
         self._own, self._divider = own, divider
         self._trials = defaultdict[range, Trial](Trial)
-        self._ready: set[Contact] = set()
         self._splits: dict[tuple[range, int], bool] = {}
 
     @property
@@ -58,13 +58,13 @@ class Crew:
         trials = self._trials.copy().items()
         return {i for layers, trial in trials if not trial.is_dividing_quicker for i in layers}
 
-    def refresh(self) -> None:
-        """With other peers, what was learned of the last ones counts for nothing."""
-        contacts = self._divider.table.contacts.values()
-        ready = {contact for contact in contacts if contact.status is Status.READY}
-        if ready - self._ready:
-            self._trials.clear()
-        self._ready, self._splits = ready, {}
+    def refresh(self, calls: Sequence[LayerCalls]) -> None:
+        """Take the latest predictions. A trial starts afresh when they call on a further peer."""
+        for layers, trial in list(self._trials.items()):
+            peers = frozenset[Contact]().union(*(calls[layer].peers for layer in layers))
+            if not peers <= trial.peers:
+                self._trials[layers] = Trial(peers | trial.peers)
+        self._splits = {}
 
     @contextmanager
     def working(self, layers: range, rows: int) -> Iterator[Workers]:

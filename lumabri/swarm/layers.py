@@ -150,8 +150,8 @@ class SwarmLayers:
     # Routes
 
     def _replan(self) -> None:
-        self._crew.refresh()
         self._next_route = self._routing.better_route(self.route, self._busy_rows)
+        self._crew.refresh(self._routing.estimator.last_calls)
         if self._next_route:
             try:
                 self._checkers.require(self._next_route)

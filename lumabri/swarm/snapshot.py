@@ -187,7 +187,7 @@ class Snapshot:
     def _called(self) -> list[frozenset[Contact]]:
         """For each layer and the head, the peers that a token would call if it ran here."""
         called, undivided = [each.peers for each in self._predicted], self._chatter.undivided
-        fewest = self._chatter.estimator.undivided().calls() if undivided else []
+        fewest = self._chatter.estimator.calls(fewest=True) if undivided else []
         for layer in undivided:
             called[layer] = fewest[layer].peers
         return called

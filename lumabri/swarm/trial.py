@@ -6,6 +6,8 @@ computer do not, and neither can tell: each only seems slower while the other wo
 
 from collections import deque
 
+from lumabri.swarm.peers.contact import Contact
+
 _FIRST_GAP, _LONGEST_GAP = 4, 256
 _RARITY = 50  # Trying the slower way again may cost one part in this many of the time.
 
@@ -13,7 +15,8 @@ _RARITY = 50  # Trying the slower way again may cost one part in this many of th
 class Trial:
     """Dividing has the benefit of the doubt, and loses it by two trials out of three."""
 
-    def __init__(self) -> None:
+    def __init__(self, peers: frozenset[Contact] = frozenset()) -> None:
+        self.peers = peers  # Its verdict holds for calls to these.
         self._wins = deque([True, True], maxlen=3)
         self._gap = self._countdown = 2 * _FIRST_GAP
         self._last = 0, 0.0  # These are the rows and the time of the last pass.

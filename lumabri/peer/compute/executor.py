@@ -1,6 +1,7 @@
 """The role that runs experts and whole layers, for an origin and for a compute donor alike."""
 
 import logging
+import math
 import mmap
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -105,8 +106,9 @@ class Executor:
             add_ExpertServicer_to_server: self._service,
             add_SpanServicer_to_server: self._spans,
         }
-        # An origin that was asked for nothing serves at once, and reads experts on first use.
+        # An origin that was asked for nothing serves at once, and reads nothing until it is called.
         self._preloads = bool(holding) and not streamed
+        self._is_cold = not (holding or streamed)
         self._offer = replace(
             allotment.offer,
             fingerprint=self.fingerprint,
@@ -160,6 +162,18 @@ class Executor:
             store.check_unchanged(*store.sizes)  # they are mapped, so a change would go unnoticed
         if self._share != self._reached:
             self._move_to(self._share)
+        if self._is_cold and self.batcher.called_at > -math.inf:
+            self._is_cold = False
+            self._warm_up()
+
+    def _warm_up(self) -> None:
+        """A first use is ten times slower, so a chatter that times one makes no second."""
+        for layer, experts in self._by_layer(self._offer.held).items():
+            if not self._routine.stopped:
+                self.experts.load(layer, list(experts))
+        for extent in extents_of(self.pack, self._offer.slices):
+            if not self._routine.stopped:
+                self._load([extent])
 
     def _move_to(self, share: _Share) -> None:
         """Let go before loading, so that the budget holds throughout."""

@@ -89,6 +89,7 @@ class Contact:
         # What calling its executor has shown.
         self.skewed = False  # Its known answers differ from ours, and that was waived.
         self.probed = False
+        self.met_at = time.monotonic()
         self.probe_at = 0.0
         self.needed_at = -math.inf  # A check wanted it then, so it is worth a connection.
         self.calls = 0

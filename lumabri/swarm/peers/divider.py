@@ -64,7 +64,8 @@ class Divider:
         verify: float | None = None,
     ) -> None:
         self.pack, self.table, self.own, self.split = pack, table, own, split
-        self.is_on = split != "never"  # While it is off, a call goes to as few machines as can be.
+        # While this is off, `experts` and `product` choose as few machines as can be.
+        self.is_on = split != "never"
         self._spread, self._verify = spread, verify
         self._recent: dict[Hashable, Division[Contact]] = {}
         self._fresh_until = 0.0
@@ -81,20 +82,20 @@ class Divider:
             if needed <= Bitset().union(*(machine.held for machine in team)):
                 start = cover(needed, team)
                 return level(_fractions(load), team, start) if self.is_on else start
-        self._recent[key] = division = self.divide_experts(load, offers())
+        self._recent[key] = division = self.divide_experts(load, offers(), fewest=not self.is_on)
         return division
 
     def divide_experts(
-        self, load: ExpertLoad, offers: Offers, *, calm: bool = False
+        self, load: ExpertLoad, offers: Offers, *, calm: bool = False, fewest: bool = False
     ) -> Division[Contact]:
         """With `calm`, each peer's path is as quick as it has been at its best."""
         needed, machines = Bitset(load.slots), self._machines(load, offers, calm=calm)
         own = machines[0]
         alone = timed([Portion(own, needed, 1)]) if needed <= own.held else None
-        if alone and not self.is_on:
+        if alone and fewest:
             return alone
         best = cover(needed, machines, spread=self._spread)
-        if self.is_on and best.portions:
+        if best.portions and not fewest:
             best = divide_experts(_fractions(load), machines, best)
         return alone if alone and not is_clearly_less(best.total_s, alone.total_s) else best
 
@@ -137,14 +138,16 @@ class Divider:
         """Among this machine, which has every slice, and the peers that are ready."""
         key = matrix, rows, self.is_on
         if not (division := self._recall(key)):
-            self._recent[key] = division = self.divide_product(matrix, rows)
+            self._recent[key] = division = self.divide_product(matrix, rows, fewest=not self.is_on)
         return division
 
-    def divide_product(self, matrix: str, rows: int, *, calm: bool = False) -> Division[Contact]:
+    def divide_product(
+        self, matrix: str, rows: int, *, calm: bool = False, fewest: bool = False
+    ) -> Division[Contact]:
         layer, shape, *_ = self.pack.matrices[matrix]
         work = product_work(self.pack.matrices[matrix], rows)
         own = Machine[Contact](None, ALL_SLICES, Cost(0, self.own.dense_s(work)))
-        is_worth_it = self.split == "always" or (self.is_on and own.time.whole_s > PEER_COST_S)
+        is_worth_it = self.split == "always" or (not fewest and own.time.whole_s > PEER_COST_S)
         offers = self.table.slice_offers(layer) if is_worth_it else ()
         peers = [
             self._multiplier(contact, held, matrix, work, calm=calm)

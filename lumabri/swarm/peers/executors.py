@@ -79,7 +79,10 @@ class Executors:
         # cost as much again, so it must not happen often.
         slow_s = contact.speed.latency.value if was_called else 0
         pause_s = min(_PROBE_RARITY * max(probe_s, slow_s), _LONGEST_REPROBE_S)
-        contact.probe_at = time.monotonic() + max(_REPROBE_S, pause_s)
+        now = time.monotonic()
+        if not was_called:  # A peer that has just been met may still be reading its weights.
+            pause_s = min(pause_s, (now - contact.met_at) / 2)
+        contact.probe_at = now + max(_REPROBE_S, pause_s)
 
 
 def set_aside(contact: Contact, error: LumabriError) -> None:

@@ -47,11 +47,11 @@ class Estimator:
         self._expert_bytes = [pack.active_bytes([layer]) for layer in self._layers]
         # This machine's time in a pass over what its calls were expected to take of it.
         self._own_factor = RecentMedian()
-        self._own_s: list[float] = []  # That expectation, for each layer.
+        self.last_calls: list[LayerCalls] = []  # These are behind the last estimates.
 
     def record(self, leg: Leg, busy_s: float) -> None:
         """Note what one row took, less the path to its peer or the waits for peers."""
-        expected_s = sum(self._own_s[leg.layers.start : leg.layers.stop])
+        expected_s = sum(each.own_s for each in self.last_calls[leg.layers.start : leg.layers.stop])
         if leg.place == HERE and expected_s:
             self._own_factor.add(max(busy_s, 0) / expected_s)
         elif contact := self._table.contacts.get(leg.place):
@@ -69,29 +69,24 @@ class Estimator:
         always, savings_s = self.spans_mode == "always", self.hops.savings_s(holders)
         return Estimates(places, self._dense_bytes, self.ram_bytes, always, savings_s)
 
-    def calls(self, in_use: Collection[str] = ()) -> list[LayerCalls]:
+    def calls(self, in_use: Collection[str] = (), *, fewest: bool = False) -> list[LayerCalls]:
         """For each layer, and then for the head. Alike calls are worked out once."""
-        pack, table = self._pack, self._table
+        pack, table, fewest = self._pack, self._table, fewest or self._divider.split == "never"
         divisions = defaultdict[int, list[tuple[Division[Contact], float]]](list)
         products: dict[Hashable, Division[Contact]] = {}
         for name, (layer, shape, _, size_bytes) in pack.matrices.items():
             key = shape, size_bytes, *table.slice_offers(layer)
             if key not in products:
-                products[key] = self._divider.divide_product(name, 1, calm=True)
+                products[key] = self._divider.divide_product(name, 1, calm=True, fewest=fewest)
             divisions[layer].append((products[key], 1))
         mixtures: dict[Hashable, list[tuple[Division[Contact], float]]] = {}
         for layer in pack.experts.layers:
             offers = self._offers(layer, in_use)
             key = self._expert_bytes[layer], self._own.experts(layer), *offers
             if key not in mixtures:
-                mixtures[key] = self._mixture(layer, offers)
+                mixtures[key] = self._mixture(layer, offers, fewest=fewest)
             divisions[layer] += mixtures[key]
         return [_add_up(divisions[layer]) for layer in range(pack.layer_count + 1)]
-
-    def undivided(self) -> "Estimator":
-        """One for calls that go to as few machines as can be."""
-        divider = Divider(self._pack, self._table, self._own, split="never")
-        return Estimator(divider, experts=self.experts_mode, spans=self.spans_mode)
 
     def span(self, contact: Contact) -> Place | None:
         """The whole layers that a peer offers, unless it is resting from them."""
@@ -135,8 +130,8 @@ class Estimator:
 
     def _here(self, in_use: Collection[str]) -> Place:
         """The rest of a layer, such as attention, is taken to grow with this machine's share."""
-        calls = self.calls(in_use)[:-1]
-        self._own_s = [each.own_s for each in calls]
+        self.last_calls = self.calls(in_use)
+        calls = self.last_calls[:-1]
         rest = self._own_factor.value - 1 if self._own_factor.is_settled else 0
         layer_s = {i: each.total_s + rest * each.own_s for i, each in enumerate(calls)}
         extents = {layer: self._pack.dense_extent(layer) for layer in self._layers}
@@ -152,12 +147,15 @@ class Estimator:
         ]
 
     def _mixture(
-        self, layer: int, offers: list[tuple[Contact, Bitset]]
+        self, layer: int, offers: list[tuple[Contact, Bitset]], *, fewest: bool
     ) -> list[tuple[Division[Contact], float]]:
         """Each with its weight. What nobody has is fetched once, and then read from this disk."""
         divider, count = self._divider, self._pack.experts.count
         loads = (divider.usual_load(layer, draw) for draw in range(_DRAWS))
-        draws = [(divider.divide_experts(load, offers, calm=True), 1 / _DRAWS) for load in loads]
+        draws = [
+            (divider.divide_experts(load, offers, calm=True, fewest=fewest), 1 / _DRAWS)
+            for load in loads
+        ]
         held = self._own.experts(layer).union(*(experts for _, experts in offers))
         lacking = Work(self._expert_bytes[layer] * max(1 - len(held) / count, 0), 1)
         own_s = self._own.experts_s(lacking)
