@@ -1,6 +1,5 @@
 """What peers can be asked for: some of a call's experts, or some slices of its matrix."""
 
-from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -33,11 +32,11 @@ class ExpertDemand(NamedTuple):
         return self.whole.rows.size + 4 * width * len(self.whole.rows)
 
     def load(self) -> ExpertLoad:
-        slots, bits = Counter(self.whole.experts.ravel().tolist()), self.parts.bits
-        wanted = {
-            expert: rows for expert, rows in slots.items() if expert >= 0 < bits >> expert & 1
-        }
-        return ExpertLoad(self.whole.layer, len(self.whole.rows), wanted)
+        whole = self.whole
+        if len(whole.rows) == 1:
+            return ExpertLoad(whole.layer, 1, dict.fromkeys(self.parts, 1))
+        slots = np.bincount(whole.experts.ravel() - NO_EXPERT)[1:].tolist()
+        return ExpertLoad(whole.layer, len(whole.rows), {e: slots[e] for e in self.parts})
 
     def as_call(self) -> tuple[Rows, ExpertCall]:
         """The call for these experts alone, and the rows of the whole that its sums belong to."""

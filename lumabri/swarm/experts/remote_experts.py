@@ -14,6 +14,7 @@ from lumabri.swarm.experts.shares import add_up, shares_of, start_in_pieces
 from lumabri.swarm.peers.contact import Contact, Status
 from lumabri.swarm.peers.executors import set_aside
 from lumabri.swarm.peers.waiting import LAST_PATIENCE_S, REPAIR_S, Stalled
+from lumabri.swarm.peers.work import Work
 from lumabri.telemetry import Notice
 
 _log = logging.getLogger(__name__)
@@ -43,25 +44,30 @@ class RemoteExperts:
     def _start(self, demand: ExpertDemand) -> Callable[[], Sums]:
         layer, divider = demand.whole.layer, self._divider
         here = divider.own.experts(layer)
-        division = divider.experts(demand.load(), partial(self._ready, layer))
+        portions = divider.experts(load := demand.load(), partial(self._ready, layer))
         dispatch = Dispatch(demand, self._caller, here)
-        dispatch.send(shares_of(division, demand, here))
-        dispatch.deal(demand.parts - division.parts)
-        own = self._start_here(demand.only(division.own)) if division.own else None
+        dispatch.send(shares_of(portions, demand, here))
+        own, rest = None, demand.parts
+        for machine, parts, _ in portions:
+            rest -= parts
+            if machine.peer is None:
+                work = load.work(self._executors.layout)
+                work = Work(work.read_bytes * len(parts) / len(load.slots), work.rows)
+                own = self._start_here(demand.only(parts), work)
+        dispatch.deal(rest)
         return partial(self._finish, dispatch, own, time.perf_counter())
 
     def _ready(self, layer: int) -> list[tuple[Contact, Bitset]]:
         return [offer for offer in self._table.offers(layer) if offer[0].status is Status.READY]
 
-    def _start_here(self, demand: ExpertDemand) -> Callable[[], tuple[Rows, Sums]]:
+    def _start_here(self, demand: ExpertDemand, work: Work) -> Callable[[], tuple[Rows, Sums]]:
         assert self._own
         (rows, call), own = demand.as_call(), self._divider.own
         finish = self._own.start(call)
 
         def timed() -> tuple[Rows, Sums]:
             began, sums = time.perf_counter(), finish()
-            compute_s = time.perf_counter() - began
-            own.record(own.expert_rate, demand.load().work(self._executors.layout), compute_s)
+            own.record(own.expert_rate, work, time.perf_counter() - began)
             return rows, sums
 
         return timed

@@ -1,6 +1,7 @@
 """Dealing a demand among peers, and what comes back."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -15,7 +16,7 @@ from lumabri.swarm.experts.demands import ExpertDemand, ProductDemand, Rows
 from lumabri.swarm.peers.contact import Contact
 from lumabri.swarm.peers.costs import Timing
 from lumabri.swarm.peers.divider import Divider
-from lumabri.swarm.peers.division import Division
+from lumabri.swarm.peers.division import Portion
 from lumabri.swarm.peers.work import product_work
 
 D = TypeVar("D", ExpertDemand, ProductDemand)
@@ -40,11 +41,11 @@ class ShareAnswer(NamedTuple, Generic[D]):
     timing: Timing
 
 
-def shares_of(division: Division[Contact], demand: D, here: Bitset) -> list[Share[D]]:
+def shares_of(portions: Sequence[Portion[Contact]], demand: D, here: Bitset) -> list[Share[D]]:
     """The peers' part in a division. This machine holds the parts in `here`."""
     return [
         Share(machine.peer, demand.only(parts), machine.time.at(fraction), parts <= here)
-        for machine, parts, fraction in division.portions
+        for machine, parts, fraction in portions
         if machine.peer
     ]
 
@@ -68,7 +69,7 @@ def deal(
     for equals in _by_rank(table.offers(demand.whole.layer), missing, rank):
         if missing:
             division = divider.cover_experts(demand.only(missing).load(), equals)
-            shares += shares_of(division, demand, here)
+            shares += shares_of(division.portions, demand, here)
             missing -= division.parts
     return shares, missing
 
@@ -96,8 +97,8 @@ def start_in_pieces(
 
 def add_up(parts: Iterable[tuple[Rows, Sums]], row_count: int, width: int) -> Sums:
     parts = list(parts)
-    if len(parts) == 1 and len(parts[0][1]) == row_count:
-        return parts[0][1]
+    if parts and all(len(sums) == row_count for _, sums in parts):
+        return reduce(np.add, [sums for _, sums in parts])
     total = np.zeros((row_count, width), np.int64)
     for rows, sums in parts:
         total[rows] += sums

@@ -31,7 +31,7 @@ class SplitProducts:
 
     def start(self, call: ProductCall) -> Callable[[], Floats]:
         check_product(self._matrices, call)
-        if not self._divider.product(call.matrix, call.row_count).peers:
+        if len(self._divider.product(call.matrix, call.row_count)) == 1:
             return self._start_here(call)
         # A claim outlives the call, whose array is the caller's to use again.
         own = ProductCall(call.matrix, call.rows.copy(), call.slices)
@@ -46,8 +46,8 @@ class SplitProducts:
         layer, shape, *_ = self._matrices[call.matrix]
         asked = Bitset.below(call.slices.stop) - Bitset.below(call.slices.start)
         demand, shares = ProductDemand(call, layer, shape, asked), []
-        division = self._divider.product(call.matrix, call.row_count)
-        for share in shares_of(division, demand, ALL_SLICES):
+        portions = self._divider.product(call.matrix, call.row_count)
+        for share in shares_of(portions, demand, ALL_SLICES):
             part = demand.only(share.demand.parts & asked)
             if shape.outputs(part.slices):
                 shares.append(share._replace(demand=part))

@@ -17,12 +17,12 @@ from lumabri.swarm.peers.division import (
     Division,
     Machine,
     Portion,
+    Team,
     cover,
     divide_experts,
     divide_slices,
     is_clearly_less,
     lay_out,
-    level,
     timed,
 )
 from lumabri.swarm.peers.own_machine import OwnMachine
@@ -33,7 +33,7 @@ Offers = Iterable[tuple[Contact, Bitset]]
 
 ALL_SLICES = Bitset.below(SLICES)
 
-_FRESH_S = 0.25  # Working a division out costs as much as a call, so each is used this long.
+_FRESH_S = 0.5  # Working a division out costs as much as a call, so each is used this long.
 _MEMORY_S = 10.0  # After this long, a peer whose dense products were slow gets another chance.
 _HANDLING_BYTE_S = 1e-9  # This is for encrypting and copying.
 _CHECKED_AT_ONCE = 64
@@ -67,23 +67,26 @@ class Divider:
         # While this is off, `experts` and `product` choose as few machines as can be.
         self.is_on = split != "never"
         self._spread, self._verify = spread, verify
-        self._recent: dict[Hashable, Division[Contact]] = {}
+        self._teams: dict[Hashable, Team[Contact]] = {}
+        self._products: dict[Hashable, Sequence[Portion[Contact]]] = {}
         self._fresh_until = 0.0
 
     # Experts
 
-    def experts(self, load: ExpertLoad, offers: Callable[[], Offers]) -> Division[Contact]:
+    def experts(
+        self, load: ExpertLoad, offers: Callable[[], Offers]
+    ) -> Sequence[Portion[Contact]]:
         """Among this machine and the peers of the `offers`, as far as they hold the experts."""
-        needed, key = Bitset(load.slots), (load.layer, load.rows, self.is_on)
         if self.split == "always":
             return _in_turn(load, self._machines(load, offers()))
-        if not self._spread and (recent := self._recall(key)):
-            team = [portion.machine for portion in recent.portions]
-            if needed <= Bitset().union(*(machine.held for machine in team)):
-                start = cover(needed, team)
-                return level(_fractions(load), team, start) if self.is_on else start
-        self._recent[key] = division = self.divide_experts(load, offers(), fewest=not self.is_on)
-        return division
+        self._expire()
+        team = self._teams.get(key := (load.layer, load.rows, self.is_on))
+        if team and Bitset(load.slots) <= team.held and _are_ready(team.machines):
+            return team.share_out(_fractions(load))
+        portions = self.divide_experts(load, offers(), fewest=not self.is_on).portions
+        if not self._spread:
+            self._teams[key] = Team([portion.machine for portion in portions])
+        return portions
 
     def divide_experts(
         self, load: ExpertLoad, offers: Offers, *, calm: bool = False, fewest: bool = False
@@ -134,12 +137,14 @@ class Divider:
 
     # Dense matrices
 
-    def product(self, matrix: str, rows: int) -> Division[Contact]:
-        """Among this machine, which has every slice, and the peers that are ready."""
-        key = matrix, rows, self.is_on
-        if not (division := self._recall(key)):
-            self._recent[key] = division = self.divide_product(matrix, rows, fewest=not self.is_on)
-        return division
+    def product(self, matrix: str, rows: int) -> Sequence[Portion[Contact]]:
+        """Among this machine, which has every slice and comes last, and the ready peers."""
+        self._expire()
+        portions = self._products.get(key := (matrix, rows, self.is_on))
+        if not portions or not _are_ready([portion.machine for portion in portions]):
+            portions = self.divide_product(matrix, rows, fewest=not self.is_on).portions
+            self._products[key] = portions
+        return portions
 
     def divide_product(
         self, matrix: str, rows: int, *, calm: bool = False, fewest: bool = False
@@ -184,16 +189,16 @@ class Divider:
 
     # Both
 
-    def _recall(self, key: Hashable) -> Division[Contact] | None:
+    def _expire(self) -> None:
         if (now := time.monotonic()) > self._fresh_until:
-            self._recent, self._fresh_until = {}, now + _FRESH_S
-        division = self._recent.get(key)
-        if division and all(peer.status is Status.READY for peer in division.peers):
-            return division
-        return None
+            self._teams, self._products, self._fresh_until = {}, {}, now + _FRESH_S
 
     def _is_checked(self, contact: Contact) -> bool:
         return scrutiny_of(contact, self._verify) is Scrutiny.FULL
+
+
+def _are_ready(machines: Sequence[Machine[Contact]]) -> bool:
+    return all(not each.peer or each.peer.status is Status.READY for each in machines)
 
 
 def _in_a_batch(work: Work) -> Work:
@@ -203,16 +208,18 @@ def _in_a_batch(work: Work) -> Work:
 
 def _fractions(load: ExpertLoad) -> dict[int, float]:
     """Reading an expert takes about as long as multiplying four rows by it."""
+    if load.rows == 1:
+        return dict.fromkeys(load.slots, 1 / max(len(load.slots), 1))
     sizes = {expert: max(rows, 4) for expert, rows in load.slots.items()}
     total = sum(sizes.values())
     return {expert: size / total for expert, size in sizes.items()}
 
 
-def _in_turn(load: ExpertLoad, machines: Sequence[Machine[Contact]]) -> Division[Contact]:
+def _in_turn(load: ExpertLoad, machines: Sequence[Machine[Contact]]) -> list[Portion[Contact]]:
     """Each expert goes to whichever of its holders has fewest so far."""
     parts: list[list[int]] = [[] for _ in machines]
     for expert in load.slots:
         holders = (own for own, each in zip(parts, machines, strict=True) if expert in each.held)
         min(holders, key=len, default=[]).append(expert)
     shares = zip(machines, parts, strict=True)
-    return timed([Portion(m, Bitset(own), len(own) / len(load.slots)) for m, own in shares if own])
+    return [Portion(each, Bitset(own), len(own) / len(load.slots)) for each, own in shares if own]

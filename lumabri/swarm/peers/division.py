@@ -4,6 +4,7 @@ A call's parts are its experts, or the slices of its matrix. A share is some of 
 the fraction that it is of the call's work.
 """
 
+import math
 import random
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
@@ -21,6 +22,7 @@ PEER_COST_S = DISPATCH_S + TRANSPORT_S
 LEAST_GAIN_S, LEAST_GAIN = 0.0001, 0.03
 """One more peer is called only if it saves this much time, and this share besides."""
 
+_EVEN_S = 1e-6  # No expert is moved to gain less.
 _LEADERS = 6
 _MISSES = 2  # After this many peers in a row that would not help, slower ones are not tried.
 _NEAR_FACTOR, _NEAR_S = 1.5, 0.001
@@ -54,11 +56,6 @@ class Division(NamedTuple, Generic[Peer]):
     portions: Sequence[Portion[Peer]]
     total_s: float
     own_s: float  # The chatter's processor is busy for this much of it.
-
-    @property
-    def own(self) -> Bitset:
-        """The parts that the chatter keeps."""
-        return next((each.parts for each in self.portions if each.machine.peer is None), Bitset())
 
     @property
     def parts(self) -> Bitset:
@@ -114,7 +111,55 @@ def divide_experts(
     fractions: Mapping[int, float], machines: Sequence[Machine[Peer]], start: Division[Peer]
 ) -> Division[Peer]:
     """Improve on `start` with further machines. Each expert comes with its fraction of the work."""
-    return _recruit(start, machines, lambda team: level(fractions, team, start))
+    return _recruit(start, machines, lambda team: timed(Team(team).share_out(fractions)))
+
+
+class Team(Generic[Peer]):
+    """Machines that are all called. Finding them takes far longer than sharing a call among them."""
+
+    def __init__(self, machines: Sequence[Machine[Peer]]) -> None:
+        self.machines, costs = machines, _in_company(machines)
+        self.held = Bitset().union(*(machine.held for machine in machines))
+        self._bits = [machine.held.bits for machine in machines]
+        self._starts_s = [cost.fixed_s for cost in costs]
+        self._wholes_s = [cost.whole_s for cost in costs]
+
+    def share_out(self, fractions: Mapping[int, float]) -> list[Portion[Peer]]:
+        """Each expert goes to the holder that would finish it soonest, so far.
+
+        That can be short-sighted, so experts then move from whoever would finish last.
+        """
+        ends_s, wholes_s, held = self._starts_s.copy(), self._wholes_s, self._bits
+        given, members = [0] * len(held), range(len(held))
+
+        def soonest(experts: int, before_s: float) -> tuple[int, int] | None:
+            best = None
+            for member in members:
+                if movable := experts & held[member]:
+                    expert = movable.bit_length() - 1
+                    end_s = ends_s[member] + fractions[expert] * wholes_s[member]
+                    if end_s < before_s:
+                        best, before_s = (member, expert), end_s
+            return best
+
+        for expert, fraction in fractions.items():
+            if move := soonest(1 << expert, math.inf):
+                given[move[0]] |= 1 << expert
+                ends_s[move[0]] += fraction * wholes_s[move[0]]
+        while any(given):
+            last_s, last = max([(ends_s[member], member) for member in members if given[member]])
+            if not (move := soonest(given[last], last_s - _EVEN_S)):
+                break
+            taker, expert = move
+            given[last] ^= 1 << expert
+            given[taker] ^= 1 << expert
+            ends_s[last] -= fractions[expert] * wholes_s[last]
+            ends_s[taker] += fractions[expert] * wholes_s[taker]
+        return [
+            Portion(machine, parts := Bitset.from_bits(bits), sum(map(fractions.__getitem__, parts)))
+            for machine, bits in zip(self.machines, given, strict=True)
+            if bits
+        ]
 
 
 def _first_holders(needed: Bitset, machines: Sequence[Machine[Peer]]) -> Division[Peer]:
@@ -124,33 +169,6 @@ def _first_holders(needed: Bitset, machines: Sequence[Machine[Peer]]) -> Divisio
             portions.append(Portion(machine, parts, len(parts) / count))
             needed -= parts
     return timed(portions)
-
-
-def level(
-    fractions: Mapping[int, float], team: Sequence[Machine[Peer]], start: Division[Peer]
-) -> Division[Peer]:
-    """Move one expert at a time from whoever would finish last, while that ends the call sooner."""
-    given = {each.machine.peer: each.parts.bits for each in start.portions}
-    bits = [given.get(machine.peer, 0) for machine in team]
-    loads = [sum(share for e, share in fractions.items() if own >> e & 1) for own in bits]
-    costs = _in_company(team)
-    ends_s = [cost.at(load) for cost, load in zip(costs, loads, strict=True)]
-    while True:
-        last_s, last = max((end_s, i) for i, end_s in enumerate(ends_s) if bits[i])
-        moves = []
-        for taker, machine in enumerate(team):
-            if taker != last and (movable := bits[last] & machine.held.bits):
-                expert = movable.bit_length() - 1
-                end_s = ends_s[taker] + fractions[expert] * costs[taker].whole_s
-                moves.append((end_s, taker, expert))
-        end_s, taker, expert = min(moves, default=(last_s, 0, 0))
-        if end_s >= last_s:
-            shares = zip(team, bits, loads, strict=True)
-            return timed([Portion(m, Bitset.from_bits(own), n) for m, own, n in shares if own])
-        for i, sign in ((last, -1), (taker, 1)):
-            bits[i] ^= 1 << expert
-            loads[i] += sign * fractions[expert]
-            ends_s[i] = costs[i].at(loads[i])
 
 
 # Slices of a dense matrix
