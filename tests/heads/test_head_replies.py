@@ -44,16 +44,18 @@ def head_blocks(mirror):
 
 @pytest.fixture
 def load(heads, tmp_path):
-    def load(name, draft=None, **settings):
+    def load(name, draft=None, quant="q8", **settings):
         settings = Settings(tmp_path, threads=1, **settings)
-        return lumabri.load(heads.pack_dir(name), draft=draft, settings=settings)
+        return lumabri.load(heads.pack_dir(name, quant), draft=draft, settings=settings)
 
     return load
 
 
-@pytest.mark.parametrize("name", DESIGNS)
-def test_it_guesses_by_default_and_changes_nothing(load, name, caplog):
-    with load(name, "off") as plain, load(name) as drafting:
+@pytest.mark.parametrize(
+    ("name", "quant"), [*((name, "q8") for name in DESIGNS), ("deepseek_v3", "q4s")]
+)
+def test_it_guesses_by_default_and_changes_nothing(load, name, quant, caplog):
+    with load(name, "off", quant) as plain, load(name, None, quant) as drafting:
         off, on = ask(plain), ask(drafting)
         again = [*PROMPT, *off.token_ids[:7], 9]
         assert ask(drafting, again).logits_sha256 == ask(plain, again).logits_sha256
@@ -134,7 +136,7 @@ def cast(heads, tmp_path_factory):
 class TestSwarm:
     @pytest.fixture
     def connect(self, cast):
-        def connect(draft=None, **settings):
+        def connect(draft=None, quant="q8", **settings):
             settings = cast.settings(**{"verify": 0, "trusted_peers": "anyone"} | settings)
             return lumabri.connect(
                 cast.tracker, experts="remote", spans="always", draft=draft, settings=settings
