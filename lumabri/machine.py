@@ -24,7 +24,10 @@ import psutil
 from lumabri.settings import Settings
 
 IS_LINUX = sys.platform == "linux"
+HUGE_PAGE_BYTES = 2 << 20
 
+_LIBC = ctypes.CDLL(None)
+_MADV_POPULATE_READ = 22  # from <linux/mman.h>
 _ROOT = Path("/")
 _OWNER_SHARE = 0.25  # of all RAM, left to whoever owns the machine
 PROCESS_BYTES = 300_000_000  # the interpreter and its libraries
@@ -102,11 +105,32 @@ def huge_pages(size: int) -> mmap.mmap:
     return memory
 
 
+def cache_in_huge_pages(descriptor: int, offset: int, size: int) -> None:
+    """Read what the page cache lacks of this part of a file in huge pages, where the system can.
+
+    Any mapping of the file then uses them as they are, so they take no second copy. An ordinary
+    read would bring small pages. A failure is left for such a read to find.
+    """
+    start = offset - offset % HUGE_PAGE_BYTES
+    stop = min(offset + size + -(offset + size) % HUGE_PAGE_BYTES, os.fstat(descriptor).st_size)
+    if not IS_LINUX or start >= stop:
+        return
+    with (
+        suppress(OSError, ValueError),
+        mmap.mmap(descriptor, stop - start, access=mmap.ACCESS_COPY, offset=start) as view,
+    ):
+        view.madvise(mmap.MADV_HUGEPAGE)
+        view.madvise(mmap.MADV_RANDOM)  # This stops it from reading further ahead.
+        address = ctypes.addressof(ctypes.c_char.from_buffer(view))
+        for page in range(address, address + len(view), HUGE_PAGE_BYTES):
+            # Unlike `view.madvise`, this lets other threads run while the disk works.
+            _LIBC.madvise(ctypes.c_void_p(page), ctypes.c_size_t(1), _MADV_POPULATE_READ)
+
+
 def keep_two_heaps() -> None:
     """glibc gives threads up to eight heaps a core, each of which stays as large as it has been."""
-    libc = ctypes.CDLL(None)
-    if "MALLOC_ARENA_MAX" not in os.environ and hasattr(libc, "mallopt"):
-        libc.mallopt(_M_ARENA_MAX, 2)
+    if "MALLOC_ARENA_MAX" not in os.environ and hasattr(_LIBC, "mallopt"):
+        _LIBC.mallopt(_M_ARENA_MAX, 2)
 
 
 def clear_pages(memory: mmap.mmap, offset: int, size: int) -> None:
@@ -234,13 +258,12 @@ def unlock_range(descriptor: int) -> None:
 
 def command_line_address() -> int | None:
     """Where the words that `ps` shows of this process lie in its memory, back to back."""
-    libc = ctypes.CDLL(None)
     if IS_LINUX:
-        return ctypes.c_void_p.in_dll(libc, "program_invocation_name").value
-    if not hasattr(libc, "_NSGetArgv"):
+        return ctypes.c_void_p.in_dll(_LIBC, "program_invocation_name").value
+    if not hasattr(_LIBC, "_NSGetArgv"):
         return None
-    libc._NSGetArgv.restype = ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p))
-    return int(libc._NSGetArgv()[0][0])
+    _LIBC._NSGetArgv.restype = ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p))
+    return int(_LIBC._NSGetArgv()[0][0])
 
 
 def enforces_memory_limits() -> bool:

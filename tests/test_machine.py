@@ -1,3 +1,4 @@
+import mmap
 import os
 from types import SimpleNamespace
 
@@ -7,6 +8,8 @@ import pytest
 from lumabri import machine
 from lumabri.machine import spare_ram_bytes, usable_cores
 from lumabri.settings import Settings
+from tests.support.files import cached_pages
+from tests.support.footprint import drop_unmapped
 
 GB = 10**9
 VERSION_2 = "0::/slice/service\n"
@@ -73,3 +76,18 @@ def test_the_owner_keeps_a_quarter_of_ram_and_a_container_its_limit(
         write(f"sys/fs/cgroup/{name}", text)
     assert spare_ram_bytes(Settings(tmp_path)) == round(spare_gb * GB)
     assert spare_ram_bytes(Settings(tmp_path, ram_gb=3)) == 3 * GB
+
+
+def test_caching_in_huge_pages_reads_no_further_than_those_around_the_range(tmp_path):
+    huge = machine.HUGE_PAGE_BYTES
+    (path := tmp_path / "weights").write_bytes(bytes(8 * huge + 5))
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        drop_unmapped([path])
+        if cached_pages(path) or not machine.IS_LINUX:
+            pytest.skip("this system has no page cache that a file can be dropped from")
+        machine.cache_in_huge_pages(file.fileno(), 3 * huge - 1, 2)
+        assert cached_pages(path) <= 2 * huge // mmap.PAGESIZE
+        for offset in (8 * huge, 9 * huge):  # A file may have been cut short since it was listed.
+            machine.cache_in_huge_pages(file.fileno(), offset, huge)
+        assert cached_pages(path) <= 2 * huge // mmap.PAGESIZE + 1

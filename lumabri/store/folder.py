@@ -10,6 +10,7 @@ from pathlib import Path
 
 from lumabri.disk import disk_errors
 from lumabri.errors import LumabriError
+from lumabri.machine import cache_in_huge_pages
 from lumabri.store.blocks import block_hash, blocks_of, by_block, check_extent, cut_out
 from lumabri.store.checksum_list import DAMAGE_MARK, Damaged, damage_to, is_stored, read_list
 from lumabri.store.checksums import FirstUse, block_checksum, checksum, matches_on_disk, read_block
@@ -143,6 +144,8 @@ class Folder:
         if file in self._listed:
             checksums = self._listed[file].checksums
             with self._opened(file) as opened:
+                # What is checked is about to be mapped, and this is its first read.
+                cache_in_huge_pages(opened, blocks.start * BLOCK_BYTES, len(blocks) * BLOCK_BYTES)
                 if all(matches_on_disk(opened, n, block_checksum(checksums, n)) for n in blocks):
                     return
         for _ in self._sound_blocks(file, blocks):

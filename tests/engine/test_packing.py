@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import ml_dtypes  # noqa: F401, which teaches numpy bfloat16
 import numpy as np
@@ -249,3 +250,11 @@ def test_a_malformed_pack_is_refused_even_without_checksums(pack_dir, tmp_path, 
     (folder / ".checksums").unlink()
     with pytest.raises(BadInput, match=message):
         local_generator(open_pack(folder))
+
+
+def test_a_file_is_written_in_whole_huge_pages_whatever_its_chunks():
+    data, page = os.urandom(7 << 20), 2 << 20
+    cuts = [0, 5, 5, page, 3 * page + 1, len(data)]
+    chunks = (memoryview(data)[start:stop] for start, stop in pairwise(cuts))
+    pieces = [bytes(piece) for piece in writer._in_huge_pages(chunks)]
+    assert pieces == [data[start : start + page] for start in range(0, len(data), page)]

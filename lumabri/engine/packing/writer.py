@@ -16,6 +16,7 @@ from lumabri.engine.packing.contents import Values, contents
 from lumabri.engine.packing.plan import Plan
 from lumabri.errors import BadInput, LumabriError
 from lumabri.kernels import NUMERICS_VERSION
+from lumabri.machine import HUGE_PAGE_BYTES
 from lumabri.store.checksum_list import LIST_FILE, FileChecksums, write_list
 from lumabri.store.checksums import Checksummer
 from lumabri.telemetry import Progress
@@ -55,7 +56,8 @@ class PackWriter:
             yield from (made := Checksummer()).passing(chunks)
             write_whole(self._checksums / file, made.checksums)
 
-        write_whole(self._folder / file, noting_checksums(), draft=self._folder.parent / "draft")
+        pieces = _in_huge_pages(noting_checksums())
+        write_whole(self._folder / file, pieces, draft=self._folder.parent / "draft")
 
     def finish(self) -> None:
         description = self._plan.description
@@ -84,6 +86,23 @@ class PackWriter:
             self._done_bytes += len(chunk)
             label = f"Packing as {self._plan.quant_name}"
             self._progress(label, self._done_bytes, self._total_bytes)
+
+
+def _in_huge_pages(chunks: Iterable[bytes | memoryview]) -> Iterator[memoryview]:
+    """The page cache keeps a file in pieces as large as its writes, and huge ones run quicker.
+
+    A piece lasts only until the next is asked for.
+    """
+    page, filled = memoryview(bytearray(HUGE_PAGE_BYTES)), 0
+    for chunk in chunks:
+        rest = memoryview(chunk).cast("B")
+        while rest:
+            part, rest = rest[: len(page) - filled], rest[len(page) - filled :]
+            page[filled : filled + len(part)] = part
+            filled = (filled + len(part)) % len(page)
+            if not filled:
+                yield page
+    yield page[:filled]
 
 
 def unfinished(out: Path) -> Path:
