@@ -50,8 +50,9 @@ lint: build
 	$(BIN)/lint-imports
 	$(PY) -c '$(patsubst benchmarks/%.py,import benchmarks.%;,$(wildcard benchmarks/[a-z]*.py))'
 
+# IK is the path of ik_llama.cpp's llama-bench. BENCH has other options, such as --only Qwen3.
 bench: build
-	$(PY) -m benchmarks.engine
+	$(PY) -m benchmarks.engine $(if $(IK),--ik $(IK)) $(BENCH)
 
 # Tests. These six together run everything.
 

@@ -1,7 +1,8 @@
-"""Lumabri against a native llama.cpp on real Granite: `make bench`.
+"""Lumabri against a native llama.cpp, on real Granite and at a real model's shape: `make bench`.
 
-Each case is measured for both engines in turn, round after round, so that a busy neighbour slows
-both. Every figure is a median, and a ratio is the median of the rounds' ratios.
+Each case is measured for the engines in turn, round after round, so that a busy neighbour slows
+them all. Every figure is a median, and a ratio is the median of the rounds' ratios. Cases that are
+left out keep their results from earlier runs.
 """
 
 import argparse
@@ -10,22 +11,34 @@ import logging
 import re
 import statistics
 import subprocess
+import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
 import lumabri
 from benchmarks import chart, machine
 from benchmarks.executors import Bench
+from benchmarks.llama_bench import LlamaBench, skipping_prompts
+from benchmarks.random_gguf import write_random_gguf
 from lumabri import kernels
+from lumabri.engine.fixture import real
+from lumabri.engine.fixture.random_pack import write_random_pack
 from lumabri.engine.model import Model
+from lumabri.engine.pack import Pack
 from lumabri.engine.packing import ensure_pack
+from lumabri.kernels import KVCache
+from lumabri.kernels.fused import PlainLayer
+from lumabri.kernels.pages import PAGE_SLOTS, page_count
+from lumabri.kernels.tiles import matrix_bytes
 from lumabri.settings import Settings
 from tests.support import llama_cpp
 from tests.support.delay import delay_process
@@ -33,16 +46,68 @@ from tests.support.models import GRANITE, LASTING_HOME, open_pack
 from tests.support.swarm import LUMABRI, environment
 
 DECODED = 64
+SHAPE, SHAPE_LAYERS = "Qwen3-30B-A3B", 16
+SHAPES_FOLDER = Path("~/.cache/lumabri/shapes").expanduser()
 _random = np.random.default_rng(0)
+_NOISE = _random.standard_normal(2048).astype(np.float16)
+
+Rate = Callable[[], float]
 
 
 class Case(NamedTuple):
     """The measures are rates, so that higher is better."""
 
-    name: str
-    ours: Callable[[], float]
-    theirs: Callable[[], float]
-    ceiling: Callable[[], float] = lambda: 0  # what the machine would allow us, if that is known
+    ours: Rate
+    theirs: Rate
+    ik: Rate | None = None
+    ceiling: Rate | None = None  # what the machine would allow us
+
+
+class Weights(NamedTuple):
+    """One model, for us and for them."""
+
+    pack: Path
+    gguf: Path
+
+
+def granite(quant: str) -> Weights:
+    kind = "Q8_0" if quant == "q8" else "Q4_K_M"
+    return Weights(ensure_pack(GRANITE, quant, LASTING_HOME), llama_cpp.gguf(kind))
+
+
+def real_shape() -> Weights:
+    """Random weights, 6 GB for each side, which are kept for the next run."""
+    config, name = real.config_of(SHAPE, SHAPE_LAYERS), f"{SHAPE}-{SHAPE_LAYERS}"
+    if not (pack := SHAPES_FOLDER / f"{name}-q4s").exists():
+        write_random_pack(config, "q4s", pack)
+    return Weights(pack, write_random_gguf(config, SHAPES_FOLDER / f"{name}.gguf"))
+
+
+@dataclass
+class Engines:
+    """Starts the engines of one case, which end with `stack`."""
+
+    stack: ExitStack
+    threads: int
+    ik_program: Path | None
+
+    def ours(self, weights: Weights) -> Model:
+        settings = Settings(LASTING_HOME, threads=self.threads, speculate=False)
+        model = self.stack.enter_context(lumabri.load(weights.pack, settings=settings))
+        load_every_expert(model)
+        return model
+
+    def llama(self, weights: Weights, test, count: int, *options: object, env=None) -> Rate:
+        program, options = llama_cpp.tool("llama-bench"), ("-t", self.threads, *options)
+        bench = LlamaBench(program, weights.gguf, test, count, options, env)
+        return self.stack.enter_context(closing(bench))
+
+    def ik(self, weights: Weights, test, count: int, *options: object) -> Rate | None:
+        if self.ik_program is None:
+            return None
+        options = "-t", self.threads, "-rtr", 1, *options
+        bench = LlamaBench(self.ik_program, weights.gguf, test, count, options)
+        return self.stack.enter_context(closing(bench))
 
 
 def run(model: Model, prompt_ids: list[int], new: int):
@@ -61,8 +126,23 @@ def prefill(model: Model, count: int) -> float:
     return run(model, tokens(count), 1).prefill_tok_s
 
 
-def decode(model: Model, depth: int = 1, count: int = DECODED) -> float:
-    return run(model, tokens(depth), count + 1).decode_tok_s
+def decode(model: Model, count: int = DECODED) -> float:
+    return run(model, tokens(1), count + 1).decode_tok_s
+
+
+def load_every_expert(model: Model) -> None:
+    """Each is checked and mapped at its first use, which no round should have to do."""
+    layout, experts = model._pack.experts, model._generator._scheduler._layers._workers.experts
+    for layer in layout.layers:
+        experts.load(layer, range(layout.count))
+
+
+def fill_with_noise(_layer, _work, _angles, caches: Iterable[tuple[KVCache, int, slice]], **_):
+    """Stands in for a layer, and only writes to its cache, as skip_prompts.c does for llama.cpp."""
+    for cache, first, rows in caches:
+        for number in range(first // PAGE_SLOTS, page_count(first + rows.stop - rows.start)):
+            cache._pages.writable(number).view(np.float16)[:].reshape(-1, _NOISE.size)[:] = _NOISE
+    return True
 
 
 def decode_together(model: Model, conversations: int) -> float:
@@ -80,35 +160,6 @@ def starts_per_s(command: list[object], threads: int) -> float:
     return 1 / (time.perf_counter() - started)
 
 
-def local_cases(stack: ExitStack, threads: int) -> Iterator[Case]:
-    settings = Settings(LASTING_HOME, threads=threads, speculate=False)
-    for quant, peer_quant in llama_cpp.EQUIVALENT.items():
-        model = stack.enter_context(lumabri.load(GRANITE, quant, settings=settings))
-        prefill(model, 512)  # brings every expert into RAM
-        peer = partial(llama_cpp.bench, peer_quant, threads)
-        decoding, reading = partial(peer, "-p", 0, "-n", DECODED), partial(peer, "-n", 0, "-p")
-        short = partial(decode, model), decoding, partial(decode_ceiling, quant, threads)
-        yield Case(f"Decode, {quant}", *short)
-        prompt = partial(prefill, model, 512), partial(reading, 512)
-        yield Case(f"Prefill 512, {quant}", *prompt, partial(prefill_ceiling, quant, threads))
-        # Only here is llama.cpp quicker without its default flash attention.
-        deep = partial(decode, model, 4096), partial(decoding, "-d", 4096, "-fa", 0)
-        yield Case(f"Decode at 4,096, {quant}", *deep)
-        long = partial(prefill, model, 4096), partial(reading, 4096, "--no-warmup")
-        yield Case(f"Prefill 4,096, {quant}", *long)
-        if quant == "q8":
-            together = partial(decode_together, model, 4), partial(decode, model)
-            yield Case("Four conversations, against our one", *together)
-
-    ours = [*LUMABRI, "chat", "--local", GRANITE, "--prompt", "Hello", "--max-new", 1]
-    theirs = [llama_cpp.tool("llama-completion"), "-m", llama_cpp.gguf("Q8_0"), "-t", threads]
-    theirs += ["-p", "Hello", "-n", 1, "-c", 8192, "--jinja", "--single-turn", "--no-warmup"]
-    yield Case(
-        "Starts to first token",
-        *(partial(starts_per_s, c, threads) for c in (ours, theirs)),
-    )
-
-
 def peer_with_remote_experts(threads: int, rtt_s: float) -> float:
     with ExitStack() as stack:
         port = stack.enter_context(llama_cpp.rpc_server(threads))
@@ -118,82 +169,177 @@ def peer_with_remote_experts(threads: int, rtt_s: float) -> float:
         return llama_cpp.bench("Q8_0", threads, "-p", 0, "-n", DECODED, *placement)
 
 
-def remote_cases(stack: ExitStack, threads: int) -> Iterator[Case]:
-    bench = Bench(stack, ensure_pack(GRANITE, "q8", LASTING_HOME), threads)
-    for rtt_ms in (0, 2):
-        model = bench.chatter(bench.donor(rtt_ms / 1000)).model
-        theirs = partial(peer_with_remote_experts, threads, rtt_ms / 1000)
-        yield Case(f"Experts on a peer, {rtt_ms} ms", partial(decode, model), theirs)
+def bytes_per_token(pack: Pack) -> int:
+    """The weights that decoding reads. Of an embedding that is not the head too, it reads none."""
+    layers, ends = range(pack.layer_count), pack.ends()
+    head = ends.head.kernel
+    head_bytes = matrix_bytes(head.format, head.rows, head.cols)
+    return pack.dense_bytes(layers) + pack.active_bytes(layers) + head_bytes
 
 
-def per_token(quant: str) -> tuple[int, int]:
-    """The bytes that decoding reads, and the multiply-adds of a prefill's products."""
-    pack = open_pack(ensure_pack(GRANITE, quant, LASTING_HOME))
-    layout, sizes = pack.experts, pack.store.sizes
-    routes = len(layout.layers) * layout.top_k
-    dense = sum(size for name, size in sizes.items() if name.startswith("dense-"))
-    read = dense + sizes["ends.safetensors"] + routes * layout.shape.size_bytes
-    return read, dense * 32 // 34 + routes * 3 * layout.shape.width * layout.shape.inner
+def multiply_adds_per_token(pack: Pack) -> int:
+    """Of a prompt's products, which leave out the head."""
+    layout, family = pack.experts, pack.family
+    attention = 2 * family.hidden_size * (family.query_width + family.key_width)
+    experts = layout.top_k * 3 * layout.shape.width * layout.shape.inner
+    return pack.layer_count * (attention + experts)
 
 
-def decode_ceiling(quant: str, threads: int) -> float:
-    return machine.ceilings(threads).bytes_s / per_token(quant)[0]
+# The cases. Each peer has the settings that were quickest for it.
 
 
-def prefill_ceiling(quant: str, threads: int) -> float:
-    return machine.ceilings(threads).macs_s / per_token(quant)[1]
+def decoding(weights: Callable[[], Weights], engines: Engines) -> Case:
+    files = weights()
+    model, read_bytes = engines.ours(files), bytes_per_token(open_pack(files.pack))
+    return Case(
+        partial(decode, model),
+        engines.llama(files, "-n", DECODED),
+        engines.ik(files, "-n", DECODED),
+        lambda: machine.memory_bytes_s(engines.threads) / read_bytes,
+    )
 
 
-def median_ratio(these: Sequence[float], those: Sequence[float]) -> float:
-    return statistics.median(a / b for a, b in zip(these, those, strict=True))
+def prefilling(weights: Callable[[], Weights], count: int, engines: Engines) -> Case:
+    files = weights()
+    model, pack = engines.ours(files), open_pack(files.pack)
+    bits, work = 4 if pack.quant == "q4s" else 8, multiply_adds_per_token(pack)
+    return Case(
+        partial(prefill, model, count),
+        engines.llama(files, "-p", count, "--no-warmup"),
+        engines.ik(files, "-p", count),
+        lambda: machine.multiply_adds_s(bits, engines.threads) / work,
+    )
 
 
-def measure(case: Case, rounds: int) -> dict:
-    turns = [(case.ceiling(), case.ours(), case.theirs()) for _ in range(rounds)]
-    ceilings, ours, theirs = zip(*turns, strict=True)
-    result = {"case": case.name, "ours": ours, "theirs": theirs}
-    if all(ceilings):
-        result |= {"ceilings": ceilings, "share": median_ratio(ours, ceilings)}
-    return result | {"ratio": median_ratio(ours, theirs)}
+def decoding_deep(weights: Callable[[], Weights], depth: int, engines: Engines) -> Case:
+    """Neither engine computes the prompt. Every round starts from what stands in for it."""
+    files, prompt = weights(), tokens(depth)
+    model = engines.ours(files)
+    with mock.patch.object(PlainLayer, "run", fill_with_noise):
+        run(model, prompt, 1)
+    env = skipping_prompts(Path(engines.stack.enter_context(tempfile.TemporaryDirectory())))
+    return Case(
+        lambda: run(model, prompt, DECODED // 2 + 1).decode_tok_s,
+        engines.llama(files, "-n", DECODED // 2, "-d", depth, "-fa", 0, env=env),
+    )
 
 
-def table_row(result: dict) -> str:
-    rates = [
-        f"{statistics.median(r):.4g} ({min(r):.4g}–{max(r):.4g})"
-        for r in (result["ours"], result["theirs"])
-    ]
-    ratio = f"{result['ratio']:.2f}×"
-    share = f"{result['share']:.0%}" if "share" in result else ""
-    return f"| {' | '.join([result['case'], *rates, ratio, share])} |"
+def four_conversations(engines: Engines) -> Case:
+    model = engines.ours(granite("q8"))
+    return Case(partial(decode_together, model, 4), partial(decode, model))
+
+
+def starting(engines: Engines) -> Case:
+    threads, files = engines.threads, granite("q8")
+    ours = [*LUMABRI, "chat", "--local", GRANITE, "--prompt", "Hello", "--max-new", 1]
+    theirs = [llama_cpp.tool("llama-completion"), "-m", files.gguf, "-t", threads]
+    theirs += ["-p", "Hello", "-n", 1, "-c", 8192, "--jinja", "--single-turn", "--no-warmup"]
+    return Case(partial(starts_per_s, ours, threads), partial(starts_per_s, theirs, threads))
+
+
+def remote_experts(rtt_s: float, engines: Engines) -> Case:
+    bench = Bench(engines.stack, granite("q8").pack, engines.threads)
+    model = bench.chatter(bench.donor(rtt_s)).model
+    return Case(partial(decode, model), partial(peer_with_remote_experts, engines.threads, rtt_s))
+
+
+def all_cases() -> dict[str, Callable[[Engines], Case]]:
+    cases = {
+        "Qwen3 shape: decode": partial(decoding, real_shape),
+        "Qwen3 shape: prefill 512": partial(prefilling, real_shape, 512),
+        "Qwen3 shape: decode at 16,384": partial(decoding_deep, real_shape, 16_384),
+    }
+    for quant in ("q8", "q4", "q4s"):
+        weights = partial(granite, quant)
+        cases[f"Granite {quant}: decode"] = partial(decoding, weights)
+        cases[f"Granite {quant}: prefill 512"] = partial(prefilling, weights, 512)
+        cases[f"Granite {quant}: decode at 4,096"] = partial(decoding_deep, weights, 4096)
+    return cases | {
+        "Granite q8: prefill 4,096": partial(prefilling, partial(granite, "q8"), 4096),
+        "Four conversations, against our one": four_conversations,
+        "Starts to first token": starting,
+        "Experts on a peer, 0 ms": partial(remote_experts, 0),
+        "Experts on a peer, 2 ms": partial(remote_experts, 0.002),
+    }
+
+
+# Measuring and reporting
+
+Rounds = dict[str, list[float]]
+"""By the fields of a `Case`: the rate in each round."""
+
+
+def measure(case: Case, rounds: int) -> Rounds:
+    """The ceiling comes right after us, since it drifts too."""
+    sides = [side for side in ("theirs", "ik", "ours", "ceiling") if getattr(case, side)]
+    turns = [[getattr(case, side)() for side in sides] for _ in range(rounds)]
+    return {side: [turn[i] for turn in turns] for i, side in enumerate(sides)}
+
+
+def ratio(result: Rounds, side: str) -> float:
+    return statistics.median(a / b for a, b in zip(result["ours"], result[side], strict=True))
+
+
+def spread(rates: Sequence[float]) -> str:
+    return f"{statistics.median(rates):.3g} ({min(rates):.3g}–{max(rates):.3g})"
+
+
+def cells(result: Rounds) -> list[str]:
+    """Ours, llama.cpp's, and the ratio."""
+    return [spread(result["ours"]), spread(result["theirs"]), f"{ratio(result, 'theirs'):.2f}×"]
+
+
+def table_row(name: str, result: Rounds) -> str:
+    ik = [spread(result["ik"]), f"{ratio(result, 'ik'):.2f}×"] if "ik" in result else ["", ""]
+    share = f"{ratio(result, 'ceiling'):.0%}" if "ceiling" in result else ""
+    return f"| {' | '.join([name, *cells(result), *ik, share])} |"
+
+
+def bars(results: dict[str, Rounds]) -> dict[str, float]:
+    return {
+        name + suffix: ratio(result, side)
+        for name, result in results.items()
+        for side, suffix in (("theirs", ""), ("ik", ", against ik"))
+        if side in result
+    }
+
+
+def save(results: dict[str, Rounds], out: Path) -> None:
+    about = {"processor": machine.processor(), **vars(kernels.describe())}
+    out.parent.mkdir(parents=True, exist_ok=True)
+    out.write_text(json.dumps({**about, "cases": results}, indent=1))
+    out.with_suffix(".svg").write_text(chart.ratios(bars(results)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--long-rounds", type=int, default=3, help="for the cases of 4,096 tokens")
-    parser.add_argument("--threads", type=int, default=kernels.describe().threads)
     parser.add_argument("--only", default="", metavar="REGEX", help="the cases to run")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--add", action="store_true", help="keep a case's earlier rounds too")
+    parser.add_argument("--ik", type=Path, metavar="PATH", help="of ik_llama.cpp's llama-bench")
+    parser.add_argument("--threads", type=int, default=kernels.describe().threads)
     parser.add_argument("--out", type=Path, default=Path("build/bench.json"))
-    options = parser.parse_args()
+    options, cases = parser.parse_args(), all_cases()
+    if not (chosen := [name for name in cases if re.search(options.only, name)]):
+        parser.error(f"--only matches none of: {'; '.join(cases)}")
+    if options.ik and not options.ik.is_file():
+        parser.error(f"there is no program at {options.ik}")
     llama_cpp.ensure_built()
     logging.disable(logging.WARNING)  # the notices of a first visit would break the table
 
-    print("| Case | Lumabri | llama.cpp | Ratio | Of the ceiling |")
-    print("|---|--:|--:|--:|--:|")
-    results = []
-    for cases in (local_cases, remote_cases):
-        with ExitStack() as stack:
-            for case in cases(stack, options.threads):
-                if re.search(options.only, case.name):
-                    rounds = options.long_rounds if "4,096" in case.name else options.rounds
-                    results.append(measure(case, rounds))
-                    print(table_row(results[-1]), flush=True)
-
-    about = {"processor": machine.processor(), **vars(kernels.describe())}
-    print("", about, sep="\n")
-    options.out.parent.mkdir(parents=True, exist_ok=True)
-    options.out.write_text(json.dumps({**about, "results": results}, indent=1))
-    options.out.with_suffix(".svg").write_text(chart.ratios(results))
+    results = json.loads(options.out.read_text()).get("cases", {}) if options.out.exists() else {}
+    print("| Case | Lumabri | llama.cpp | Ratio | ik_llama.cpp | Ratio | Of the ceiling |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    for name, start in cases.items():
+        if name in chosen:
+            with ExitStack() as stack:
+                new = measure(start(Engines(stack, options.threads, options.ik)), options.rounds)
+            if options.add and results.get(name, {}).keys() == new.keys():
+                new = {side: results[name][side] + new[side] for side in new}
+            results[name] = new
+            save({name: results[name] for name in cases if name in results}, options.out)
+        if name in results:
+            print(table_row(name, results[name]), flush=True)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ in which noise stands in for the products. The tokens that are timed run in full
 """
 
 import argparse
+import math
 import tempfile
 import time
 from contextlib import ExitStack, closing
@@ -34,7 +35,7 @@ from lumabri.kernels import ExpertTable, Latents, Matrix, MatrixGroup
 from lumabri.store.folder import Folder
 
 SHORT, LONG = 32, 4096
-STEPS, ROUNDS, CHUNK_ROWS = 8, 3, 64  # some caches do their work once in 8 steps
+STEPS, ROUNDS, CHUNK_ROWS = 8, 5, 64  # some caches do their work once in 8 steps
 
 # Each kind of layer with experts. Where a whole period of a model's pattern would be too large,
 # the layers that cost most at long context have more than their share.
@@ -67,14 +68,24 @@ class Conversation:
         return self.ends.logits(self.layers.run(carry, [Feed(self.state, rows)]))
 
     def timing(self):
-        """A token's seconds in the best round, and the memory's bytes a second just after."""
-        rounds = []
+        """A token's seconds and the memory's bytes a second, in the round of the median share.
+
+        The host's speed drifts, so each round is held against the better of the two readings of the
+        bandwidth on either side of it.
+        """
+        threads = kernels.describe().threads
+        rounds, before = [], machine.memory_bytes_s(threads)
         for _ in range(ROUNDS):
             started = time.perf_counter()
             logits = [self.feed(1) for _ in range(STEPS)]
-            rounds.append((time.perf_counter() - started) / STEPS)
+            token_s, after = (
+                (time.perf_counter() - started) / STEPS,
+                machine.memory_bytes_s(threads),
+            )
             assert np.isfinite(logits).all()
-        return min(rounds), machine.ceilings(kernels.describe().threads).bytes_s
+            rounds.append((token_s, max(before, after)))
+            before = after
+        return sorted(rounds, key=math.prod)[ROUNDS // 2]
 
     def skip_to(self, length):
         pool = self.random.standard_normal(1 << 23, np.float32)

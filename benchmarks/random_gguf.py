@@ -59,7 +59,7 @@ def _describe(config: Mapping[str, Any], writer: GGUFWriter) -> None:
 
 
 def tensors(config: Mapping[str, Any]) -> Iterator[tuple[str, GGMLQuantizationType, Shape]]:
-    """The types are those that `llama-quantize` picks for Q4_K_M, unless there are eight experts."""
+    """The types are those that `llama-quantize` picks for Q4_K_M, but for eight experts."""
     width, inner, dim = config["hidden_size"], config["moe_intermediate_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim
     layers, experts = config["num_hidden_layers"], config["num_experts"]

@@ -7,7 +7,7 @@ import argparse
 from functools import partial
 
 import lumabri
-from benchmarks.engine import DECODED, Case, decode, measure, prefill, table_row
+from benchmarks.engine import DECODED, Case, cells, decode, measure, prefill
 from lumabri import kernels
 from lumabri.settings import Settings
 from tests.support import llama_cpp
@@ -36,11 +36,12 @@ def main() -> None:
                 partial(prefill, model, PROMPT_TOKENS),
                 partial(peer, "-n", 0, "-p", PROMPT_TOKENS),
             )
-            for case, rounds in (
-                (Case(f"Decode, {kind}", *decoding), options.rounds),
-                (Case(f"Prefill {PROMPT_TOKENS}, {kind}", *reading), -(-options.rounds // 2)),
+            for name, case, rounds in (
+                ("Decode", Case(*decoding), options.rounds),
+                (f"Prefill {PROMPT_TOKENS}", Case(*reading), -(-options.rounds // 2)),
             ):
-                print(table_row(measure(case, rounds)).removesuffix("  |"), flush=True)
+                row = f"{name}, {kind}", *cells(measure(case, rounds))
+                print(f"| {' | '.join(row)} |", flush=True)
 
 
 if __name__ == "__main__":
