@@ -21,14 +21,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         tokens, reference = make_base(llama_cpp.gguf("F16"), base := Path(scratch, "base"), CHUNKS)
         print("| Weights | Mean KL | Size, MB |\n|---|---|---|")
-        for quant, peer_quant in llama_cpp.EQUIVALENT.items():
+        for quant in ("q8", "q4", "q4s"):
             pack = ensure_pack(GRANITE, quant, LASTING_HOME)
             size_mb = sum(file.stat().st_size for file in pack.iterdir()) / 1e6
             print(f"| Lumabri `{quant}` | {our_kl(pack, tokens, reference):.4f} | {size_mb:.0f} |")
-            report = perplexity(llama_cpp.gguf(peer_quant), base, "--kl-divergence")
+        for quant in ("Q8_0", "Q4_K_M"):
+            report = perplexity(llama_cpp.gguf(quant), base, "--kl-divergence")
             kl = float(re.search(r"Mean +KLD: +([\d.]+)", report)[1])
-            size_mb = llama_cpp.gguf(peer_quant).stat().st_size / 1e6
-            print(f"| llama.cpp {peer_quant} | {kl:.4f} | {size_mb:.0f} |")
+            size_mb = llama_cpp.gguf(quant).stat().st_size / 1e6
+            print(f"| llama.cpp {quant} | {kl:.4f} | {size_mb:.0f} |")
 
 
 if __name__ == "__main__":

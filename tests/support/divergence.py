@@ -14,6 +14,7 @@ from tests.support import llama_cpp
 from tests.support.models import local_generator, open_pack
 
 CHUNK = 512
+TEXT = " ".join((topics["objects"] + topics["execmodel"]).split())
 
 
 def perplexity(file: Path, base: Path, *arguments: object) -> str:
@@ -27,7 +28,7 @@ def perplexity(file: Path, base: Path, *arguments: object) -> str:
 def make_base(file: Path, path: Path, chunks: int, *flags: str) -> tuple[np.ndarray, np.ndarray]:
     """The tokens [chunks, 512] and log-probabilities [chunks, 255, vocab] that llama.cpp saves."""
     text = path.with_suffix(".txt")
-    text.write_text(" ".join((topics["objects"] + topics["execmodel"]).split()))
+    text.write_text(TEXT)
     perplexity(file, path, "-f", text, "--chunks", chunks, *flags)
     data = path.read_bytes()
     length, vocab, chunks = np.frombuffer(data, "<i4", 3, offset=8)

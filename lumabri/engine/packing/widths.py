@@ -12,11 +12,11 @@ from lumabri.kernels import Format
 _FOUR_BITS = {
     "q_proj", "q_b_proj", "wq_b", "wq_du",  # queries
     "o_proj", "wo_a", "wo_b", "wo_ud",  # attention's output
-    "embed_tokens", "embed", "lm_head", "head", "unembed",
+    "lm_head", "head", "unembed",  # It is a large part of what a token reads.
 }
-# Keys are cached and small. The models that were measured have none of the others.
 _FIVE_BITS = {
-    "k_proj", "wk_dv",
+    "k_proj", "wk_dv",  # keys
+    "embed_tokens", "embed",  # A token reads one row, unless this is the head too.
     "in_proj_qkv", "in_proj_qkvz", "in_proj_z", "g_proj", "out_proj",  # recurrent layers
     # Shared experts and plain feed-forward layers, which every token passes through:
     "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3", "w13_dn", "w2_md",
