@@ -44,9 +44,9 @@ with {open} as model:
 class Side:
     """One checkout, with an origin that runs every expert and layer."""
 
-    def __init__(self, stack, python, pack, threads):
+    def __init__(self, stack, python, pack, threads, env=None):
         self._python, self._pack = python, pack
-        self._env = {"LUMABRI_THREADS": threads, "LUMABRI_SPECULATE": 0}
+        self._env = {"LUMABRI_THREADS": threads, "LUMABRI_SPECULATE": 0, **(env or {})}
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         swarm = stack.enter_context(Swarm(folder, defaults=True, python=python))
         self._origin = swarm.serve("--model", pack, env=self._env)

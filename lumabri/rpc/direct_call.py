@@ -1,21 +1,21 @@
 """A bidirectional gRPC call that is written and read by whichever thread its owner chooses.
 
 grpcio's own streams pass every message through two more Python threads, which doubles a call's
-cost, and leaves a request unsent while its caller computes. This is the only module that uses
-`cygrpc`, the layer beneath them. That has no stable interface, so pyproject.toml bounds grpcio's
-version. What is assumed here can be read in its `_cython/_cygrpc/channel.pyx.pxi`.
+cost, and leaves a request unsent while its caller computes. So this module and direct_serving.py,
+and no others, use `cygrpc`, the layer beneath. That has no stable interface, so pyproject.toml
+bounds grpcio's version. What is assumed here can be read in its `_cygrpc/channel.pyx.pxi`.
 """
 
 import enum
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from importlib import import_module
 from typing import Any
 
 import grpc
-import grpc._cython.cygrpc
 from google.protobuf.message import DecodeError
 
-_cygrpc: Any = grpc._cython.cygrpc
+cygrpc: Any = import_module("grpc._cython.cygrpc")  # It has no type stubs.
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 DIRECT: Iterator[Any] = iter(())
@@ -65,36 +65,36 @@ class DirectCall:
         self._lock = threading.Lock()
         # Closing the last channel would shut gRPC's core down under a thread that waits here. An
         # empty `Call` keeps the core running. A channel that nothing refers to closes itself.
-        self._kept_alive = [_cygrpc.Call(), channel]
+        self._kept_alive = [cygrpc.Call(), channel]
         greeting = (
-            _cygrpc.SendInitialMetadataOperation(metadata, 0),
-            _cygrpc.ReceiveInitialMetadataOperation(0),
+            cygrpc.SendInitialMetadataOperation(metadata, 0),
+            cygrpc.ReceiveInitialMetadataOperation(0),
         )
-        ending = (_cygrpc.ReceiveStatusOnClientOperation(0),)
+        ending = (cygrpc.ReceiveStatusOnClientOperation(0),)
         batches = (greeting, Event.GREETED), (ending, Event.ENDED)
         self._events_due = len(batches)
-        flags = _cygrpc.PropagationConstants.GRPC_PROPAGATE_DEFAULTS
+        flags = cygrpc.PropagationConstants.GRPC_PROPAGATE_DEFAULTS
         self._call = channel._channel.segregated_call(
             flags, method.encode(), None, None, metadata, None, batches
         )
 
     def write(self, request: Any) -> None:
-        self._start(Event.WRITTEN, _cygrpc.SendMessageOperation(self._serialise(request), 0))
+        self._start(Event.WRITTEN, cygrpc.SendMessageOperation(self._serialise(request), 0))
 
     def receive(self) -> None:
-        self._start(Event.RECEIVED, _cygrpc.ReceiveMessageOperation(0))
+        self._start(Event.RECEIVED, cygrpc.ReceiveMessageOperation(0))
 
     def exchange(self, request: Any) -> None:
         """Write and receive, with the one event `RECEIVED` for both."""
-        sending = _cygrpc.SendMessageOperation(self._serialise(request), 0)
-        self._start(Event.RECEIVED, sending, _cygrpc.ReceiveMessageOperation(0))
+        sending = cygrpc.SendMessageOperation(self._serialise(request), 0)
+        self._start(Event.RECEIVED, sending, cygrpc.ReceiveMessageOperation(0))
 
     def nudge(self) -> None:
         """Cause an event at once, since `next_event` takes no timeout."""
         self._start(Event.NUDGED)
 
     def cancel(self) -> None:
-        self._call.cancel(_cygrpc.StatusCode.cancelled, "cancelled")
+        self._call.cancel(cygrpc.StatusCode.cancelled, "cancelled")
 
     def next_event(self) -> tuple[Event, Any]:
         """Wait for an event, and return it with its metadata or reply."""

@@ -7,6 +7,7 @@ import numpy as np
 from lumabri.engine.fingerprint import Fingerprint
 from lumabri.engine.seams import ExpertCall, Sums
 from lumabri.errors import BadInput
+from lumabri.kernels.packed_sums import are_packed_sums, pack_sums, unpack_sums
 from lumabri.limits import KIB, MAX_EXPERTS_PER_ROW, MAX_MESSAGE_BYTES, MAX_ROWS_PER_CALL
 from lumabri.v1.expert_pb2 import ExecReply, ExecRequest
 
@@ -41,6 +42,7 @@ class Codec:
             rows=call.rows.tobytes(),
             experts=call.experts.ravel().tolist(),
             gates=call.gates.ravel().tolist(),
+            reads_packed_sums=True,
         )
 
     def decode_call(self, request: ExecRequest) -> ExpertCall:
@@ -65,10 +67,13 @@ class Codec:
             np.array(gates[:], np.float32).reshape(row_count, slots),
         )
 
-    def encode_sums(self, sums: Sums, queue_s: float = 0, compute_s: float = 0) -> ExecReply:
+    def encode_sums(
+        self, sums: Sums, queue_s: float = 0, compute_s: float = 0, *, may_pack: bool = False
+    ) -> ExecReply:
         reply = ExecReply(queue_us=microseconds(queue_s), compute_us=microseconds(compute_s))
-        narrow = sums.astype("<i4")
-        if (narrow == sums).all():
+        if may_pack and (packed := pack_sums(sums)):
+            reply.sums_packed = packed
+        elif ((narrow := sums.astype("<i4")) == sums).all():
             reply.sums_int32 = narrow.tobytes()
         else:
             reply.sums_int64 = sums.astype("<i8", copy=False).tobytes()
@@ -76,6 +81,8 @@ class Codec:
 
     def decode_sums(self, reply: ExecReply) -> Sums:
         """`reply` must have passed `answers`."""
+        if packed := reply.sums_packed:
+            return unpack_sums(packed).reshape(-1, self.width)
         narrow = reply.sums_int32
         sums = np.frombuffer(narrow, "<i4") if narrow else np.frombuffer(reply.sums_int64, "<i8")
         return sums.astype(np.int64).reshape(-1, self.width)
@@ -83,6 +90,8 @@ class Codec:
     def answers(self, reply: ExecReply, row_count: int) -> bool:
         """Whether `reply` has the size that a request of so many rows calls for."""
         count = row_count * self.width
+        if packed := reply.sums_packed:
+            return are_packed_sums(packed, count)
         return len(reply.sums_int32) == 4 * count or len(reply.sums_int64) == 8 * count
 
 

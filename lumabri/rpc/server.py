@@ -15,6 +15,7 @@ from lumabri.errors import BadInput
 from lumabri.rpc import tls
 from lumabri.rpc.access import token_proof
 from lumabri.rpc.address import Address
+from lumabri.rpc.direct_serving import DirectMethod
 from lumabri.rpc.guard import Guard
 from lumabri.rpc.liveness import IDLE_PING_S, ping_options
 from lumabri.rpc.pulse import Pulse
@@ -23,6 +24,9 @@ from lumabri.trust.identity import load_identity
 from lumabri.v1.pulse_pb2_grpc import add_PulseServicer_to_server
 
 EVERY_INTERFACE = "::"
+
+# A reply waits for these many times a token, and their handlers stay on one thread.
+_DIRECT_METHODS = ("/lumabri.v1.Expert/ExecStream",)
 
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # or a second server would share the port in silence
@@ -74,6 +78,7 @@ class Server:
         )
         self._health = health.HealthServicer(experimental_non_blocking=False)
         self._started = False
+        self._direct: list[DirectMethod] = []
         address = Address(host, port)
         try:
             if settings.encrypt:
@@ -96,7 +101,11 @@ class Server:
 
     def start_bare(self) -> None:
         """Serve what was added to `grpc`, with no reflection, health or pulse."""
+        offered = (name for name in _DIRECT_METHODS if DirectMethod.is_offered(self.grpc, name))
+        self._direct = [DirectMethod(self.grpc, name) for name in offered]
         self.grpc.start()
+        for method in self._direct:
+            method.accept()
         self._started = True
 
     def stop(self, grace_s: float | None = None) -> None:

@@ -38,11 +38,16 @@ def refusal(call, request, **options):
     return error.value.code(), error.value.details()
 
 
-@pytest.mark.parametrize(("gain", "field"), [(1, "sums_int32"), (1e6, "sums_int64")])
-def test_exec_gives_the_local_sums_in_the_narrowest_type(cast, pack, codec, gain, field):
+@pytest.mark.parametrize(
+    ("gain", "packs", "field"),
+    [(1, False, "sums_int32"), (1e6, False, "sums_int64"), (1e6, True, "sums_packed")],
+)
+def test_exec_gives_the_local_sums_in_the_narrowest_type(cast, pack, codec, gain, packs, field):
     call = random_call(pack, rows=5)
     call.gates[:] *= gain
-    reply, rpc = stub_of(cast, cast.whole).Exec.with_call(codec.encode_call(call))
+    request = codec.encode_call(call)
+    request.reads_packed_sums = packs
+    reply, rpc = stub_of(cast, cast.whole).Exec.with_call(request)
     assert reply.WhichOneof("sums") == field
     assert (codec.decode_sums(reply) == LocalExperts(pack).start(call)()).all()
     assert reply.compute_us > 0

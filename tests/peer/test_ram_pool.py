@@ -4,7 +4,7 @@ from contextlib import ExitStack, nullcontext
 
 import pytest
 
-from lumabri.peer.compute.ram_pool import RamPool, answer_each
+from lumabri.peer.compute.ram_pool import CallRam, RamPool, answer_each
 from lumabri.rpc.status import Overloaded
 from tests.support.swarm import wait_until
 
@@ -15,6 +15,11 @@ def fits(pool, source, size_bytes):
             return True
     except Overloaded:
         return False
+
+
+def serve(pool, source, size_bytes):
+    with pool.take(source, size_bytes):
+        return "served"
 
 
 def test_no_source_takes_more_than_its_share_however_large_its_claim():
@@ -30,7 +35,7 @@ def test_small_claims_do_not_starve_a_large_one_that_waits():
     pool = RamPool(100)
     with ThreadPoolExecutor() as threads, ExitStack() as held:
         held.enter_context(pool.take("a", 10))
-        large = threads.submit(pool.take("b", 100)(lambda: "served"))
+        large = threads.submit(serve, pool, "b", 100)
         wait_until(lambda: not fits(pool, "c", 1), "the large claim to queue")
         held.close()
         assert large.result(60) == "served"
@@ -40,7 +45,7 @@ def test_small_claims_do_not_starve_a_large_one_that_waits():
 def test_a_source_that_waits_for_its_own_share_holds_up_nobody():
     pool = RamPool(100, 0.5)
     with ThreadPoolExecutor() as threads, pool.take("stalled", 50):
-        further = threads.submit(pool.take("stalled", 50)(lambda: "served"))
+        further = threads.submit(serve, pool, "stalled", 50)
         wait_until(lambda: pool._waiting)
         assert fits(pool, "other", 50)
         assert not further.done()
@@ -52,6 +57,15 @@ def test_an_error_gives_the_bytes_back():
     with pytest.raises(KeyError), pool.take("a", 100):
         raise KeyError
     assert fits(pool, "b", 100)
+
+
+def test_a_call_with_no_room_for_its_reply_keeps_none_for_its_request(monkeypatch):
+    monkeypatch.setattr("lumabri.peer.compute.ram_pool._REPLY_PATIENCE_S", 0)
+    ram = CallRam(400)
+    with ram.for_messages("a", 10, 50), pytest.raises(Overloaded):
+        ram.for_messages("a", 10, 1)
+    with ram.for_messages("a", 50, 50):
+        assert not fits(ram._requests, "a", 1)
 
 
 def test_a_stream_that_waits_holds_no_message():

@@ -186,6 +186,14 @@ void lk_softmax(const float *x, int rows, int width, int logarithm, float *out);
 void lk_rotate(float *x, int rows, int stride, int heads, int head_dim, const float *cos_sin,
                int pairs, int adjacent);
 
+/* packed_sums.c */
+
+/* Needs room for 8 * count + 16 bytes. Returns the size, or 0 if a sum is too large. */
+size_t lk_pack_sums(const int64_t *sums, uint32_t count, uint8_t *packed);
+/* The bytes may be anything. Both return whether they are exactly `count` sums. */
+int lk_are_packed_sums(const uint8_t *packed, size_t size, uint32_t count);
+int lk_unpack_sums(const uint8_t *packed, size_t size, uint32_t count, int64_t *sums);
+
 /* fused.c */
 
 /* An RMS norm of each run of `width` values. With a null `weight` there is none. */

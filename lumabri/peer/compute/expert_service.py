@@ -66,14 +66,15 @@ class ExpertService(ExpertServicer):
             return self._multiply(chatter, request)
         call = self._codec.decode_call(request)
         held = self.held.get(call.layer, ())
-        for expert in set(request.experts) - {NO_EXPERT}:
+        for expert in set(request.experts[:]) - {NO_EXPERT}:
             if expert not in held:
                 self._layout.check(call)  # otherwise left to the `Experts`, on this hot path
                 raise Unavailable(
                     f"expert {expert} of layer {call.layer} is not held here; "
                     "ask the tracker who holds it"
                 )
-        return self._codec.encode_sums(*self._timed(chatter, call))
+        timed = self._timed(chatter, call)
+        return self._codec.encode_sums(*timed, may_pack=request.reads_packed_sums)
 
     def _multiply(self, chatter: str, request: ExecRequest) -> ExecReply:
         call = decode_product(request, self._pack.matrices)

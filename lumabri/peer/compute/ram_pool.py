@@ -1,9 +1,8 @@
 """The RAM that calls take while they are here."""
 
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -16,61 +15,76 @@ Request = TypeVar("Request")
 Reply = TypeVar("Reply")
 
 
-@dataclass(eq=False)
-class _Reservation:
+@dataclass(eq=False, slots=True)
+class Loan:
+    """Bytes from a pool. Leaving its `with` block gives them back."""
+
+    pool: "RamPool"
     source: str
     size_bytes: int
+    beside: "Loan | None" = None  # This is given back with it.
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *_: object) -> None:
+        self.give_back()
+
+    def give_back(self) -> None:
+        self.pool.receive(self)
+        if self.beside:
+            self.beside.give_back()
 
 
 class RamPool:
     """Lends bytes in the order in which they are asked for. Any thread may call it.
 
-    One source gets at most `source_share` of the pool. A reservation for more counts as that much,
+    One source gets at most `source_share` of the pool. A loan of more counts as that much,
     so that it is served in the end, but never beside another from its source.
     """
 
     def __init__(self, size_bytes: int, source_share: float = 1) -> None:
         self.size_bytes, self._source_bytes = size_bytes, int(source_share * size_bytes)
-        self._changed = threading.Condition(threading.Lock())
-        self._waiting: list[_Reservation] = []
-        self._lent_bytes: Counter[str] = Counter()  # by source
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._waiting: list[Loan] = []
+        self._lent_bytes: dict[str, int] = {}  # by source
         self._free_bytes = size_bytes
 
-    @contextmanager
-    def take(self, source: str, size_bytes: int, patience_s: float | None = None) -> Iterator[None]:
+    def take(self, source: str, size_bytes: int, patience_s: float | None = None) -> Loan:
         """Raises `Overloaded` if the bytes do not come free within `patience_s`."""
-        reservation = _Reservation(source, min(size_bytes, self._source_bytes))
-        with self._changed:
-            self._waiting.append(reservation)
-            granted = self._changed.wait_for(lambda: self._is_due(reservation), patience_s)
-            self._waiting.remove(reservation)
-            self._count(source, reservation.size_bytes if granted else 0)
+        loan = Loan(self, source, min(size_bytes, self._source_bytes))
+        with self._lock:
+            self._waiting.append(loan)
+            granted = self._is_due(loan) or self._changed.wait_for(
+                lambda: self._is_due(loan), patience_s
+            )
+            self._waiting.remove(loan)
+            self._count(source, loan.size_bytes if granted else 0)
         if not granted:
             raise Overloaded(
                 "this executor has no RAM for another call; use another, try again shortly, "
                 "or raise its LUMABRI_RAM_GB"
             )
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._count(source, -reservation.size_bytes)
+        return loan
 
-    def _is_due(self, reservation: _Reservation) -> bool:
-        """A reservation that waits only for its own source's share holds up no other source."""
+    def receive(self, loan: Loan) -> None:
+        with self._lock:
+            self._count(loan.source, -loan.size_bytes)
+
+    def _is_due(self, loan: Loan) -> bool:
+        """A loan that waits only for its own source's share holds up no other source."""
         held_up = set()
         for first in self._waiting:
-            if self._lent_bytes[first.source] + first.size_bytes > self._source_bytes:
+            if self._lent_bytes.get(first.source, 0) + first.size_bytes > self._source_bytes:
                 held_up.add(first.source)
             elif first.source not in held_up:
-                return first is reservation and reservation.size_bytes <= self._free_bytes
+                return first is loan and loan.size_bytes <= self._free_bytes
         return False
 
     def _count(self, source: str, size_bytes: int) -> None:
         self._free_bytes -= size_bytes
-        self._lent_bytes[source] += size_bytes
-        if not self._lent_bytes[source]:
-            del self._lent_bytes[source]
+        if lent_bytes := self._lent_bytes.pop(source, 0) + size_bytes:
+            self._lent_bytes[source] = lent_bytes
         if self._waiting:
             self._changed.notify_all()
 
@@ -90,14 +104,15 @@ class CallRam:
         self.layer_passes = RamPool(part_bytes)
         self.handovers = RamPool(4 * MAX_HANDOVER_BYTES_PER_PEER, 0.25)
 
-    @contextmanager
-    def for_messages(self, source: str, request_bytes: int, reply_bytes: int) -> Iterator[None]:
+    def for_messages(self, source: str, request_bytes: int, reply_bytes: int) -> Loan:
         """To be held until the reply has been sent. A request is here already, so cannot wait."""
-        with (
-            self._requests.take(source, request_bytes, 0),
-            self._replies.take(source, reply_bytes, _REPLY_PATIENCE_S),
-        ):
-            yield
+        loan = self._requests.take(source, request_bytes, 0)
+        try:
+            loan.beside = self._replies.take(source, reply_bytes, _REPLY_PATIENCE_S)
+        except Overloaded:
+            loan.give_back()
+            raise
+        return loan
 
 
 def answer_each(
