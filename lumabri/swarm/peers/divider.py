@@ -73,9 +73,7 @@ class Divider:
 
     # Experts
 
-    def experts(
-        self, load: ExpertLoad, offers: Callable[[], Offers]
-    ) -> Sequence[Portion[Contact]]:
+    def experts(self, load: ExpertLoad, offers: Callable[[], Offers]) -> Sequence[Portion[Contact]]:
         """Among this machine and the peers of the `offers`, as far as they hold the experts."""
         if self.split == "always":
             return _in_turn(load, self._machines(load, offers()))

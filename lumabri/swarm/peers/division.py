@@ -156,7 +156,9 @@ class Team(Generic[Peer]):
             ends_s[last] -= fractions[expert] * wholes_s[last]
             ends_s[taker] += fractions[expert] * wholes_s[taker]
         return [
-            Portion(machine, parts := Bitset.from_bits(bits), sum(map(fractions.__getitem__, parts)))
+            Portion(
+                machine, parts := Bitset.from_bits(bits), sum(map(fractions.__getitem__, parts))
+            )
             for machine, bits in zip(self.machines, given, strict=True)
             if bits
         ]
