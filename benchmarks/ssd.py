@@ -12,7 +12,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -29,12 +28,12 @@ from benchmarks import machine
 from benchmarks.random_gguf import write_random_gguf
 from lumabri.engine.fixture import real
 from lumabri.engine.fixture.random_pack import write_random_pack
-from lumabri.engine.pack import is_expert_file
+from lumabri.engine.pack import Pack, is_expert_file
 from lumabri.engine.run.expert_ram import WORK_SHARE
 from lumabri.machine import PROCESS_BYTES
+from lumabri.store.folder import Folder
 from tests.support import footprint, llama_cpp
 from tests.support.memory_limit import memory_limit
-from tests.support.models import open_pack
 from tests.support.swarm import environment, python_of
 
 # The vocabulary is cut with the layers, so that a token's work keeps its proportions. Random
@@ -106,9 +105,8 @@ def limit_for(pack, budget_bytes):
 def run_lumabri(python, probe, folder, prefix, tokens, threads):
     footprint.drop_unmapped(folder.glob("pack/*.safetensors"))
     command = [*prefix, *python, "-c", DECODE, folder / "pack", str(tokens), probe]
-    with tempfile.TemporaryDirectory() as home:
-        env = environment(home, {"LUMABRI_THREADS": threads, "LUMABRI_SPECULATE": 0})
-        return Run(*json.loads(subprocess.check_output(command, env=env)))
+    env = environment(folder / "home", {"LUMABRI_THREADS": threads, "LUMABRI_SPECULATE": 0})
+    return Run(*json.loads(subprocess.check_output(command, env=env)))
 
 
 def run_llama_cpp(folder, prefix, tokens, threads):
@@ -127,15 +125,15 @@ def run_llama_cpp(folder, prefix, tokens, threads):
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(path_type=Path, file_okay=False, resolve_path=True))
 @click.option("--release", type=click.Path(path_type=Path, exists=True), metavar="RELEASE")
-@click.option("--tokens", default=24, show_default=True, help="In each reply.")
+@click.option("--no-llama", is_flag=True, help="Leave out llama.cpp, which takes the longest.")
+@click.option("--tokens", default=48, show_default=True, help="In each reply.")
 @click.option("--rounds", default=3, show_default=True)
 @click.option("--threads", default=2, show_default=True)
-def main(folder, release, tokens, rounds, threads):
+def main(folder, release, no_llama, tokens, rounds, threads):
     if not (folder / "pack").exists():
         write_random_pack(CONFIG, "q4", folder / "pack")
-    write_random_gguf(CONFIG, folder / "model.gguf")
-    llama_cpp.ensure_built()
-    pack = open_pack(folder / "pack")
+    pack = Pack(Folder(folder / "pack", folder / "home"))
+    assert pack.store.root  # Otherwise each run would hash the model for its reply's summary.
     expert_bytes = pack.experts.shape.size_bytes
     limit_bytes = limit_for(pack, sum(map(pack.experts.file_bytes, pack.experts.layers)) // 10)
 
@@ -145,7 +143,10 @@ def main(folder, release, tokens, rounds, threads):
     }
     if release:
         engines["The release"] = partial(run_lumabri, python_of(release), "")
-    engines["llama.cpp"] = run_llama_cpp
+    if not no_llama:
+        write_random_gguf(CONFIG, folder / "model.gguf")
+        llama_cpp.ensure_built()
+        engines["llama.cpp"] = run_llama_cpp
     runs, disk = defaultdict(list), []
     with memory_limit(limit_bytes) as prefix:
         for _ in range(rounds):
