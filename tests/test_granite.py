@@ -26,7 +26,7 @@ def mean_kl(logits):
     return (p * np.log(p / q)).sum(axis=1).mean()
 
 
-@pytest.mark.parametrize(("quant", "most"), [("q8", 0.004), ("q4", 0.09), ("q4s", 0.09)])
+@pytest.mark.parametrize(("quant", "most"), [("q8", 0.004), ("q4", 0.09), ("q4s", 0.07)])
 def test_divergence_from_transformers(quant, most):
     generator = local_generator(open_pack(ensure_pack(GRANITE, quant, LASTING_HOME)))
     assert 0 < mean_kl(generator.logits(REFERENCE["input_ids"])) <= most

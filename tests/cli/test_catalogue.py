@@ -15,7 +15,7 @@ GRANITE = "granite-3.1-1b-a400m-instruct"
 @pytest.mark.parametrize(
     ("ram_gb", "disk_gb", "fitting", "wanting_ram"),
     [
-        (1, 500, [], [GRANITE]),
+        (0.5, 500, [], [GRANITE]),
         (10, 1, [], []),
         (10, 20, [GRANITE], ["gpt-oss-20b", "Qwen3-30B-A3B"]),
         (20, 100, [GRANITE, "gpt-oss-20b"], ["Qwen3-30B-A3B", "gpt-oss-120b"]),

@@ -25,12 +25,14 @@ def zoo(tmp_path_factory):
 
 
 class TestLocalProducts(ProductsSuite):
-    @pytest.fixture(scope="class", params=[*DESIGNS, "f32", "mixed"])
+    @pytest.fixture(scope="class", params=[*DESIGNS, "f32", "q4s", "mixed"])
     @staticmethod
     def pack(request, zoo, tmp_path_factory):
         if request.param == "mixed":
             return open_pack(write_mixed_pack(tmp_path_factory.mktemp("mixed") / "pack"))
-        return zoo.pack("deepseek_v4", "f32") if request.param == "f32" else zoo.pack(request.param)
+        if request.param in ("f32", "q4s"):
+            return zoo.pack("deepseek_v4", request.param)
+        return zoo.pack(request.param)
 
     @pytest.fixture
     def products(self, pack):

@@ -77,3 +77,9 @@ def test_a_pack_names_its_formats(zoo):
 def test_random_weights_keep_activations_near_unit_size(tmp_path):
     pack = open_pack(write_random_pack(tiny.CONFIGS["qwen3_moe"], "q4s", tmp_path / "pack"))
     assert local_generator(pack).logits(IDS[:8]).std() == pytest.approx(1, rel=0.2)
+
+
+def test_the_logits_stay_near_those_of_f32(zoo):
+    """This family has no router, so no rounding can flip a choice."""
+    exact, ours = (local_generator(zoo.pack("llama", q)).logits(IDS) for q in ("f32", "q4s"))
+    assert abs(ours - exact).mean() < 0.2 * exact.std()

@@ -31,11 +31,11 @@ def _from_hub(hub_id: str, quant: str, pack_gb: float, dense_gb: float) -> Candi
 # The sizes are those that `lumabri needs` gives.
 PUBLISHED = (
     _from_hub("ibm-granite/granite-3.1-1b-a400m-instruct", "q8", 1.4, 0.1),
-    _from_hub("openai/gpt-oss-20b", "q4", 12.1, 1.9),
-    _from_hub("Qwen/Qwen3-30B-A3B", "q4", 18.0, 1.7),
-    _from_hub("openai/gpt-oss-120b", "q4", 63.5, 2.3),
-    _from_hub("Qwen/Qwen3-235B-A22B", "q4", 136.4, 8.6),
-    _from_hub("deepseek-ai/DeepSeek-V4-Flash", "q4", 155.2, 8.1),
+    _from_hub("openai/gpt-oss-20b", "q4s", 11.3, 1.1),
+    _from_hub("Qwen/Qwen3-30B-A3B", "q4s", 17.8, 1.0),
+    _from_hub("openai/gpt-oss-120b", "q4s", 62.5, 1.4),
+    _from_hub("Qwen/Qwen3-235B-A22B", "q4s", 136.3, 5.0),
+    _from_hub("deepseek-ai/DeepSeek-V4-Flash", "q4s", 152.3, 5.1),
 )
 
 
