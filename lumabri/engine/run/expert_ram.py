@@ -31,8 +31,11 @@ def divide_ram(pack: Pack, settings: Settings) -> ExpertRam:
     sizes, layout, asked_bytes = pack.store.sizes, pack.experts, settings.ram_bytes
     dense_bytes = sum(sizes[f] for f in sizes if not is_expert_file(f) and not is_head_file(f))
     most_bytes = available_ram_bytes() - dense_bytes
-    is_as_asked = asked_bytes is not None and asked_bytes <= most_bytes
-    if sum(map(layout.file_bytes, layout.layers)) <= (asked_bytes if is_as_asked else most_bytes):
+    if asked_bytes is not None and asked_bytes <= most_bytes:
+        most_bytes = asked_bytes
+    else:
+        asked_bytes = None
+    if sum(map(layout.file_bytes, layout.layers)) <= most_bytes:
         return ExpertRam(None)
 
     if isinstance(pack.store, Mirror) and settings.draft_mode == "auto":
@@ -45,4 +48,4 @@ def divide_ram(pack: Pack, settings: Settings) -> ExpertRam:
     def left_bytes() -> int:
         return max(room_bytes - work_bytes - page_bytes_in_use(), least_bytes)
 
-    return ExpertRam(asked_bytes if is_as_asked else left_bytes, pass_rows)
+    return ExpertRam(left_bytes if asked_bytes is None else asked_bytes, pass_rows)
