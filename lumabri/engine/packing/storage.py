@@ -55,7 +55,8 @@ def spellings(name: str) -> list[tuple[str, ...]]:
 
 def widen(dtype: str, data: NDArray[Any]) -> Floats:
     if dtype == "BF16":  # It is the upper half of a float32.
-        return np.left_shift(data, 16, dtype=np.uint32).view(np.float32)
+        bits: NDArray[np.uint32] = np.left_shift(data, 16, dtype=np.uint32)
+        return bits.view(np.float32)
     return _BYTE_FLOATS[dtype][data] if dtype in _BYTE_FLOATS else data.astype(np.float32)
 
 
