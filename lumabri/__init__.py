@@ -62,6 +62,7 @@ def load(
             release=opened.close,
             progress=progress,
             pass_rows=ram.pass_rows,
+            products=products,
         )
         opened.push(stack.pop_all())
         return model

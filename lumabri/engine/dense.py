@@ -21,14 +21,14 @@ def multiplying_on(products: Products | None) -> Iterator[None]:
 
 
 class Dense:
-    """Takes [any, cols] to [any, rows]."""
+    """Takes [any, cols] to [any, rows]. It multiplies on `products` unless the thread has any."""
 
-    def __init__(self, name: str, kernel: Matrix) -> None:
-        self.name, self.kernel = name, kernel
+    def __init__(self, name: str, kernel: Matrix, products: Products | None = None) -> None:
+        self.name, self.kernel, self._products = name, kernel, products
         self.shape = MatrixShape(1, kernel.rows, kernel.cols, kernel.format == Format.F32)
 
     def __call__(self, x: Floats) -> Floats:
-        if products := current_products.get():
+        if products := current_products.get() or self._products:
             return products.start(ProductCall(self.name, self.shape.encode(x)))()
         return self.kernel(x)
 

@@ -11,6 +11,7 @@ from lumabri.engine.pack import Pack
 from lumabri.engine.packing import ensure_pack, model_name
 from lumabri.engine.run.experts import LocalExperts
 from lumabri.engine.run.layers import LocalLayers
+from lumabri.engine.seams import Products
 from lumabri.engine.text.format import ChatFormat
 from lumabri.engine.text.vocabulary import Vocabulary
 from lumabri.errors import BadInput, LumabriError
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 def open_draft_source(
     main: Pack,
+    products: Products | None,
     vocabulary: Vocabulary,
     context: int,
     settings: Settings,
@@ -33,7 +35,7 @@ def open_draft_source(
 ) -> DraftSource | None:
     """There is none if guesses come from lookup alone. `stack` closes it."""
     if settings.draft_mode == "auto" and main.head:
-        return _open_head(main, context, settings, stack)
+        return _open_head(main, products, context, settings, stack)
     if settings.draft_mode != "model":
         return None
     folder = ensure_pack(settings.draft, None, settings.home, progress)
@@ -45,11 +47,17 @@ def open_draft_source(
     return DraftModel(pack, LocalLayers(pack, experts), context, main.vocab_size)
 
 
-def _open_head(pack: Pack, context: int, settings: Settings, stack: ExitStack) -> DraftHead | None:
+def _open_head(
+    pack: Pack, products: Products | None, context: int, settings: Settings, stack: ExitStack
+) -> DraftHead | None:
     """A head may take half of the spare RAM."""
     assert pack.head
     experts = LocalExperts(pack, layout=pack.head.experts) if pack.head.experts else None
-    files, store, head = pack.head_extents(), pack.store, DraftHead(pack, experts, context)
+    files, store, head = (
+        pack.head_extents(),
+        pack.store,
+        DraftHead(pack, experts, context, products),
+    )
     size_bytes = sum(file.size for file in files)
     if 2 * size_bytes > spare_ram_bytes(settings):
         log.info("the draft head is not used: its %.1f GB do not fit in RAM", size_bytes / 1e9)

@@ -19,7 +19,7 @@ from lumabri.engine.pack import Pack
 from lumabri.engine.prompts import Objects, Prompt, Prompts
 from lumabri.engine.receipt import Receipt
 from lumabri.engine.reply import Reply
-from lumabri.engine.seams import Layers
+from lumabri.engine.seams import Layers, Products
 from lumabri.engine.state_size import StateSize
 from lumabri.engine.text.format import ChatFormat
 from lumabri.engine.text.messages import (
@@ -74,10 +74,12 @@ class Model:
         swarm: "Swarm | None" = None,
         progress: Progress = no_progress,
         pass_rows: int = 0,
+        products: Products | None = None,
     ) -> None:
         """`release` frees the pack and the layers, and is called by `close`.
 
         A prompt that has the model to itself may take passes of `pass_rows`, if that is longer.
+        `products` are this machine's GPU, which a draft head uses too.
         """
         self.name, self.family, self.quant = name, pack.family_name, pack.quant_name
         self.swarm = swarm
@@ -97,7 +99,7 @@ class Model:
             self._format = ChatFormat(pack.store, pack.family_name, pack.config)
             stack.callback(self._format.close)
             self._generator.draft_source = open_draft_source(
-                pack, self._format.vocabulary, self.context, settings, progress, stack
+                pack, products, self._format.vocabulary, self.context, settings, progress, stack
             )
             self._opened = stack.pop_all()
         self.prompts = Prompts(self._format, self.context, date)
@@ -121,6 +123,7 @@ class Model:
                 release=swarm.close,
                 swarm=swarm,
                 pass_rows=swarm.pass_rows,
+                products=swarm.crew.own.products,
                 progress=progress,
             )
         except BaseException:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from lumabri.engine.config import LARGEST_SIZE, inconsistent
 from lumabri.engine.dense import Dense, DenseGroups
+from lumabri.engine.seams import Products
 from lumabri.errors import BadInput
 from lumabri.kernels import CacheSize, Floats, Format, Matrix, MatrixShape
 
@@ -91,6 +92,7 @@ class Weights:
     caches: list[CacheSize] = field(default_factory=list)
     # Likewise each matrix that is multiplied by: its shape, and the keys of its groups.
     matrices: dict[str, tuple[MatrixShape, list[str]]] = field(default_factory=dict)
+    products: Products | None = None  # as `Dense` takes it
 
     @property
     def half_cache(self) -> bool:
@@ -108,7 +110,7 @@ class Weights:
     def matrix(self, key: str, *parts: Tensor, exact: bool = False) -> Dense:
         """The parts' rows, stacked. An `exact` matrix is never quantised."""
         key, format = self.prefix + key, Format.F32 if exact else self.format
-        dense = Dense(key, self.source.matrix(key, format, parts))
+        dense = Dense(key, self.source.matrix(key, format, parts), self.products)
         self.matrices[key] = dense.shape, [key]
         return dense
 

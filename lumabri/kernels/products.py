@@ -67,6 +67,14 @@ class MatrixShape:
         native.lib.lk_encode_rows(floats(by_group), count, self.cols, pointer(encoded))
         return encoded
 
+    def check(self, encoded: Bytes, outputs: Floats) -> None:
+        """Refuse what a `Multiplier` would, for a product that was made elsewhere."""
+        format, count = Format.F32 if self.is_f32 else Format.Q8, encoded.size // self.row_bytes
+        rows = pointer(np.ascontiguousarray(encoded))
+        check(native.lib.lk_check_rows(format.number, rows, count, self.cols))
+        if not np.isfinite(outputs).all():
+            check(native.lib.LK_BAD_PRODUCT)
+
 
 class Multiplier:
     """Multiplies encoded rows by matrices of one shape, each of which has its own input."""

@@ -48,7 +48,7 @@ class Crew:
         self.own_products = own.products or LocalProducts(divider.pack)
         self.products = SplitProducts(caller, self.own_products)
         self.experts: Experts = own.experts if mode == "local" else RemoteExperts(caller, fallback)
-        self._own, self._divider = own, divider
+        self.own, self._divider = own, divider
         self._trials = defaultdict[range, Trial](Trial)
         self._splits: dict[tuple[range, int], bool] = {}
 
@@ -83,14 +83,14 @@ class Crew:
     def _undivided(self, layers: range) -> Workers:
         own, layout = self._divider.own, self._divider.pack.experts
         has_all = all(len(own.experts(i)) == layout.count for i in layers if i in layout.layers)
-        return self._own if has_all else Workers(self.experts, self._own.products)
+        return self.own if has_all else Workers(self.experts, self.own.products)
 
     def _divided(self, layers: range, rows: int) -> Workers:
         """Layers none of whose matrices are split can stay fused."""
         key = layers, rows.bit_length()
         if key not in self._splits:
             self._splits[key] = self._is_any_split(layers, rows)
-        return Workers(self.experts, self.products if self._splits[key] else self._own.products)
+        return Workers(self.experts, self.products if self._splits[key] else self.own.products)
 
     def _is_any_split(self, layers: range, rows: int) -> bool:
         divider = self._divider

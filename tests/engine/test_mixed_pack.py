@@ -10,14 +10,13 @@ import pytest
 
 from lumabri.engine.fingerprint import fingerprint_of, kernels_used
 from lumabri.engine.packing.plan import Plan
-from lumabri.engine.run import device, layers
+from lumabri.engine.run import layers
 from lumabri.engine.run.expert_cache import slot_bytes
 from lumabri.engine.run.experts import LocalExperts
 from lumabri.errors import BadInput
 from lumabri.kernels import Format
 from lumabri.kernels.answers import KNOWN_ANSWERS
 from lumabri.kernels.formats import FORMATS
-from lumabri.settings import Settings
 from tests.support.chatter import Chatter
 from tests.support.experts_suite import ExpertsSuite
 from tests.support.families import IDS
@@ -78,12 +77,6 @@ def test_the_version_is_the_oldest_that_will_do(quant, kept, version):
 def test_a_slot_in_ram_takes_an_expert_of_any_layer(pack):
     assert len(set(sizes(pack))) == 3
     assert 0 <= slot_bytes(pack.experts) - max(sizes(pack)) < 2 * mmap.PAGESIZE
-
-
-def test_a_gpu_leaves_it_to_the_processor(pack, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(device, "spare_vram_bytes", lambda settings: 10**9)
-    assert type(device.open_experts(pack, Settings(tmp_path, device="cuda"), None)) is LocalExperts
-    assert "the processor runs it" in caplog.text
 
 
 def _shorten_codebooks(fields):

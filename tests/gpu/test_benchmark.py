@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -13,4 +14,5 @@ def test_the_benchmark_runs(tmp_path, pytestconfig, card_environment):
         text=True,
     )
     assert (done.returncode, done.stderr) == (0, "")
-    assert [line.split()[0] for line in done.stdout.splitlines()[-3:]] == ["mxfp4", "q4", "q8"]
+    for title in "q4s", "lm_head", "experts too":
+        assert re.search(rf"^{title}.* \d", done.stdout, re.M)

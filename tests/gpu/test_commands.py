@@ -5,6 +5,9 @@ from click.testing import CliRunner
 
 import lumabri
 from lumabri.cli import expert_node, serve
+from lumabri.engine.fixture.random_pack import write_random_pack
+from lumabri.engine.fixture.tiny import CONFIGS
+from lumabri.kernels import Format
 from tests.support.chatter import Chatter, reply_of
 from tests.support.models import open_pack
 from tests.support.swarm import Swarm
@@ -16,6 +19,39 @@ def test_a_local_chat_is_the_same_on_the_card(tmp_path, pack_dir, card_environme
     assert reply["logits_sha256"] == swarm.chat("--local", pack_dir)["logits_sha256"]
     (line,) = reply["stderr"].splitlines()
     assert re.search("experimental.*passed the known-answer test", line)
+
+
+def test_dense_weights_on_the_card_of_a_lone_machine_a_chatter_and_an_executor(
+    tmp_path, card_environment
+):
+    """The projections of queries, keys and values are large enough to go to a card."""
+    config = CONFIGS["mixtral"] | dict(hidden_size=512, num_attention_heads=32, head_dim=128)
+    folder = write_random_pack(config | dict(num_hidden_layers=2), "q4s", tmp_path / "pack")
+    log = tmp_path / "launches"
+    on_card, flags = card_environment | {"EMULATED_LAUNCHES": log}, ("--max-new", 3)
+
+    with Swarm(tmp_path) as swarm:
+        right = swarm.chat("--local", folder, *flags)["logits_sha256"]
+
+        exam_launches = len({Format.Q8, *open_pack(folder).kept_formats})
+
+        def check(*arguments, **env):
+            log.write_text("")
+            reply = swarm.chat(*arguments, *flags, env=env)
+            assert reply["logits_sha256"] == right
+            assert "on the processor" not in reply["stderr"]
+            if card_environment:  # Only the emulated card keeps a log.
+                assert log.read_text().count("multiply") > (
+                    exam_launches if "cuda" in arguments else 0
+                )
+
+        check("--local", folder, "--device", "cuda", **on_card)
+        origin = swarm.serve("--model", folder, "--device", "cuda", env=on_card)
+        remote = "--tracker", origin.address, "--experts", "remote"
+        check(*remote, "--spans", "always")
+        check(*remote, LUMABRI_SPLIT="always")
+        check(*remote, "--device", "cuda", LUMABRI_SPLIT="never", **on_card)
+        assert "on the processor" not in origin.log()
 
 
 def test_a_processor_audits_a_donor_on_the_card_and_takes_over_from_it(

@@ -1,19 +1,23 @@
 import logging
 from contextlib import closing, contextmanager
 
+import numpy as np
 import pytest
 
-from lumabri.engine.run.device import DeviceExperts
-from tests.support.experts_suite import ExpertsSuite
+from lumabri.engine.run.device_experts import DeviceExperts
+from lumabri.engine.run.device_products import DeviceProducts
+from lumabri.engine.run.vram_budget import wanted_vram_bytes
+from tests.support.experts_suite import ExpertsSuite, kernel_sums, random_call
+from tests.support.products_suite import ProductsSuite
 
 PLENTY = 10**9
 
 
 @contextmanager
-def without_warnings(caplog, experts):
+def without_warnings(caplog, worker):
     """A failing card would be hidden by the processor, but for the warning."""
-    with closing(experts):
-        yield experts
+    with closing(worker):
+        yield worker
     assert not [r for r in caplog.get_records("call") if r.levelno >= logging.WARNING]
 
 
@@ -42,3 +46,26 @@ class TestSharedWithTheProcessor(ExpertsSuite):
             experts.load(layer, range(0, 10, 2))
         with without_warnings(caplog, experts):
             yield experts
+
+
+@pytest.mark.usefixtures("any_size_suits")
+class TestProducts(ProductsSuite):
+    """DeepSeek V4 has groups, and matrices in f32. The mixed pack has bands."""
+
+    @pytest.fixture(scope="class", params=["deepseek_v4", "mixed"])
+    @staticmethod
+    def pack(request, random_pack, mixed_pack):
+        return mixed_pack if request.param == "mixed" else random_pack(request.param, "q8")
+
+    @pytest.fixture
+    def products(self, pack, card, caplog):
+        with without_warnings(caplog, DeviceProducts(pack, card, wanted_vram_bytes(pack))) as it:
+            yield it
+
+
+def test_experts_whose_formats_differ_by_layer_and_by_matrix(mixed_pack, card, caplog):
+    with without_warnings(caplog, DeviceExperts(mixed_pack, card, PLENTY)) as experts:
+        calls = [random_call(mixed_pack, 5, seed) for seed in range(6)]
+        assert {call.layer for call in calls} == set(mixed_pack.experts.layers)
+        for call in calls:
+            assert np.array_equal(experts.start(call)(), kernel_sums(mixed_pack, call))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from lumabri.engine.run.device import DeviceExperts
+from lumabri.engine.run.device_experts import DeviceExperts
 from lumabri.errors import BadInput
 from lumabri.kernels.cuda import Card, DeviceError
 from tests.support.emulated.cuda import Cuda, CudaError

@@ -1,18 +1,21 @@
 """NVIDIA's own compiler and the real CuPy, neither of which needs a card to get this far."""
 
 import re
+from itertools import cycle
 
 import pytest
 
 from lumabri.kernels import Activation, ActivationKind, ExpertShape, Format
 from lumabri.kernels.cuda import program
-from lumabri.kernels.cuda.program import compile_experts
+from lumabri.kernels.cuda.program import dense_program, experts_program
+from tests.gpu.formats import EVERY_FORMAT, MIXTURES, formats_of
 from tests.support.emulated.cuda import Runtime
 from tests.support.swarm import Swarm
 
 pytestmark = pytest.mark.system
 
 SHAPE = ExpertShape(4096, 2048, Activation(ActivationKind.SITU, 4, 25), True, Format.MXFP4)
+EXPERTS = experts_program(SHAPE)
 
 SHARED_KIB = {61: 96, 75: 64, 80: 164, 86: 100, 89: 100, 90: 228, 100: 228, 120: 100}
 
@@ -33,9 +36,9 @@ def cuda():
 class Compilation:
     """NVRTC, made to keep its PTX and its assembler's report."""
 
-    def __init__(self, nvrtc, shape, architecture=90):
+    def __init__(self, nvrtc, source, architecture=90):
         self._nvrtc = nvrtc
-        self.code = compile_experts(self, shape, architecture)
+        self.code = source.compile(self, architecture)
 
     def __getattr__(self, name):
         return getattr(self._nvrtc, name)
@@ -50,11 +53,10 @@ class Compilation:
         return {name for name in floating if not IEEE.fullmatch(name)}
 
 
-@pytest.mark.parametrize("kind", ActivationKind, ids=lambda kind: kind.name)
-@pytest.mark.parametrize("format", [Format.Q8, Format.Q4, Format.MXFP4], ids=lambda f: f.name)
-def test_nothing_is_contracted_flushed_approximated_or_spilled(cuda, format, kind):
-    shape = ExpertShape(2880, 2880, Activation(kind, 7, 7), kind == ActivationKind.GPT_OSS, format)
-    compiled = Compilation(cuda.nvrtc, shape)
+@pytest.mark.parametrize(("mixture", "kind"), list(zip(MIXTURES, cycle(ActivationKind))))
+def test_nothing_is_contracted_flushed_approximated_or_spilled(cuda, mixture, kind):
+    shape = ExpertShape(2880, 2880, Activation(kind, 7, 7), kind == ActivationKind.GPT_OSS)
+    compiled = Compilation(cuda.nvrtc, experts_program(shape.stored_as(*formats_of(mixture))))
     expected = {"dp4a.s32.s32", "ld.global.nc.v4.u32", "prefetch.global.L2", "div.rn.f32"}
     assert expected <= set(compiled.instructions)
     assert compiled.inexact() == set()
@@ -66,24 +68,28 @@ def test_nothing_is_contracted_flushed_approximated_or_spilled(cuda, format, kin
 def test_that_check_notices_each_option(cuda, option, monkeypatch):
     others = [kept for kept in program.CONTRACT if kept.split("=")[0] != option.split("=")[0]]
     monkeypatch.setattr(program, "CONTRACT", [*others, option])
-    assert Compilation(cuda.nvrtc, SHAPE).inexact()
+    assert Compilation(cuda.nvrtc, EXPERTS).inexact()
 
 
 @pytest.mark.parametrize("architecture", SHARED_KIB)
 def test_three_thread_blocks_fit_a_multiprocessor_from_pascal_to_blackwell(cuda, architecture):
-    compiled = Compilation(cuda.nvrtc, SHAPE, architecture)
-    assert compiled.code.startswith(b"\x7fELF")
-    assert compiled.inexact() == set()
-    expand, contract = re.findall(r"Used (\d+) registers.* (\d+) bytes smem", compiled.report)
+    name = ["Q8", "K4", "K5", "K6"][list(SHARED_KIB).index(architecture) % 4]
     reserved_bytes = 1024 if architecture >= 80 else 0  # by the driver, for each thread block
-    for registers, shared_bytes in (expand, contract):
-        assert 3 * program.THREADS * int(registers) <= 1 << 16
-        assert 3 * (int(shared_bytes) + reserved_bytes) <= SHARED_KIB[architecture] << 10
+    for source, kernels in (EXPERTS, 2), (dense_program(EVERY_FORMAT[name]), 1):
+        compiled = Compilation(cuda.nvrtc, source, architecture)
+        assert compiled.code.startswith(b"\x7fELF")
+        assert compiled.inexact() == set()
+        assert re.findall(r"(\d+) bytes stack frame", compiled.report) == ["0"] * kernels
+        used = re.findall(r"Used (\d+) registers.* (\d+) bytes smem", compiled.report)
+        assert len(used) == kernels
+        for registers, shared_bytes in used:
+            assert 3 * program.THREADS * int(registers) <= 1 << 16
+            assert 3 * (int(shared_bytes) + reserved_bytes) <= SHARED_KIB[architecture] << 10
 
 
 def test_a_failure_to_compile_says_why(cuda):
     with pytest.raises(RuntimeError, match="gpu-architecture"):
-        compile_experts(cuda.nvrtc, SHAPE, 990)
+        EXPERTS.compile(cuda.nvrtc, 990)
 
 
 def test_the_emulated_runtime_has_the_real_ones_names_and_numbers(cuda):

@@ -25,6 +25,7 @@ from lumabri.engine.pack.layout import (
     expert_file,
 )
 from lumabri.engine.pack.matrices import Blanks, DenseMatrix, Piece, cut, slice_sizes
+from lumabri.engine.seams import Products
 from lumabri.engine.weights import Weights
 from lumabri.errors import BadInput
 from lumabri.kernels import Format
@@ -138,8 +139,10 @@ class Pack:
         sizes = (layout.shape_of(layer).size_bytes for layer in layers if layer in layout.layers)
         return layout.top_k * sum(sizes)
 
-    def ends(self) -> Ends:
-        return self.family.ends(self._weights(ENDS_FILE, self.kept_formats))
+    def ends(self, products: Products | None = None) -> Ends:
+        """Given `products`, the head multiplies on them even among a draft head's own matrices."""
+        weights = self._weights(ENDS_FILE, self.kept_formats)
+        return self.family.ends(replace(weights, products=products))
 
     def layer(self, index: int) -> Layer:
         return self.family.layer(self._weights(dense_file(index), self.kept_formats), index)

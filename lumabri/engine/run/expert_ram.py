@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lumabri.engine.pack import Pack, is_expert_file, is_head_file
+from lumabri.engine.run.vram_budget import divide_vram
 from lumabri.engine.state_size import StateSize
 from lumabri.kernels.pages import page_bytes_in_use
 from lumabri.limits import MAX_ROWS_PER_CALL
@@ -27,15 +28,19 @@ def divide_ram(pack: Pack, settings: Settings) -> ExpertRam:
     """A model that fits is mapped, which is quickest, and which the system can always take back.
 
     For a larger one, the experts get the spare RAM that dense weights and conversations leave.
+    What is in VRAM needs none.
     """
     sizes, layout, asked_bytes = pack.store.sizes, pack.experts, settings.ram_bytes
     dense_bytes = sum(sizes[f] for f in sizes if not is_expert_file(f) and not is_head_file(f))
+    vram = divide_vram(pack, settings)
+    dense_bytes -= vram.dense_bytes
+    expert_bytes = sum(map(layout.file_bytes, layout.layers)) - vram.expert_bytes
     most_bytes = available_ram_bytes() - dense_bytes
     if asked_bytes is not None and asked_bytes <= most_bytes:
         most_bytes = asked_bytes
     else:
         asked_bytes = None
-    if sum(map(layout.file_bytes, layout.layers)) <= most_bytes:
+    if expert_bytes <= most_bytes:
         return ExpertRam(None)
 
     if isinstance(pack.store, Mirror) and settings.draft_mode == "auto":

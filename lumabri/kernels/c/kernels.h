@@ -60,6 +60,7 @@ typedef struct lk_matrix {
 lk_status lk_matmul(const lk_matrix *matrix, const float *x, int rows, float *out);
 lk_status lk_matmul_groups(const lk_matrix *matrices, int groups, const float *x, int rows,
                            float *out);
+lk_status lk_check_rows(lk_format format, const uint8_t *encoded, size_t rows, int width);
 lk_status lk_products(const lk_matrix *matrices, int groups, const uint8_t *encoded, int rows,
                       float *out);
 

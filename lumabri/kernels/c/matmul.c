@@ -133,3 +133,8 @@ lk_status lk_products(const lk_matrix *matrices, int groups, const uint8_t *enco
     for (size_t i = 0; !status && i < count * matrices->rows; i++) finite &= fabsf(out[i]) < INFINITY;
     return finite ? status : LK_BAD_PRODUCT;
 }
+
+/* For rows that a GPU multiplies. */
+lk_status lk_check_rows(lk_format format, const uint8_t *encoded, size_t rows, int width) {
+    return are_rows_valid(format, encoded, rows, width) ? LK_OK : LK_BAD_ROW;
+}

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from lumabri.errors import LumabriError
-from lumabri.kernels.cuda.program import THREADS, compile_experts
-from lumabri.kernels.experts import ExpertShape
+from lumabri.kernels.cuda.program import THREADS, Program
 from lumabri.kernels.tiles import Bytes
 
 _RESERVED_BYTES = 200_000_000  # never given to weights, for the owner's display
@@ -62,13 +61,13 @@ class Card:
             free_bytes: int = self._runtime.memGetInfo()[0]
         return max(0, free_bytes - _RESERVED_BYTES)
 
-    def kernels(self, shape: ExpertShape, *names: str) -> list[Any]:
+    def kernels(self, program: Program, *names: str) -> list[Any]:
         with self._trying(f"compile the kernels for the {self.name}"):
             module = self._cuda.Module()
-            module.load(compile_experts(self._cuda.nvrtc, shape, self.architecture))
+            module.load(program.compile(self._cuda.nvrtc, self.architecture))
             return [module.get_function(name) for name in names]
 
-    def launch(self, kernel: Any, grid: tuple[int, int], *arguments: int) -> None:
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: int) -> None:
         """Every parameter of a kernel is 64 bits wide."""
         with self._trying("launch a kernel"):
             kernel(grid, (THREADS,), tuple(map(np.uint64, arguments)), stream=self.stream)
@@ -82,7 +81,10 @@ class Card:
             self._runtime.free(address)
 
     def pin(self, size_bytes: int) -> Bytes:
-        """Host memory that the card copies from and to while the processor does other work."""
+        """Host memory that the card uses while the processor does other work.
+
+        A kernel can write to it at the same address, as in any 64-bit process.
+        """
         with self._trying(f"pin {size_bytes / 1e6:.1f} MB of RAM"):
             address = self._runtime.hostAlloc(size_bytes, self._runtime.hostAllocDefault)
         return np.ctypeslib.as_array((ctypes.c_uint8 * size_bytes).from_address(address))

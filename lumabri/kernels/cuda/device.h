@@ -1,4 +1,4 @@
-/* What NVRTC lacks, having no system headers, and the instructions that have no intrinsic. */
+/* What NVRTC lacks, having no system headers, and an instruction that has no intrinsic. */
 #pragma once
 
 typedef signed char int8_t;
@@ -10,14 +10,6 @@ typedef long long int64_t;
 typedef unsigned long long uint64_t;
 
 #define INLINE __device__ __forceinline__
-
-/* Each of the low four nibbles of `selector` picks one of the eight bytes. A nibble with its top
- * bit set gives that byte's sign instead, 0x00 or 0xff, which __byte_perm does not promise. */
-INLINE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
-    uint32_t picked;
-    asm volatile("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selector));
-    return picked;
-}
 
 /* Brings an address into the L2 cache. Nothing waits for it. Only the A100's and H100's kind have
  * so much bandwidth that they need it, and NVRTC 12.9 crashes on it for sm_120. */

@@ -13,7 +13,7 @@ import numpy as np
 from lumabri.bitset import Bitset
 from lumabri.engine.pack import Pack
 from lumabri.engine.pack.layout import ExpertLayout
-from lumabri.engine.run.device import spare_vram_bytes
+from lumabri.engine.run.vram_budget import spare_vram_bytes
 from lumabri.errors import BadInput
 from lumabri.machine import spare_ram_bytes
 from lumabri.peer.donor_disk import DonorDisk

@@ -15,7 +15,7 @@ from lumabri import kernels
 from lumabri.bitset import Bitset
 from lumabri.engine.fingerprint import fingerprint_of
 from lumabri.engine.pack import Pack
-from lumabri.engine.run.device import open_workers, stays_on_processor
+from lumabri.engine.run.device import open_workers
 from lumabri.engine.run.products import LocalProducts
 from lumabri.peer.compute import fitness
 from lumabri.peer.compute.allotment import Allotment, extents_of
@@ -75,7 +75,6 @@ class Executor:
         layout = pack.experts
         self._disk = DonorDisk(store, settings, earlier_keys) if isinstance(store, Mirror) else None
         room = spare_room(settings, self._disk)
-        room = room._replace(vram_bytes=0) if stays_on_processor(layout) else room
         is_near = settings.stripes and fitness.tracker_round_trip_s(settings) < fitness.NEAR_S
         self._allotment = allotment = Allotment(pack, version, holding, room, is_near=is_near)
         self._budget = limits = allotment.limits
@@ -99,8 +98,9 @@ class Executor:
         self.fingerprint = fingerprint_of(pack)
         self._service = ExpertService(pack, self.fingerprint, self.batcher, ram)
         conversations = ConversationStore(limits.conversation_bytes, settings.span_idle_s)
+        neighbours, products = Neighbours(settings, version), self.workers.products
         self._spans = SpanService(
-            pack, self.fingerprint, self.batcher, ram, conversations, Neighbours(settings, version)
+            pack, self.fingerprint, self.batcher, ram, conversations, neighbours, products
         )
         self.servicers: dict[Callable[[Any, grpc.Server], None], object] = {
             add_ExpertServicer_to_server: self._service,
@@ -174,6 +174,8 @@ class Executor:
         for extent in extents_of(self.pack, self._offer.slices):
             if not self._routine.stopped:
                 self._load([extent])
+        if self.workers.products and not self._routine.stopped:
+            self.workers.products.load(self._offer.slices)
 
     def _move_to(self, share: _Share) -> None:
         """Let go before loading, so that the budget holds throughout."""
@@ -185,6 +187,8 @@ class Executor:
             self.experts.unload(layer, list(experts))
         for extent in extents_of(pack, old.slices - slices):
             pack.store.release(extent)
+        if self.workers.products and old.slices - slices:
+            self.workers.products.unload()
 
         # A whole layer is fetched as one file, and read when it is first used.
         sliced = beyond(slices, whole.offered)
@@ -199,6 +203,8 @@ class Executor:
             for layer, experts in self._by_layer(share.experts - old.held).items():
                 self.experts.load(layer, list(experts))
             self._load(list(extents_of(pack, sliced - old.slices)))
+            if self.workers.products:
+                self.workers.products.load(slices)
         self._publish(share.experts, slices)
         if share.experts != old.held:
             self._log_experts(share.experts)

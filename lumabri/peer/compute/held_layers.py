@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from lumabri.bitset import Bitset
+from lumabri.engine.dense import multiplying_on
 from lumabri.engine.family import Layer
 from lumabri.engine.pack import Pack
 from lumabri.engine.run.batch import Batch, Segment
 from lumabri.engine.run.fusion import fuse
 from lumabri.engine.run.state import LocalState
-from lumabri.engine.seams import Carry, Experts
+from lumabri.engine.seams import Carry, Experts, Products
 from lumabri.errors import Unavailable
 
 
@@ -18,11 +19,11 @@ class HeldLayers:
     """Any thread may run them. A layer is built on first use.
 
     The dense weights of a layer that is not `resident` are read from disk for each pass. One such
-    layer is in RAM at a time.
+    layer is in RAM at a time. The others multiply on `products`, if there are any.
     """
 
-    def __init__(self, pack: Pack) -> None:
-        self._pack = pack
+    def __init__(self, pack: Pack, products: Products | None = None) -> None:
+        self._pack, self._products = pack, products
         self._held = self._resident = Bitset()
         self._built: dict[int, Layer] = {}
         self._building, self._streaming = threading.Lock(), threading.Lock()
@@ -57,7 +58,8 @@ class HeldLayers:
         for index in span:
             check_in()
             if index in self._resident:
-                carry = self._layer(index)(carry, batch)
+                with multiplying_on(self._products):
+                    carry = self._layer(index)(carry, batch)
             else:
                 with self._streamed(index) as layer:
                     carry = layer(carry, batch)

@@ -14,7 +14,7 @@ from lumabri.engine.fingerprint import Fingerprint
 from lumabri.engine.pack import Pack
 from lumabri.engine.run.batch import join
 from lumabri.engine.run.state import LocalState
-from lumabri.engine.seams import Carry, ExpertCall, Sums
+from lumabri.engine.seams import Carry, ExpertCall, Products, Sums
 from lumabri.engine.state_size import StateSize
 from lumabri.errors import BadInput, Unavailable
 from lumabri.kernels import CacheSize
@@ -90,12 +90,13 @@ class SpanService(SpanServicer):
         ram: CallRam,
         conversations: ConversationStore,
         neighbours: Neighbours,
+        products: Products | None = None,
     ) -> None:
         self._pack, self._fingerprint, self._batcher = pack, fingerprint, batcher
         self._ram, self._conversations, self._neighbours = ram, conversations, neighbours
         self._inboxes: dict[bytes, Inbox] = {}
         self._meetings = Quota("meetings", limits.MAX_MEETINGS_PER_SOURCE)
-        self._layers, self._state_size = HeldLayers(pack), StateSize(pack)
+        self._layers, self._state_size = HeldLayers(pack, products), StateSize(pack)
         self._work_row_bytes = self._state_size.work_row_bytes()
         self._pass_rows = max(ram.layer_passes.size_bytes // self._work_row_bytes, LEAST_PASS_ROWS)
         self._quota = Quota("calls to spans", limits.MAX_SPAN_CALLS_PER_SOURCE)

@@ -7,6 +7,7 @@ zero, and each allocation ends at a page that faults.
 import ctypes
 import functools
 import mmap
+import os
 import subprocess
 import tempfile
 import threading
@@ -47,7 +48,7 @@ class Nvrtc:
         return SimpleNamespace(name=name, files=[(n, self._edit(t)) for n, t in files.items()])
 
     def compileProgram(self, program, options):
-        passed = tuple(option for option in options if option.startswith(("-D", "--std=")))
+        passed = tuple(option for option in options if option.startswith("--std="))
         program.code, program.log = _compile(program.name, tuple(program.files), passed)
         if not program.code:
             raise CudaError(6, "NVRTC_ERROR_COMPILATION (6)")
@@ -153,15 +154,19 @@ class Module:
 
     def get_function(self, name):
         def launch(grid, block, arguments, stream):
+            grid = (*grid, 1)[:3]
             assert 0 < grid[0] < 2**31
-            assert 0 < grid[1] < 2**16
+            assert all(0 < size < 2**16 for size in grid[1:])
             assert all(type(argument) is np.uint64 for argument in arguments)
-            words = (ctypes.c_uint64 * 5)(*arguments)
+            words = (ctypes.c_uint64 * 6)(*arguments)
             self._runtime.enqueue(name, lambda: self._run(name, grid, block, words))
 
         return launch
 
     def _run(self, name, grid, block, words):
+        if log := os.environ.get("EMULATED_LAUNCHES"):  # a file, for a test in another process
+            with Path(log).open("a") as file:
+                print(name, file=file)
         with _one_grid:
             diverged = self._library.launch(self._library[name], *grid, *block, words)
         assert not diverged, "the threads of a block parted at a barrier"

@@ -11,6 +11,7 @@
 #define INLINE static inline
 #define fabsf __builtin_fabsf
 #define fmaf __builtin_fmaf
+#define __device__
 #define __global__
 #define __launch_bounds__(...)
 #define __shared__ static __attribute__((section("shared")))
@@ -19,7 +20,7 @@
 struct alignas(8) uint2 { uint32_t x, y; };
 struct alignas(16) uint4 { uint32_t x, y, z, w; };
 struct alignas(16) float4 { float x, y, z, w; };
-static struct { unsigned x, y; } threadIdx, blockIdx, gridDim;
+static struct { unsigned x, y, z; } threadIdx, blockIdx, gridDim;
 
 INLINE float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 template <typename T> INLINE T __ldg(const T *address) { return *address; }
@@ -31,19 +32,15 @@ INLINE int __dp4a(int a, int b, int sum) {
     return sum;
 }
 
-/* prmt.b32 in its generic form, as the PTX manual defines it. */
-INLINE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
+/* Each of the low four nibbles of `selector` picks one of the eight bytes, by its low three bits. */
+INLINE uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
     uint64_t bytes = (uint64_t)high << 32 | low;
-    uint32_t picked = 0;
-    for (int i = 0; i < 4; i++, selector >>= 4) {
-        int8_t byte = (int8_t)(bytes >> 8 * (selector & 7));
-        picked |= (uint32_t)(uint8_t)(selector & 8 ? byte >> 7 : byte) << 8 * i;
-    }
-    return picked;
+    auto pick = [=](int i) { return (uint32_t)(bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i; };
+    return pick(0) | pick(1) | pick(2) | pick(3);
 }
 
 enum { MOST_THREADS = 1024, STACK_BYTES = 1 << 15, EXITED = -1 };
-typedef void kernel(uint64_t, uint64_t, uint64_t, uint64_t, uint64_t);
+typedef void kernel(uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t);
 extern char __start_shared[], __stop_shared[];
 
 static jmp_buf scheduler, threads[MOST_THREADS];
@@ -58,7 +55,7 @@ static __attribute__((noinline)) void yield(int line) {
 }
 
 static void thread_main() {
-    for (;;) yield(EXITED), running(given[0], given[1], given[2], given[3], given[4]);
+    for (;;) yield(EXITED), running(given[0], given[1], given[2], given[3], given[4], given[5]);
 }
 
 static __attribute__((noinline)) void create(unsigned thread) {
@@ -76,13 +73,13 @@ static __attribute__((noinline)) void resume(unsigned thread) {
 }
 
 /* Returns 1 if the threads of a block did not all meet at the same barriers. */
-extern "C" int launch(kernel *function, unsigned x, unsigned y, unsigned size,
+extern "C" int launch(kernel *function, unsigned x, unsigned y, unsigned z, unsigned size,
                       const uint64_t *arguments) {
-    running = function, given = arguments, gridDim = {x, y};
+    running = function, given = arguments, gridDim = {x, y, z};
     for (unsigned thread = 0; thread < size; thread++)
         if (stopped_at[thread] != EXITED) create(thread);
-    for (unsigned block = 0; block < x * y; block++) {
-        blockIdx = {block % x, block / x};
+    for (unsigned block = 0; block < x * y * z; block++) {
+        blockIdx = {block % x, block / x % y, block / x / y};
         memset(__start_shared, 0xff, __stop_shared - __start_shared);
         do {
             for (unsigned turn = 0; turn < size; turn++) resume(block % 2 ? size - 1 - turn : turn);

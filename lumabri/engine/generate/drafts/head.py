@@ -13,7 +13,7 @@ from lumabri.engine.generate.drafts.drafter import LEAST_MODEL_CHANCE, Draw, Odd
 from lumabri.engine.generate.prefixes import Prefix, Prefixes
 from lumabri.engine.heads.head import HeadState
 from lumabri.engine.pack import Pack
-from lumabri.engine.seams import Carry, Experts, Review, State
+from lumabri.engine.seams import Carry, Experts, Products, Review, State
 from lumabri.errors import BadInput
 from lumabri.kernels import Floats
 from lumabri.telemetry import Notice
@@ -26,9 +26,11 @@ _PRIOR_CHANCE = 0.75
 class DraftHead:
     """A `DraftSource`. It guesses nothing until `load` has returned, on whichever thread."""
 
-    def __init__(self, pack: Pack, experts: Experts | None, context: int) -> None:
-        """`experts` are the head's own, if it has any."""
-        self._pack, self._experts = pack, experts
+    def __init__(
+        self, pack: Pack, experts: Experts | None, context: int, products: Products | None = None
+    ) -> None:
+        """`experts` are the head's own, if it has any. `products` are for the model's own head."""
+        self._pack, self._experts, self._products = pack, experts, products
         self._new_state: Callable[[], HeadState] | None = None
         self._prefixes, self._lock = Prefixes(self, context), threading.Lock()
         self._recent_s: deque[float] = deque(maxlen=7)
@@ -45,7 +47,7 @@ class DraftHead:
     def load(self) -> None:
         pack, head = self._pack, self._pack.head
         assert head
-        new_state = head.design.build(pack.head_weights(), pack.ends(), self._experts)
+        new_state = head.design.build(pack.head_weights(), pack.ends(self._products), self._experts)
         shapes = pack.family.carry(pack.layer_count)
         row: Carry = {name: np.ones((1, *shape), kind) for name, (kind, shape) in shapes.items()}
         for _ in range(2):  # The second is timed with its weights in RAM.

@@ -1,22 +1,19 @@
-"""One call on the GPU: a copy in, two launches, and a copy out."""
+"""One call to experts on the GPU: a copy in, two launches, and a copy out."""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lumabri.errors import BadInput
-from lumabri.kernels.cuda.card import Card
-from lumabri.kernels.cuda.program import BATCH, OUTPUTS
+from lumabri.kernels.cuda.program import BATCH, experts_program
+from lumabri.kernels.cuda.workspace import Workspace, aligned
 from lumabri.kernels.experts import ExpertShape
 from lumabri.kernels.library import Floats, check, native
-from lumabri.kernels.tiles import BLOCK, Bytes, Format, blocks_of
+from lumabri.kernels.tiles import BLOCK, Bytes, blocks_of
 
 _GROUP = np.dtype(
     [("weights", "<u8"), ("count", "<i8"), ("rows", "<i4", BATCH), ("gates", "<f4", BATCH)]
 )
-_ALIGNMENT = 256
-_STEP_BYTES = 1 << 20  # in which the workspace grows
 
 
 class StagedCall(NamedTuple):
@@ -47,23 +44,14 @@ def group_routes(weights: NDArray[np.uint64], gates: Floats) -> NDArray[np.void]
     return groups
 
 
-def check_format(format: Format) -> None:
-    if format == Format.F32:
-        raise BadInput("a GPU runs no f32 experts; use --quant q8 or q4, or --device cpu")
+class ExpertRunner:
+    """The kernels for one shape. Runners may share a workspace, which holds one call at a time."""
 
-
-class Runner:
-    """The kernels for one shape, and their workspace. It holds one call at a time.
-
-    The workspace is on the card, and all but its hidden rows has a twin in pinned RAM.
-    """
-
-    def __init__(self, card: Card, shape: ExpertShape) -> None:
-        check_format(shape.format)
-        self.card, self.shape = card, shape
-        self._expand, self._contract = card.kernels(shape, "expand", "contract")
-        self._address, self._size_bytes = 0, 0
-        self._pinned: Bytes = np.empty(0, np.uint8)
+    def __init__(self, workspace: Workspace, shape: ExpertShape) -> None:
+        self.card, self.shape, self._workspace = workspace.card, shape, workspace
+        self._expand, self._contract = self.card.kernels(
+            experts_program(shape), "expand", "contract"
+        )
 
     def start(self, rows: Bytes, weights: NDArray[np.uint64], gates: Floats) -> StagedCall:
         """Set a checked call going. `weights` has each route's expert's address, or 0 to skip it.
@@ -72,32 +60,28 @@ class Runner:
         """
         staged = self.stage(rows, weights, gates)
         self.launch(staged)
-        self.card.download(self._address + staged.sums, self._pinned_sums(staged))
+        self.card.download(self._workspace.address + staged.sums, self._pinned_sums(staged))
         return staged
 
     def stage(self, rows: Bytes, weights: NDArray[np.uint64], gates: Floats) -> StagedCall:
         groups = group_routes(weights, gates).view(np.uint8)
         count, words = len(groups) // _GROUP.itemsize, len(rows) * self.shape.width + 1
-        inputs = _round_up(groups.nbytes, _ALIGNMENT)
-        sums = _round_up(inputs + rows.nbytes, _ALIGNMENT)
-        staged = StagedCall(
-            len(rows), count, inputs, sums, words, _round_up(sums + 8 * words, _ALIGNMENT)
-        )
+        inputs = aligned(groups.nbytes)
+        sums = aligned(inputs + rows.nbytes)
+        staged = StagedCall(len(rows), count, inputs, sums, words, aligned(sums + 8 * words))
         hidden_bytes = count * BATCH * blocks_of(self.shape.inner) * (4 + BLOCK)
 
         self.card.wait()  # an abandoned call may still be using the workspace
-        self._reserve(staged.hidden, staged.hidden + hidden_bytes)
-        self._pinned[: groups.nbytes] = groups
-        self._pinned[inputs : inputs + rows.nbytes] = rows.reshape(-1)
-        self.card.upload(self._pinned[:sums], self._address)
+        self._workspace.reserve(staged.hidden, staged.hidden + hidden_bytes)
+        self._workspace.upload(groups, rows)
         return staged
 
     def launch(self, staged: StagedCall) -> None:
-        groups, shape = self._address, self.shape
+        groups, shape = self._workspace.address, self.shape
         inputs, sums, hidden = groups + staged.inputs, groups + staged.sums, groups + staged.hidden
         grid = staged.groups, blocks_of(shape.inner)
         self.card.launch(self._expand, grid, groups, inputs, hidden, sums, staged.words)
-        grid = staged.groups, -(-shape.width // OUTPUTS)
+        grid = staged.groups, blocks_of(shape.width)
         self.card.launch(self._contract, grid, groups, hidden, sums, staged.words)
 
     def finish(self, staged: StagedCall) -> NDArray[np.int64]:
@@ -107,33 +91,5 @@ class Runner:
             check(native.lib.LK_OVERFLOW)
         return words[:-1].reshape(staged.rows, -1).copy()
 
-    def close(self) -> None:
-        self.card.wait()
-        self._free()
-        self._unpin()
-
     def _pinned_sums(self, staged: StagedCall) -> Bytes:
-        return self._pinned[staged.sums : staged.sums + 8 * staged.words]
-
-    def _reserve(self, pinned_bytes: int, size_bytes: int) -> None:
-        if pinned_bytes > self._pinned.nbytes:
-            self._unpin()
-            self._pinned = self.card.pin(_round_up(pinned_bytes, _STEP_BYTES))
-        if size_bytes > self._size_bytes:
-            self._free()
-            size_bytes = _round_up(size_bytes, _STEP_BYTES)
-            self._address, self._size_bytes = self.card.allocate(size_bytes), size_bytes
-
-    def _free(self) -> None:
-        address, self._address, self._size_bytes = self._address, 0, 0
-        if address:
-            self.card.free(address)
-
-    def _unpin(self) -> None:
-        pinned, self._pinned = self._pinned, np.empty(0, np.uint8)
-        if pinned.nbytes:
-            self.card.unpin(pinned)
-
-
-def _round_up(size_bytes: int, multiple: int) -> int:
-    return -(-size_bytes // multiple) * multiple
+        return self._workspace.pinned[staged.sums : staged.sums + 8 * staged.words]
