@@ -28,16 +28,16 @@ def test_dense_weights_on_the_card_of_a_lone_machine_a_chatter_and_an_executor(
     config = CONFIGS["mixtral"] | dict(hidden_size=512, num_attention_heads=32, head_dim=128)
     folder = write_random_pack(config | dict(num_hidden_layers=2), "q4s", tmp_path / "pack")
     log = tmp_path / "launches"
-    on_card, flags = card_environment | {"EMULATED_LAUNCHES": log}, ("--max-new", 3)
+    on_card = card_environment | {"EMULATED_LAUNCHES": log}
 
     with Swarm(tmp_path) as swarm:
-        right = swarm.chat("--local", folder, *flags)["logits_sha256"]
+        right = swarm.chat("--local", folder, max_new=3)["logits_sha256"]
 
         exam_launches = len({Format.Q8, *open_pack(folder).kept_formats})
 
         def check(*arguments, **env):
             log.write_text("")
-            reply = swarm.chat(*arguments, *flags, env=env)
+            reply = swarm.chat(*arguments, max_new=3, env=env)
             assert reply["logits_sha256"] == right
             assert "on the processor" not in reply["stderr"]
             if card_environment:  # Only the emulated card keeps a log.

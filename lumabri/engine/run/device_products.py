@@ -59,7 +59,7 @@ def _runs(slices: range, is_chosen: Callable[[int], bool]) -> Iterator[range]:
 
 
 class DeviceProducts:
-    """A slice goes to VRAM when loaded or first used, while there is room, and gives its RAM back."""
+    """A slice goes to VRAM when loaded or first used, if there is room, and frees its RAM."""
 
     def __init__(self, pack: Pack, card: Card, vram_bytes: int) -> None:
         self._pack, self._processor = pack, LocalProducts(pack)
