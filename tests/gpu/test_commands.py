@@ -32,7 +32,6 @@ def test_dense_weights_on_the_card_of_a_lone_machine_a_chatter_and_an_executor(
 
     with Swarm(tmp_path) as swarm:
         right = swarm.chat("--local", folder, max_new=3)["logits_sha256"]
-
         exam_launches = len({Format.Q8, *open_pack(folder).kept_formats})
 
         def check(*arguments, **env):
@@ -41,9 +40,8 @@ def test_dense_weights_on_the_card_of_a_lone_machine_a_chatter_and_an_executor(
             assert reply["logits_sha256"] == right
             assert "on the processor" not in reply["stderr"]
             if card_environment:  # Only the emulated card keeps a log.
-                assert log.read_text().count("multiply") > (
-                    exam_launches if "cuda" in arguments else 0
-                )
+                launches = log.read_text().count("multiply")
+                assert launches > exam_launches * ("cuda" in arguments)
 
         check("--local", folder, "--device", "cuda", **on_card)
         origin = swarm.serve("--model", folder, "--device", "cuda", env=on_card)

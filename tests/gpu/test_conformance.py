@@ -1,4 +1,5 @@
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import numpy as np
@@ -6,9 +7,10 @@ import pytest
 
 from lumabri.engine.run.device_experts import DeviceExperts
 from lumabri.engine.run.device_products import DeviceProducts
+from lumabri.engine.run.products import LocalProducts
 from lumabri.engine.run.vram_budget import wanted_vram_bytes
 from tests.support.experts_suite import ExpertsSuite, kernel_sums, random_call
-from tests.support.products_suite import ProductsSuite
+from tests.support.products_suite import ProductsSuite, random_product
 
 PLENTY = 10**9
 
@@ -69,3 +71,19 @@ def test_experts_whose_formats_differ_by_layer_and_by_matrix(mixed_pack, card, c
         assert {call.layer for call in calls} == set(mixed_pack.experts.layers)
         for call in calls:
             assert np.array_equal(experts.start(call)(), kernel_sums(mixed_pack, call))
+
+
+@pytest.mark.usefixtures("any_size_suits")
+def test_experts_and_products_share_a_card_from_different_threads(pack, card, caplog):
+    experts, products = DeviceExperts(pack, card, PLENTY), DeviceProducts(pack, card, 10**7)
+    names = list(pack.matrices)
+
+    def is_right(seed):
+        if seed % 2:
+            call = random_call(pack, 3, seed)
+            return np.array_equal(experts.start(call)(), kernel_sums(pack, call))
+        _, call = random_product(pack, names[seed // 2 % len(names)], 3, seed)
+        return np.array_equal(products.start(call)(), LocalProducts(pack).start(call)())
+
+    with without_warnings(caplog, experts), closing(products), ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(is_right, range(60)))

@@ -90,6 +90,7 @@ class Runtime:
         self.total_bytes, self.fault = total_bytes, None
         self.device, self.pinned = {}, {}  # arrays, by address
         self.queue, self.log = [], []
+        self._stream = threading.Lock()
         self.properties = dict(name=b"emulated card", major=9, minor=0, integrated=0)
         self.properties |= dict(memoryClockRate=1, memoryBusWidth=8)
 
@@ -101,7 +102,7 @@ class Runtime:
         return self.properties
 
     def memGetInfo(self):
-        pages = sum(-(-len(block) // _PAGE_BYTES) for block in self.device.values())
+        pages = sum(-(-len(block) // _PAGE_BYTES) for block in self.device.copy().values())
         return self.total_bytes - pages * _PAGE_BYTES, self.total_bytes
 
     def malloc(self, size):
@@ -123,7 +124,8 @@ class Runtime:
     def memcpyAsync(self, target, source, size, kind, stream):
         inward = kind == self.memcpyHostToDevice
         address = target if inward else source
-        assert any(0 <= address - at <= len(block) - size for at, block in self.device.items())
+        blocks = self.device.copy().items()  # Another thread may be allocating.
+        assert any(0 <= address - at <= len(block) - size for at, block in blocks)
         self.enqueue("in" if inward else "out", lambda: ctypes.memmove(target, source, size))
 
     def enqueue(self, name, work):
@@ -131,8 +133,9 @@ class Runtime:
         self.queue.append(work)
 
     def synchronize(self):
-        while self.queue:
-            self.queue.pop(0)()
+        with self._stream:  # Work that another thread has begun must end first.
+            while self.queue:
+                self.queue.pop(0)()
 
 
 def _allocate(blocks, size):
