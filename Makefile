@@ -77,7 +77,7 @@ test-agents: build
 	$(PYTEST) -m agents
 
 test-gguf: build
-	$(PYTEST) -s -m gguf
+	$(PYTEST) -m gguf -rP --show-capture=stdout
 
 # Longer forms of two tests in test-system. Another SEED gives other faults and inputs.
 

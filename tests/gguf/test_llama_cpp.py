@@ -140,6 +140,17 @@ def test_granite_predicts_as_in_llama_cpp(real, tmp_path):
     assert apart <= 0.005 or our_kl < their_kl
 
 
+def test_the_distance_is_only_rounding_of_activations(tmp_path):
+    """Without that rounding the engines agree. With it, llama.cpp does not agree with itself."""
+    file, base = llama_cpp.ensure_quantised("Q2_K"), tmp_path / "base"
+    tokens, usual = make_base(file, base, CHUNKS)
+    from_itself = mean_kl(usual, make_base(file, base, CHUNKS, "--flash-attn", "off")[1])
+    exact = unrounded(file, tmp_path, CHUNKS)
+    in_f32 = mean_kl(exact, our_logprobs(ensure_pack(str(file), "f32", tmp_path), tokens))
+    print(f"\nQ2_K: llama.cpp is {from_itself:.4f} from itself; our f32 is {in_f32:.4f} from F16")
+    assert in_f32 <= 0.005 < from_itself
+
+
 def test_granite_has_transformers_prompt_and_the_same_bits_on_a_swarm(real, prompt_ids, swarm):
     origin = swarm.serve("--model", real.file, home=real.home)
     flags = "--system", "Be brief."
