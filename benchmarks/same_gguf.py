@@ -18,7 +18,7 @@ PROMPT_TOKENS = 256
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("types", nargs="*", default=["Q4_K_M", "Q2_K", "IQ2_XXS"])
+    parser.add_argument("types", nargs="*", default=["Q4_K_M", "Q2_K"])
     parser.add_argument("--rounds", type=int, default=5, help="of decode; prefill has half as many")
     parser.add_argument("--threads", type=int, default=kernels.describe().threads)
     options = parser.parse_args()
