@@ -57,7 +57,7 @@ _SWARM_FLAGS = (
         "--hold", click.IntRange(1, MAX_SET_MEMBERS), None, "The experts on each.  [default: auto]"
     ),
     _flag("--ram-gb", _ABOVE_ZERO, _DESKTOP.ram_bytes / 1e9, "The RAM that each can spare."),
-    _flag("--gb-s", _ABOVE_ZERO, _DESKTOP.ram_bytes_s / 1e9, "How fast each reads weights."),
+    _flag("--gb-s", _ABOVE_ZERO, _DESKTOP.experts.bytes_s / 1e9, "How fast each reads weights."),
     _flag("--rtt-ms", _MILLISECONDS, LAN.rtt_s * 1e3, "The round trip from the chatter."),
     _flag("--between-ms", _MILLISECONDS, None, "That between donors.  [default: the same]"),
     _flag("--mbit-s", _ABOVE_ZERO, LAN.up_bits_s / 1e6, "Each machine's link, each way."),
@@ -117,7 +117,8 @@ def command(
 
 
 def _predict(outline: Outline, swarm: dict[str, Any]) -> Prediction:
-    machine, bits_s = Machine(swarm["ram_gb"] * 1e9, swarm["gb_s"] * 1e9), swarm["mbit_s"] * 1e6
+    machine = Machine.reading(swarm["ram_gb"] * 1e9, swarm["gb_s"] * 1e9)
+    bits_s = swarm["mbit_s"] * 1e6
     between_s = None if swarm["between_ms"] is None else swarm["between_ms"] / 1e3
     link = Link(swarm["rtt_ms"] / 1e3, bits_s, bits_s, between_s)
     donors, hold, chance = swarm["donors"], swarm["hold"], swarm["right"]

@@ -13,6 +13,7 @@ from lumabri.peer.compute.allotment import Allotment
 from lumabri.peer.compute.budget import HoldOptions, Room
 from lumabri.peer.role import FILE_RAM_SHARE
 from lumabri.sizing.hardware import Machine
+from lumabri.swarm.peers.work import Work
 from lumabri.tracker.holdings import ExpertHolding
 from lumabri.tracker.placement import Placement
 from lumabri.tracker.slicing import Slicing
@@ -32,11 +33,12 @@ class Donor(NamedTuple):
         """What chatters are told of it."""
         whole = self.allotment.whole_layers(self.offer.held)
         slices = self.allotment.slices(whole, self.allotment.first_run | self.offer.claimed_slices)
-        return replace(self.offer, whole_layers=whole.resident, slices=slices)
+        streamed = self.allotment.limits.resident < len(self.offer.held)
+        return replace(self.offer, whole_layers=whole.resident, slices=slices, streamed=streamed)
 
-    def experts_s(self, size_bytes: float, work_bytes: float = 0) -> float:
+    def experts_s(self, work: Work) -> float:
         resident = min(self.allotment.limits.resident / max(len(self.offer.held), 1), 1)
-        return self.machine.read_s(size_bytes, resident, work_bytes)
+        return self.machine.experts_s(work, resident)
 
 
 class Donors:
@@ -66,7 +68,7 @@ class Donors:
             allotment = self._allot(holding, room)
         except BadInput:  # Its remedy is for a real machine.
             raise BadInput("such a donor has no room for one expert; give each more RAM") from None
-        speed_bytes_s = int(min(machine.ram_bytes_s, sys.maxsize))
+        speed_bytes_s = int(min(machine.experts.bytes_s, sys.maxsize))
         offer = replace(allotment.offer, held=allotment.first_share, speed_bytes_s=speed_bytes_s)
         self._joined += 1
         self.by_key[key := self._joined.to_bytes(32)] = Donor(machine, allotment, offer)

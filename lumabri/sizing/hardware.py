@@ -1,22 +1,54 @@
-"""The machines and links of a simulated swarm."""
+"""The machines and links of a simulated swarm. benchmarks/hardware.py measures real ones."""
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from lumabri.swarm.peers.work import Work
+
+
+class Kernel(NamedTuple):
+    """How quick a machine is on one kind of weights."""
+
+    bytes_s: float  # for one row
+    # Many rows share each read of the weights, until arithmetic is the limit. This is how many
+    # times as fast as one at a time they then go.
+    prompt_gain: float = 12
+
+    def time_s(self, work: Work) -> float:
+        return work.read_bytes * max(1, work.rows / self.prompt_gain) / self.bytes_s
 
 
 @dataclass(frozen=True)
 class Machine:
     ram_bytes: float  # that it can spare
-    ram_bytes_s: float  # of weights, while it decodes
+    experts: Kernel
+    dense: Kernel
     disk_bytes_s: float = 2e9
-    # A prompt's rows share each read of the weights, until arithmetic is the limit. This is how
-    # many times as fast as a reply it then goes.
-    prompt_gain: float = 12
+    layer_s: float = 0  # for all in a layer that reads no weights
+    # A core that stands in for a machine is slowed by this factor while the other one works.
+    crowding: float = 1
 
-    def read_s(self, size_bytes: float, resident: float = 1, work_bytes: float = 0) -> float:
-        """`resident` is the share of them in RAM. `work_bytes` counts each once for every row."""
-        in_ram_s = max(size_bytes, work_bytes / self.prompt_gain) / self.ram_bytes_s
-        return in_ram_s + size_bytes * (1 - resident) / self.disk_bytes_s
+    @classmethod
+    def reading(cls, ram_bytes: float, bytes_s: float, prompt_gain: float = 12) -> "Machine":
+        """One that is as quick on all weights."""
+        return cls(ram_bytes, *[Kernel(bytes_s, prompt_gain)] * 2)
+
+    def experts_s(self, work: Work, resident: float = 1) -> float:
+        """`resident` is the share of the weights that is in RAM."""
+        return self.experts.time_s(work) + work.read_bytes * (1 - resident) / self.disk_bytes_s
+
+    def dense_s(self, work: Work, resident: float = 1) -> float:
+        return self.dense.time_s(work) + work.read_bytes * (1 - resident) / self.disk_bytes_s
+
+
+class CallCost(NamedTuple):
+    """The software's time for a call. The defaults were measured between two pinned cores."""
+
+    send_s: float = 0.00025  # on the chatter
+    serve_s: float = 0.0003  # on the peer, and in waking both
+    receive_s: float = 0.00015  # on the chatter
+    byte_s: float = 1e-9  # at each end
 
 
 @dataclass(frozen=True)
@@ -27,8 +59,7 @@ class Link:
     up_bits_s: float = math.inf
     down_bits_s: float = math.inf
     between_s: float | None = None  # the round trip between two peers, if that is not `rtt_s`
-    call_s: float = 0.0005  # both ends' own work, as probes in quick succession see it
-    wake_s: float = 0.002  # and what a call after a pause takes besides, fitted to Granite's runs
+    call: CallCost = CallCost()
 
     @property
     def hop_rtt_s(self) -> float:
@@ -37,14 +68,17 @@ class Link:
     def transfer_s(self, up_bytes: float, down_bytes: float) -> float:
         return 8 * (up_bytes / self.up_bits_s + down_bytes / self.down_bits_s)
 
-    def path_s(self, up_bytes: float, down_bytes: float) -> float:
-        return self.rtt_s + self.call_s + self.transfer_s(up_bytes, down_bytes)
+    def path_s(self, up_bytes: float = 0, down_bytes: float = 0) -> float:
+        """All of a call but its compute, if the chatter does nothing else."""
+        *fixed_s, byte_s = self.call
+        software_s = sum(fixed_s) + 2 * byte_s * (up_bytes + down_bytes)
+        return self.rtt_s + software_s + self.transfer_s(up_bytes, down_bytes)
 
 
 DONORS = {
-    "laptop": Machine(10e9, 25e9),
-    "desktop": Machine(45e9, 40e9),
-    "server": Machine(380e9, 150e9),
+    "laptop": Machine.reading(10e9, 25e9),
+    "desktop": Machine.reading(45e9, 40e9),
+    "server": Machine.reading(380e9, 150e9),
 }
-CHATTER = Machine(22e9, 40e9)
+CHATTER = Machine.reading(22e9, 40e9)
 LAN, INTERNET = Link(0.0003, 1e9, 1e9), Link(0.03, 20e6, 100e6)

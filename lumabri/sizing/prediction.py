@@ -9,6 +9,7 @@ from lumabri.peer.compute.fitness import NEAR_S
 from lumabri.sizing.donors import Donors
 from lumabri.sizing.hardware import CHATTER, Link, Machine
 from lumabri.sizing.simulation import Simulation
+from lumabri.sizing.view import Chatter
 
 USUAL_CHANCE = 0.8
 
@@ -39,7 +40,7 @@ def predict(
     if count and (coverage := donors.coverage) < 1:
         least = len(donors.cover(machine, holding))
         raise BadInput(f"{count} donors hold {coverage:.0%} of the experts; it takes {least}")
-    simulation = Simulation(donors.cover(machine, holding), CHATTER, link)
+    simulation = Simulation(donors.cover(machine, holding), Chatter(CHATTER), link)
     return Prediction(
         len(donors),
         simulation.decode_tok_s(),

@@ -147,8 +147,7 @@ class Chatter:
         pairs = list(itertools.pairwise(contacts[place] for place in self.places))
 
         def have_met():
-            for pair in pairs:
-                hops.saving_s(*pair)
+            hops.measure(pairs)
             return all(hops._hop(*pair).round_trip_s < math.inf for pair in pairs)
 
         wait_until(have_met, "the holders to meet")

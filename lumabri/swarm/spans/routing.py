@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import nullcontext
+from itertools import pairwise
 
 from lumabri.engine.errors import ModelClosed
 from lumabri.engine.run.layers import Workers
@@ -11,6 +12,7 @@ from lumabri.swarm.peers.divider import Divider
 from lumabri.swarm.peers.executors import Executors
 from lumabri.swarm.peers.waiting import REPAIR_S
 from lumabri.swarm.spans.estimator import Estimator
+from lumabri.swarm.spans.hops import followers
 from lumabri.swarm.spans.local_stage import LocalStage, Staffing
 from lumabri.swarm.spans.plan import (
     ALONE,
@@ -47,7 +49,7 @@ class RoutePlanner:
 
     def better_route(self, current: Route, rows: int) -> Route | None:
         """One that is worth replaying this many rows for, if there is any."""
-        estimates = self.estimator.estimates(current)
+        estimates = self._look(current)
         best = plan(estimates, self.layers)
         if best and best != current and worth_moving(estimates, current, best, rows):
             return best
@@ -70,6 +72,7 @@ class RoutePlanner:
             else:
                 who = self.relying_on(self.own.experts) if leg.place == ALONE else staff
                 made[leg] = LocalStage(leg, self.pack, self.own, who, self.estimator, tally)
+        self._measure_hops(route)
         return [made[leg] for leg in route]
 
     def relying_on(self, experts: Experts) -> Staffing:
@@ -78,6 +81,18 @@ class RoutePlanner:
 
     def remote_stage(self, leg: Leg, contact: Contact) -> RemoteStage:
         return RemoteStage(leg, contact, self.pack.family, self.executors, self.estimator)
+
+    def _look(self, route: Route) -> Estimates:
+        """The estimates of now. The hops that they rest on are measured, for next time."""
+        estimates, contacts = self.estimator.estimates(route), self.table.contacts
+        holders = [contacts[place] for place in estimates.places if place in contacts]
+        self._measure_hops(route)
+        self.estimator.hops.measure(followers(holders))
+        return estimates
+
+    def _measure_hops(self, route: Route) -> None:
+        places = pairwise(self.table.contacts.get(leg.place) for leg in route)
+        self.estimator.hops.measure((a, b) for a, b in places if a and b and a is not b)
 
     def _plan(self, layers: range, rest: Route = (), cut_off: Contact | None = None) -> Route:
         """Dense weights that do not fit here are worth a wait for any peer to turn up.
@@ -89,7 +104,7 @@ class RoutePlanner:
 
         def attempt() -> bool:
             nonlocal route, patience_s
-            estimates = self.estimator.estimates(rest)
+            estimates = self._look(rest)
             route = plan(estimates, layers, rest) or ()  # Any layer can run here, so there is one.
             awaited = self._awaited(estimates, route)
             if awaited and not fits(estimates, rest + route):

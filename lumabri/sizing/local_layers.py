@@ -1,0 +1,144 @@
+"""The clock for the layers that a simulated chatter runs, whose calls it divides with its peers.
+
+The product's `Divider` says who gets what. How long that takes is worked out here, from the
+hardware, and not taken from the divider's own prediction.
+"""
+
+import random
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from lumabri.bitset import Bitset
+from lumabri.engine.seams import EXACT_REWIND
+from lumabri.sizing.donors import Donors
+from lumabri.sizing.hardware import Link
+from lumabri.sizing.view import Chatter, View, is_shared_expert
+from lumabri.swarm.peers.divider import Divider, ExpertLoad
+from lumabri.swarm.peers.work import Work, product_work
+
+_DRAWN_ROWS = 24  # A call to a layer's experts is drawn until it has had this many rows.
+
+
+class Spent(NamedTuple):
+    time_s: float = 0
+    round_trips: float = 0
+
+
+class Share(NamedTuple):
+    """A peer's part of a call."""
+
+    compute_s: float
+    up_bytes: float
+    down_bytes: float
+
+
+def total(parts: Sequence[Spent]) -> Spent:
+    return Spent(*map(sum, zip(*parts, strict=True)))
+
+
+def call_s(link: Link, own_s: float, shares: Sequence[Share]) -> float:
+    """The chatter sends to each peer in turn, does its own part, and then reads each reply."""
+    cost, now_s, uplink_s, replies = link.call, 0.0, 0.0, []
+    for compute_s, up_bytes, down_bytes in shares:
+        now_s += cost.send_s + cost.byte_s * up_bytes
+        uplink_s = max(uplink_s, now_s) + link.transfer_s(up_bytes, 0)
+        serve_s = cost.serve_s + cost.byte_s * (up_bytes + down_bytes)
+        replies.append((uplink_s + link.rtt_s + serve_s + compute_s, down_bytes))
+    now_s, downlink_s = now_s + own_s, 0.0
+    for ready_s, down_bytes in sorted(replies):
+        downlink_s = max(downlink_s, ready_s) + link.transfer_s(0, down_bytes)
+        now_s = max(now_s, downlink_s) + cost.receive_s + cost.byte_s * down_bytes
+    return now_s
+
+
+class LocalLayers:
+    """The head counts as a layer after the last. `held_bytes` are the route's dense weights."""
+
+    def __init__(
+        self, donors: Donors, chatter: Chatter, link: Link, view: View, held_bytes: int
+    ) -> None:
+        self._donors, self._pack, self._chatter, self._link = donors, donors.pack, chatter, link
+        self._view, self._held_bytes = view, held_bytes
+        self._matrices = defaultdict[int, list[str]](list)
+        for name, matrix in self._pack.matrices.items():
+            self._matrices[matrix.layer].append(name)
+
+    def run(self, layers: range, rows: int) -> Spent:
+        """A chatter tries short passes both divided and not, and keeps to the quicker."""
+        split = self._chatter.split
+        ways = {split, "never"} if split == "auto" and rows <= EXACT_REWIND else {split}
+        return min(self._run(self._view.divider(rows, way), layers, rows) for way in ways)
+
+    def _run(self, divider: Divider, layers: range, rows: int) -> Spent:
+        """Layers that are alike, and are held alike, are worked out once."""
+        pack, table, known, parts = self._pack, divider.table, dict[Hashable, Spent](), []
+        for layer in layers:
+            sizes = (pack.matrices[name].size_bytes for name in self._matrices[layer])
+            held = ((contact, len(experts)) for contact, experts in table.offers(layer))
+            key = pack.active_bytes([layer]), *sizes, *table.slice_offers(layer), *held
+            if key not in known:
+                known[key] = self._layer(divider, layer, rows)
+            parts.append(known[key])
+        return total(parts)
+
+    def _layer(self, divider: Divider, layer: int, rows: int) -> Spent:
+        pack, names = self._pack, self._matrices[layer]
+        # The file has the true size of the matrices, whatever their formats.
+        scale = pack.slice_bytes[layer].sum() / sum(pack.matrices[n].size_bytes for n in names)
+        shared = [name for name in names if is_shared_expert(name)]
+        parts = [self._product(divider, name, rows, scale) for name in names if name not in shared]
+        parts.append(Spent(self._chatter.machine.layer_s * (layer < pack.layer_count)))
+        undisturbed = total([self._product(divider, name, rows, scale) for name in shared])
+        if layer not in pack.experts.layers:
+            return total([*parts, undisturbed])
+        shared_bytes = scale * sum(pack.matrices[name].size_bytes for name in shared)
+        shared_s = self._chatter.dense_s(Work(shared_bytes, rows), self._held_bytes)
+        draw, draws = random.Random(layer), -(-_DRAWN_ROWS // rows)
+        for _ in range(draws):
+            own_s, shares = self._experts(divider, layer, rows, draw)
+            busy = self._call(own_s + shared_s, shares) if shares else None
+            time_s, trips = busy or total([Spent(own_s), undisturbed])
+            parts.append(Spent(time_s / draws, trips / draws))
+        return total(parts)
+
+    def _product(self, divider: Divider, name: str, rows: int, scale: float) -> Spent:
+        matrix, own_s, shares = self._pack.matrices[name], 0.0, []
+        for machine, slices, _ in divider.divide_product(name, rows).portions:
+            for run in slices.runs():
+                work = product_work(matrix, rows, run)
+                work = work._replace(read_bytes=scale * work.read_bytes)
+                if machine.peer:
+                    up_bytes = rows * len(matrix.shape.inputs(run)) * matrix.shape.row_bytes
+                    compute_s = self._donors.by_key[machine.peer.key].machine.dense_s(work)
+                    shares.append(Share(compute_s, up_bytes, work.wire_bytes - up_bytes))
+                else:
+                    own_s += self._chatter.dense_s(work, self._held_bytes)
+        return self._call(own_s, shares)
+
+    def _experts(
+        self, divider: Divider, layer: int, rows: int, draw: random.Random
+    ) -> tuple[float, list[Share]]:
+        """The chatter's own time, and its peers' shares. Rows choose their experts uniformly."""
+        layout, own_s, shares = self._pack.experts, 0.0, []
+        picks = [Bitset(draw.sample(range(layout.count), layout.top_k)) for _ in range(rows)]
+        load = ExpertLoad(layer, rows, Counter(expert for pick in picks for expert in pick))
+        is_alone = self._chatter.has_model and not divider.is_on
+        offers = () if is_alone else divider.table.offers(layer)
+        for machine, experts, _ in divider.divide_experts(load, offers).portions:
+            sent = sum(bool(experts & pick) for pick in picks)
+            work = ExpertLoad(layer, sent, {e: load.slots[e] for e in experts}).work(layout)
+            if machine.peer:
+                up_bytes = sent * layout.shape.row_bytes
+                compute_s = self._donors.by_key[machine.peer.key].experts_s(work)
+                shares.append(Share(compute_s, up_bytes, work.wire_bytes - up_bytes))
+            else:
+                own_s += self._chatter.experts_s(work, self._pack)
+        return own_s, shares
+
+    def _call(self, own_s: float, shares: Sequence[Share]) -> Spent:
+        if own_s and shares:  # Crowding lasts only while both work.
+            both_s = min(own_s, max(share.compute_s for share in shares))
+            lost_s = (self._chatter.machine.crowding - 1) * both_s
+            return Spent(call_s(self._link, own_s, shares) + lost_s, 1)
+        return Spent(call_s(self._link, own_s, shares), bool(shares))
