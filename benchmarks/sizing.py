@@ -7,11 +7,13 @@ from pathlib import Path
 
 from lumabri.engine.packing.outline import outline_of
 from lumabri.sizing.donors import Donors
-from lumabri.sizing.hardware import DONORS, INTERNET, LAN
+from lumabri.sizing.hardware import DONORS, INTERNET, LAN, Link
 from lumabri.sizing.prediction import predict
-from lumabri.sizing.simulation import alone_tok_s, token_bytes
+from lumabri.sizing.simulation import Simulation, alone_tok_s, token_bytes
+from lumabri.sizing.view import Chatter
 
 MODELS = ("Qwen3.6-35B-A3B", "DeepSeek-V4-Flash", "GLM-5.2", "Kimi-K3")
+DESKTOPS, GBITS_S = (2, 4, 8), (1, 2.5, 10)
 SPARES, LOST_SHARE, DRAWS = (1, 1.25, 2, 3), 0.1, 100
 
 
@@ -33,6 +35,21 @@ def speed_rows(link):
     return rows
 
 
+def desktop_rows(model, pack):
+    """The chatter is one of the desktops, and has the model on its SSD."""
+    if model == "Kimi-K3":  # A desktop cannot hold its dense weights.
+        return
+    desktop, swarm = DONORS["desktop"], Donors(pack, are_near=True)
+    chatter, alone_s = Chatter(desktop, has_model=True), 1 / alone_tok_s(pack, desktop)
+    for count in DESKTOPS:
+        while len(swarm) < count - 1:
+            swarm.join(desktop)
+        links = (Link(LAN.rtt_s, gbit_s * 1e9, gbit_s * 1e9) for gbit_s in GBITS_S)
+        speeds = (Simulation(swarm, chatter, link).decode_tok_s() for link in links)
+        cells = (f"{tok_s:.2f} ({tok_s * alone_s:.1f}×)" for tok_s in speeds)
+        yield model, str(count), f"{swarm.coverage:.0%}", *cells
+
+
 def coverage_rows(model, pack):
     swarm, draw = Donors(pack, are_near=True).cover(DONORS["desktop"]), random.Random(0)
     least = len(swarm)
@@ -50,8 +67,10 @@ def coverage_rows(model, pack):
 
 
 _SPEEDS = "Reply | With a draft | Prompt | Round trips | On the chatter"
+_LINKS = " | ".join(f"{gbit_s} Gbit/s, predicted" for gbit_s in GBITS_S)
 TABLES = {
     "Model | Experts | Pack | A token reads | One desktop and its SSD, predicted tok/s": model_rows,
+    f"Model | Desktops | Experts on donors | {_LINKS}": desktop_rows,
     f"Model | On a LAN | {_SPEEDS}": speed_rows(LAN),
     f"Model | Across the Internet | {_SPEEDS}": speed_rows(INTERNET),
     "Model | Desktops | Lost | Experts still held | Chance that all are | And after repair": (

@@ -1,71 +1,129 @@
-"""The simulation against Granite on real processes, each donor behind a delay line.
+"""The simulation against real runs. It is told only what benchmarks/hardware.py measures."""
 
-The simulation is told the speeds of a local run. Its `wake_s` was fitted to an earlier run of this.
-Its holders would read a prompt at the same time, and these share the cores, so only one holder's
-prompts are compared.
-"""
-
+import json
 import os
 import statistics
-from contextlib import closing
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
 
+import click
 from rich.console import Console
 from rich.table import Table
 
 import lumabri
+from benchmarks import splitting
+from benchmarks.hardware import Gauge, pinned, simulated, wired_port
 from lumabri.engine.pack import Pack
 from lumabri.engine.packing import ensure_pack
+from lumabri.peer.compute.budget import HoldOptions
 from lumabri.settings import Settings
-from lumabri.sizing.hardware import Link, Machine
-from lumabri.sizing.simulation import Simulation, token_bytes
+from lumabri.sizing.donors import Donors
+from lumabri.sizing.hardware import Link
+from lumabri.sizing.simulation import Simulation, alone
+from lumabri.sizing.view import Chatter
 from lumabri.store.folder import Folder
-from tests.support.distant_swarm import RAM_GB, DistantSwarm, decode, prefill, simulated
+from tests.support.distant_swarm import decode
 from tests.support.models import GRANITE, LASTING_HOME
+from tests.support.swarm import Swarm, free_port, wait_until
 
-THREADS = len(os.sched_getaffinity(0))
-HOLDS = {"One donor": [768], "Four": [192] * 4, "Four, with split layers": [208, 208, 176, 176]}
-RTTS_MS, SPANS = (0, 2, 30, 100), ("never", "auto")
-CASE_S, PROMPT_TOKENS = 1.5, 256
+# Each donor's experts, whether they are stripes, and the chatter's --spans and LUMABRI_SPLIT.
+# Two cores can stand for more machines only if no more than two work at once.
+SWARMS = {
+    "one": ([768], True, [("never", "never"), ("never", "auto"), ("always", "never")]),
+    "stripes": ([384] * 2, True, [("never", "never")]),
+    "spans": ([192] * 4, False, [("always", "never")]),
+}
+BITS_S, CASE_S, ROUNDS = 1e9, 0.8, 5
 
 
-def main():
-    folder, errors = ensure_pack(GRANITE, "q8", LASTING_HOME), []
-    settings = Settings(LASTING_HOME, threads=THREADS, speculate=False)
-    with lumabri.load(folder, settings=settings) as model:
-        model.logits(range(1000, 1064))  # brings the weights into RAM
-        local_tok_s = statistics.median(decode(model, 32)[0] for _ in range(5))
-        prompts = (prefill(model, 1000 * n, PROMPT_TOKENS) for n in range(2, 5))
-        prompt_gain = statistics.median(prompts) / local_tok_s
-    columns = "Swarm", "Link, ms", "--spans", "Predicted", "Measured", "Error", "Trips", "Prompt"
-    title = f"Decode, tok/s, with {THREADS} threads and {local_tok_s:.1f} tok/s locally"
-    table = Table(*columns, title=title, box=None)
-    with closing(Folder(folder, LASTING_HOME)) as store:
-        pack = Pack(store)
-        machine = Machine(RAM_GB * 1e9, local_tok_s * token_bytes(pack), prompt_gain=prompt_gain)
-        for name, holds in HOLDS.items():
-            donors = simulated(pack, machine, holds)
-            with DistantSwarm(folder, holds, THREADS) as swarm:
-                for rtt_ms, spans in ((rtt_ms, spans) for rtt_ms in RTTS_MS for spans in SPANS):
-                    predicted = Simulation(donors, machine, Link(rtt_ms / 1e3), spans)
-                    with swarm.connect(rtt_ms / 1e3, spans) as model:
-                        tokens = max(2, round(CASE_S * (expected := predicted.decode_tok_s())))
-                        if rtt_ms < 10 or spans == "auto":  # The holders meet meanwhile.
-                            model.logits(range(1000, 1016))
-                            decode(model, tokens)
-                        tok_s, trips = decode(model, tokens)
-                        prompt = ""
-                        if len(holds) == 1:
-                            measured = prefill(model, 2000, PROMPT_TOKENS)
-                            prompt = (
-                                f"{predicted.prompt_tok_s(PROMPT_TOKENS):.0f} and {measured:.0f}"
-                            )
-                    errors.append(expected / tok_s - 1)
-                    speeds = f"{expected:.2f}", f"{tok_s:.2f}", f"{errors[-1]:+.0%}"
-                    counts = f"{predicted.round_trips} and {trips:.1f}"
-                    table.add_row(name, str(rtt_ms), spans, *speeds, counts, prompt)
+def show(rows):
+    table = Table("Run", "Case", "Predicted, tok/s", "Measured", "Error", box=None)
+    errors = [predicted / measured - 1 for *_, predicted, measured in rows]
+    for (*names, predicted, measured), error in zip(rows, errors, strict=True):
+        table.add_row(*names, f"{predicted:.2f}", f"{measured:.2f}", f"{error:+.0%}")
     Console(width=120).print(table)
     sizes = [*map(abs, errors)]
     print(f"The median error is {statistics.median(sizes):.0%}, and the worst {max(sizes):.0%}.")
+
+
+@click.group(help=__doc__)
+def main():
+    pass
+
+
+@main.command()
+@click.argument("results", type=Path, default=splitting.RESULTS)
+def split(results):
+    """The runs that benchmarks.splitting has made."""
+    rows = []
+    for name, run in json.loads(results.read_text()).items():
+        folder = splitting.random_pack(run["shape"], run["layers"], run["quant"])
+        pack, (rtt_s, bits_s) = Pack(Folder(folder, LASTING_HOME)), run["link"].values()
+        for phase in filter(run.get, ("decode", "prefill")):
+            machine, call = simulated(run["hardware"][phase])
+            origin, chatter = Donors(pack, are_near=True), Chatter(machine, has_model=True)
+            origin.join(machine, HoldOptions())
+            wired = Link(rtt_s, bits_s, bits_s, call=call)
+            for case, swarm in {
+                splitting.ALONE: alone(pack, machine),
+                splitting.LOOPBACK: Simulation(origin, chatter, Link(0, call=call)),
+                splitting.WIRED: Simulation(origin, chatter, wired),
+            }.items():
+                is_decode = phase == "decode"
+                tok_s = swarm.decode_tok_s() if is_decode else swarm.prompt_tok_s(run["prompt"])
+                rows.append((name, f"{phase}, {case}", tok_s, run[phase][case]["tok_s"]))
+    show(rows)
+
+
+@main.command()
+@click.argument("name", type=click.Choice(list(SWARMS)))
+@click.option("--rtt-ms", default=0.3, show_default=True, help="At 1 Gbit/s. 0 is loopback.")
+def granite(name, rtt_ms):
+    """Granite's decoding on real donors, with the chatter holding no expert."""
+    folder, (holds, stripes, ways) = ensure_pack(GRANITE, "q8", LASTING_HOME), SWARMS[name]
+    cores, rates = sorted(os.sched_getaffinity(0))[:2], {way: [] for way in ways}
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        gauge, swarm = stack.enter_context(Gauge(folder)), stack.enter_context(Swarm(scratch))
+        address, donors = swarm.serve("--model", folder, "--no-exec").address, []
+        env = {"LUMABRI_THREADS": 1, "LUMABRI_RAM_GB": 4, "LUMABRI_STRIPES": int(stripes)}
+        for number, hold in enumerate(holds):
+            port = free_port()
+            flags = ["--join", address, "--model", folder, "--hold", hold, "--port", port]
+            if rtt_ms:
+                outside = wired_port(stack, scratch, port + 2, rtt_ms / 1e3, BITS_S) - 2
+                flags += ["--advertise", f"127.0.0.1:{outside}"]
+            with pinned([cores[1 - number % 2]]):
+                donors.append(swarm.serve(*flags, env=env))
+        os.sched_setaffinity(0, cores[:1])
+        home, trusted = swarm.new_home(), ",".join(donor.key.hex() for donor in donors)
+        usual = {"threads": 1, "speculate": False, "trusted_peers": trusted, "verify": 0}
+        models = {}
+        for spans, split in ways:
+            settings = Settings(home, split=split, **usual)
+            model = lumabri.connect(address, experts="remote", spans=spans, settings=settings)
+            models[spans, split] = stack.enter_context(model)
+            model.logits(range(1000, 1064))  # This brings the weights into RAM.
+            if spans == "always":
+                wait_until(lambda m=model: decode(m, 2)[1] == 1, "the holders to meet")
+        for _ in range(ROUNDS):
+            gauge.sample()
+            for way, model in models.items():
+                tokens = max(round(CASE_S * decode(model, 2)[0]), 2)
+                rates[way].append(decode(model, tokens)[0])
+        machine, call = simulated(gauge.figures())
+    print(machine, call, sep="\n")
+    donors = Donors(Pack(Folder(folder, LASTING_HOME)), are_near=stripes)
+    for hold in holds:
+        donors.join(machine, HoldOptions(hold))
+    link = Link(rtt_ms / 1e3, BITS_S, BITS_S, call=call) if rtt_ms else Link(0, call=call)
+    rows = []
+    for (spans, split), measured in rates.items():
+        tok_s = Simulation(donors, Chatter(machine, spans=spans, split=split), link).decode_tok_s()
+        case = f"spans {spans}, split {split}"
+        rows.append((f"{name}, {rtt_ms:g} ms", case, tok_s, statistics.median(measured)))
+    show(rows)
 
 
 if __name__ == "__main__":

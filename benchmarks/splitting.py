@@ -10,11 +10,10 @@ import multiprocessing
 import os
 import re
 import statistics
-import subprocess
 import tempfile
 import time
 from collections import defaultdict
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
@@ -24,6 +23,7 @@ from rich.console import Console
 from rich.table import Table
 
 import lumabri
+from benchmarks.hardware import Gauge, pinned, wired_port
 from lumabri.engine.fixture import real
 from lumabri.engine.fixture.random_pack import write_random_pack
 from lumabri.engine.pack import Pack
@@ -76,17 +76,6 @@ def _chat(pipe, pack_dir, home, threads, invitation):
             pipe.send(summary)
 
 
-@contextmanager
-def pinned(cores):
-    """The processes that are started meanwhile stay on these cores."""
-    before = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, cores)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, before)
-
-
 class Machines(ExitStack):
     def __init__(self, pack_dir):
         super().__init__()
@@ -125,17 +114,15 @@ class Machines(ExitStack):
         return re.sub(r"127\.0\.0\.1:\d+", origin.address, origin.invitation)
 
     def _link(self, port):
-        program, source = self._folder / "link", Path(__file__).with_name("link.c")
-        subprocess.run(["cc", "-O2", source, "-lm", "-o", program], check=True)
-        command = [program, *map(str, (port, *LINK.values()))]
-        link = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        return int(self.enter_context(link).stdout.readline())
+        return wired_port(self, self._folder, port, **LINK)
 
 
-def compare(cases, request, rounds, rate):
+def compare(cases, request, rounds, rate, gauge=None):
     """Each case's median rate, and that of its ratios to the first case in the same round."""
     names, rates, hashes = list(cases), defaultdict(list), set()
     for turn in range(rounds):
+        if gauge:
+            gauge.sample()
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             summary = cases[name](*request)
             rates[name].append(getattr(summary, rate))
@@ -164,13 +151,16 @@ def main(shapes, quant, layers, rounds, tokens, prompt):
     table = Table("Model", "Case", "Decode, tok/s", "Ratio", "Range", "Prefill, tok/s", "Ratio")
     for shape in shapes or LAYERS:
         count = layers or LAYERS[shape]
-        with Machines(random_pack(shape, count, quant)) as machines:
+        pack_dir = random_pack(shape, count, quant)
+        with Gauge(pack_dir) as gauge, Machines(pack_dir) as machines:
             cases = {name: machines.case(name) for name in (ALONE, THREADS, LOOPBACK, WIRED)}
             compare(cases, (4, tokens), 2, "decode_tok_s")  # Each reads and checks its weights.
-            result = {"decode": compare(cases, (4, tokens), rounds, "decode_tok_s")}
+            result = {"decode": compare(cases, (4, tokens), rounds, "decode_tok_s", gauge)}
+            result["hardware"] = {"decode": gauge.figures()}
             if prompt:
                 compare(cases, (prompt, 1), 1, "prefill_tok_s")
-                result["prefill"] = compare(cases, (prompt, 1), 3, "prefill_tok_s")
+                result["prefill"] = compare(cases, (prompt, 1), 3, "prefill_tok_s", gauge)
+                result["hardware"]["prefill"] = gauge.figures()
         name = f"{shape}, {count} layers, {quant}"
         described = {
             "shape": shape,

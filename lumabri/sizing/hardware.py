@@ -32,7 +32,8 @@ class Machine:
     @classmethod
     def reading(cls, ram_bytes: float, bytes_s: float, prompt_gain: float = 12) -> "Machine":
         """One that is as quick on all weights."""
-        return cls(ram_bytes, *[Kernel(bytes_s, prompt_gain)] * 2)
+        kernel = Kernel(bytes_s, prompt_gain)
+        return cls(ram_bytes, kernel, kernel)
 
     def experts_s(self, work: Work, resident: float = 1) -> float:
         """`resident` is the share of the weights that is in RAM."""
@@ -43,12 +44,16 @@ class Machine:
 
 
 class CallCost(NamedTuple):
-    """The software's time for a call. The defaults were measured between two pinned cores."""
+    """The software's time for a call."""
 
-    send_s: float = 0.00025  # on the chatter
-    serve_s: float = 0.0003  # on the peer, and in waking both
-    receive_s: float = 0.00015  # on the chatter
-    byte_s: float = 1e-9  # at each end
+    send_s: float  # on the chatter
+    serve_s: float  # on the peer, and in waking both
+    receive_s: float  # on the chatter
+    byte_s: float  # at each end
+
+
+USUAL_CALL = CallCost(0.0004, 0.0003, 0.0003, 3e-9)
+"""As measured between two pinned cores, with their caches as cold as they are between layers."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ class Link:
     up_bits_s: float = math.inf
     down_bits_s: float = math.inf
     between_s: float | None = None  # the round trip between two peers, if that is not `rtt_s`
-    call: CallCost = CallCost()
+    call: CallCost = USUAL_CALL
 
     @property
     def hop_rtt_s(self) -> float:

@@ -4,12 +4,12 @@ The product's `Divider` says who gets what. How long that takes is worked out he
 hardware, and not taken from the divider's own prediction.
 """
 
+import math
 import random
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from lumabri.bitset import Bitset
 from lumabri.engine.seams import EXACT_REWIND
 from lumabri.sizing.donors import Donors
 from lumabri.sizing.hardware import Link
@@ -17,7 +17,7 @@ from lumabri.sizing.view import Chatter, View, is_shared_expert
 from lumabri.swarm.peers.divider import Divider, ExpertLoad
 from lumabri.swarm.peers.work import Work, product_work
 
-_DRAWN_ROWS = 24  # A call to a layer's experts is drawn until it has had this many rows.
+_DRAWN_ROWS = 64  # Calls to experts are drawn until all the layers together have had this many.
 
 
 class Spent(NamedTuple):
@@ -60,6 +60,7 @@ class LocalLayers:
     ) -> None:
         self._donors, self._pack, self._chatter, self._link = donors, donors.pack, chatter, link
         self._view, self._held_bytes = view, held_bytes
+        self._products: dict[Hashable, Spent] = {}  # These are for the pass being worked out.
         self._matrices = defaultdict[int, list[str]](list)
         for name, matrix in self._pack.matrices.items():
             self._matrices[matrix.layer].append(name)
@@ -72,17 +73,19 @@ class LocalLayers:
 
     def _run(self, divider: Divider, layers: range, rows: int) -> Spent:
         """Layers that are alike, and are held alike, are worked out once."""
-        pack, table, known, parts = self._pack, divider.table, dict[Hashable, Spent](), []
+        pack, table, kinds = self._pack, divider.table, defaultdict[Hashable, list[int]](list)
         for layer in layers:
             sizes = (pack.matrices[name].size_bytes for name in self._matrices[layer])
             held = ((contact, len(experts)) for contact, experts in table.offers(layer))
             key = pack.active_bytes([layer]), *sizes, *table.slice_offers(layer), *held
-            if key not in known:
-                known[key] = self._layer(divider, layer, rows)
-            parts.append(known[key])
+            kinds[key].append(layer)
+        self._products, parts = {}, []
+        for alike in kinds.values():
+            draws = math.ceil(_DRAWN_ROWS / rows * len(alike) / len(layers))
+            parts += [self._layer(divider, alike[0], rows, draws)] * len(alike)
         return total(parts)
 
-    def _layer(self, divider: Divider, layer: int, rows: int) -> Spent:
+    def _layer(self, divider: Divider, layer: int, rows: int, draws: int) -> Spent:
         pack, names = self._pack, self._matrices[layer]
         # The file has the true size of the matrices, whatever their formats.
         scale = pack.slice_bytes[layer].sum() / sum(pack.matrices[n].size_bytes for n in names)
@@ -94,7 +97,7 @@ class LocalLayers:
             return total([*parts, undisturbed])
         shared_bytes = scale * sum(pack.matrices[name].size_bytes for name in shared)
         shared_s = self._chatter.dense_s(Work(shared_bytes, rows), self._held_bytes)
-        draw, draws = random.Random(layer), -(-_DRAWN_ROWS // rows)
+        draw = random.Random(layer)
         for _ in range(draws):
             own_s, shares = self._experts(divider, layer, rows, draw)
             busy = self._call(own_s + shared_s, shares) if shares else None
@@ -103,8 +106,16 @@ class LocalLayers:
         return total(parts)
 
     def _product(self, divider: Divider, name: str, rows: int, scale: float) -> Spent:
+        matrix = self._pack.matrices[name]
+        key = matrix.shape, scale * matrix.size_bytes, *divider.table.slice_offers(matrix.layer)
+        if key not in self._products:
+            self._products[key] = self._divided_product(divider, name, rows, scale)
+        return self._products[key]
+
+    def _divided_product(self, divider: Divider, name: str, rows: int, scale: float) -> Spent:
         matrix, own_s, shares = self._pack.matrices[name], 0.0, []
-        for machine, slices, _ in divider.divide_product(name, rows).portions:
+        division = divider.divide_product(name, rows, fewest=not divider.is_on)
+        for machine, slices, _ in division.portions:
             for run in slices.runs():
                 work = product_work(matrix, rows, run)
                 work = work._replace(read_bytes=scale * work.read_bytes)
@@ -121,12 +132,11 @@ class LocalLayers:
     ) -> tuple[float, list[Share]]:
         """The chatter's own time, and its peers' shares. Rows choose their experts uniformly."""
         layout, own_s, shares = self._pack.experts, 0.0, []
-        picks = [Bitset(draw.sample(range(layout.count), layout.top_k)) for _ in range(rows)]
+        picks = [draw.sample(range(layout.count), layout.top_k) for _ in range(rows)]
         load = ExpertLoad(layer, rows, Counter(expert for pick in picks for expert in pick))
-        is_alone = self._chatter.has_model and not divider.is_on
-        offers = () if is_alone else divider.table.offers(layer)
-        for machine, experts, _ in divider.divide_experts(load, offers).portions:
-            sent = sum(bool(experts & pick) for pick in picks)
+        offers, fewest = divider.table.offers(layer), not divider.is_on
+        for machine, experts, _ in divider.divide_experts(load, offers, fewest=fewest).portions:
+            sent = rows - sum(map(set(experts).isdisjoint, picks))
             work = ExpertLoad(layer, sent, {e: load.slots[e] for e in experts}).work(layout)
             if machine.peer:
                 up_bytes = sent * layout.shape.row_bytes

@@ -39,6 +39,10 @@ def alone(pack: Pack, machine: Machine) -> "Simulation":
     return Simulation(Donors(pack, are_near=True), Chatter(machine, has_model=True), Link(0))
 
 
+def alone_tok_s(pack: Pack, machine: Machine) -> float:
+    return alone(pack, machine).decode_tok_s()
+
+
 class _PassTime(NamedTuple):
     whole_s: float
     slowest_s: float  # This is of any one machine or link, so passes can follow at this pace.

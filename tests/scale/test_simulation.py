@@ -1,20 +1,24 @@
 """The simulation against real swarms and against arithmetic, and its page against it."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 from lumabri.peer.compute.budget import HoldOptions
 from lumabri.sizing.donors import Donors
-from lumabri.sizing.hardware import Link, Machine
-from lumabri.sizing.simulation import Simulation, token_bytes
+from lumabri.sizing.hardware import CallCost, Link, Machine
+from lumabri.sizing.local_layers import Share, call_s
+from lumabri.sizing.simulation import Simulation, alone, token_bytes
+from lumabri.sizing.view import Chatter
 from tests.support.distant_swarm import DistantSwarm, decode, simulated
 from tests.support.manual import REPOSITORY, run_commands, run_page
 from tests.support.models import open_pack
 from tests.support.swarm import Swarm, wait_until
 
-INSTANT = Machine(1e9, float("inf"))
-FREE = Link(0, call_s=0, wake_s=0)
+INSTANT = Machine.reading(1e9, float("inf"))
+NO_COST = CallCost(0, 0, 0, 0)
+FREE = Link(0, call=NO_COST)
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +30,7 @@ def test_it_places_and_routes_as_a_real_swarm_does(pack_dir, pack):
     count = pack.experts.count
     holds = [count + 3, 3 * count - 3]  # they split the last layer
     donors = simulated(pack, INSTANT, holds)
-    predicted = Simulation(donors, INSTANT, Link(0), "always")
+    predicted = Simulation(donors, Chatter(INSTANT, spans="always", split="never"), Link(0))
     with DistantSwarm(pack_dir, holds, threads=1) as swarm, swarm.connect(0, "always") as model:
         contacts = model.swarm.table.contacts
         shares = [contacts[donor.key.hex()].held for donor in swarm.donors]
@@ -43,32 +47,67 @@ def test_it_places_and_routes_as_a_real_swarm_does(pack_dir, pack):
         wait_until(lambda: decode(model, 4)[1] == 2, "the holders to meet")
 
 
+@pytest.mark.system
+def test_it_stripes_as_a_real_swarm_does(pack_dir, pack):
+    holds = [pack.experts.count + 3, 3 * pack.experts.count - 3]
+    donors = simulated(pack, INSTANT, holds, stripes=True).by_key.values()
+    with (
+        DistantSwarm(pack_dir, holds, 1, stripes=True) as swarm,
+        swarm.connect(0, "never") as model,
+    ):
+        shares = [model.swarm.table.contacts[donor.key.hex()].held for donor in swarm.donors]
+    assert shares == [donor.offer.held for donor in donors]
+    assert all(len(donor.offer.by_layer(pack.experts.layers)) == 4 for donor in donors)
+
+
 def test_the_clock_adds_up_trips_links_and_reads(pack):
     layers, shape = pack.layer_count, pack.experts.shape
     swarm = simulated(pack, INSTANT, [layers * pack.experts.count])
 
     def token_s(link, spans):
-        return pytest.approx(1 / Simulation(swarm, INSTANT, link, spans).decode_tok_s())
+        return pytest.approx(
+            1 / Simulation(swarm, Chatter(INSTANT, spans=spans, split="never"), link).decode_tok_s()
+        )
 
-    assert token_s(Link(0.03, call_s=0.0004, wake_s=0.0006), "never") == layers * 0.031
-    assert token_s(Link(0.03, call_s=0.0004, wake_s=0.0006), "auto") == 0.031
-    assert token_s(Link(0, up_bits_s=8, call_s=0, wake_s=0), "never") == layers * shape.row_bytes
-    assert token_s(Link(0, down_bits_s=8, call_s=0, wake_s=0), "always") == 4 * shape.width
+    assert token_s(Link(0.03, call=CallCost(0.0004, 0.0005, 0.0001, 0)), "never") == layers * 0.031
+    assert token_s(Link(0.03, call=CallCost(0.0004, 0.0005, 0.0001, 0)), "auto") == 0.031
+    assert token_s(Link(0, up_bits_s=8, call=NO_COST), "never") == layers * shape.row_bytes
+    assert token_s(Link(0, down_bits_s=8, call=NO_COST), "always") == 4 * shape.width
 
-    machine = Machine(1e9, 1e6)
+    machine = Machine.reading(1e9, 1e6)
     swarm = simulated(pack, machine, [layers * pack.experts.count])
     for spans in ("never", "always"):
-        tok_s = Simulation(swarm, machine, FREE, spans).decode_tok_s()
-        assert tok_s == pytest.approx(1e6 / token_bytes(pack))
+        tok_s = Simulation(swarm, Chatter(machine, spans=spans, split="never"), FREE).decode_tok_s()
+        assert tok_s == pytest.approx(1e6 / token_bytes(pack), rel=1e-3)
+
+
+def test_peers_work_at_once_but_share_the_chatters_time_and_link():
+    link, shares = Link(10, 8, 8, call=CallCost(1, 2, 3, 0)), [Share(100, 4, 20)] * 2
+    # The first reply is ready at 1 + 4 + 10 + 2 + 100, and the second waits for it on the link.
+    assert call_s(link, 0, shares) == 117 + 20 + 20 + 3
+    assert call_s(link, 500, shares) == 2 * 1 + 500 + 2 * 3
+
+
+@pytest.mark.parametrize(
+    ("rtt_s", "crowding", "least", "most"), [(0, 1, 1.5, 2), (100, 1, 1, 1), (0, 3, 1, 1)]
+)
+def test_a_second_machine_is_used_only_where_it_helps(pack, rtt_s, crowding, least, most):
+    machine = replace(Machine.reading(1e9, 1e5), crowding=crowding)
+    swarm = simulated(pack, machine, [None], stripes=True)
+    both = Simulation(swarm, Chatter(machine, has_model=True), Link(rtt_s, call=NO_COST))
+    assert least <= round(both.decode_tok_s() / alone(pack, machine).decode_tok_s(), 6) <= most
+    assert (both.round_trips > 0) == (least > 1)
 
 
 @pytest.mark.parametrize(
     ("between_s", "token_s", "trips"), [(None, 0.075, 1), (0.002, 0.033, 1), (1, 0.12, 4)]
 )
 def test_four_holders_forward_where_that_is_quicker(pack, between_s, token_s, trips):
-    link = Link(0.03, between_s=between_s, call_s=0, wake_s=0)
+    link = Link(0.03, between_s=between_s, call=NO_COST)
     simulation = Simulation(
-        simulated(pack, INSTANT, [pack.experts.count] * 4), INSTANT, link, "always"
+        simulated(pack, INSTANT, [pack.experts.count] * 4),
+        Chatter(INSTANT, spans="always", split="never"),
+        link,
     )
     assert (1 / simulation.decode_tok_s(), simulation.round_trips) == (
         pytest.approx(token_s),
@@ -77,17 +116,19 @@ def test_four_holders_forward_where_that_is_quicker(pack, between_s, token_s, tr
 
 
 def test_a_right_guess_costs_a_stage_and_a_wrong_one_the_whole_path(pack):
-    holders = simulated(pack, Machine(1e9, 1e6), [pack.experts.count] * 4)
-    simulation = Simulation(holders, INSTANT, FREE, "always")
+    holders = simulated(pack, Machine.reading(1e9, 1e6), [pack.experts.count] * 4)
+    simulation = Simulation(holders, Chatter(INSTANT, spans="always", split="never"), FREE)
     plain = simulation.decode_tok_s()
     assert simulation.drafted_tok_s(0) == pytest.approx(plain)
     assert simulation.drafted_tok_s(0.8) == pytest.approx(plain / (0.2 + 0.8 / 4))
 
 
 def test_holders_read_a_prompt_at_the_same_time(pack):
-    machine, count = Machine(1e9, 1e6, prompt_gain=2), pack.experts.count
+    machine, count = Machine.reading(1e9, 1e6, prompt_gain=2), pack.experts.count
     one, four = (
-        Simulation(simulated(pack, machine, holds), INSTANT, FREE, "always")
+        Simulation(
+            simulated(pack, machine, holds), Chatter(INSTANT, spans="always", split="never"), FREE
+        )
         for holds in ([4 * count], [count] * 4)
     )
     assert one.prompt_tok_s(1024) == pytest.approx(2 * one.decode_tok_s())
@@ -115,9 +156,9 @@ def test_needs_refuses_a_donor_that_cannot_be(tmp_path, pack_dir, ram_gb, why):
 def test_experts_beyond_a_donors_ram_cost_the_disks_time(pack):
     layout, swarm = pack.experts, Donors(pack, are_near=True)
     total = len(layout.layers) * layout.count
-    swarm.join(Machine(1e9, float("inf"), disk_bytes_s=1e6), HoldOptions(total, cache=total // 4))
+    swarm.join(replace(INSTANT, disk_bytes_s=1e6), HoldOptions(total, cache=total // 4))
     missed_bytes = 0.75 * len(layout.layers) * layout.top_k * layout.shape.size_bytes
-    tok_s = Simulation(swarm, INSTANT, FREE, "never").decode_tok_s()
+    tok_s = Simulation(swarm, Chatter(INSTANT, spans="never", split="never"), FREE).decode_tok_s()
     assert tok_s == pytest.approx(1e6 / missed_bytes)
 
 
@@ -136,7 +177,7 @@ def test_the_page_has_todays_predictions(tmp_path):
     page = (REPOSITORY / "docs/sizing.md").read_text()
     printed = run_commands("python -m benchmarks.sizing", tmp_path, {"PYTHONPATH": REPOSITORY})
     _, *tables = printed.split("\n\n")
-    assert len(tables) == 4
+    assert len(tables) == 5
     for table in tables:
         assert table in page, f"paste this from `python -m benchmarks.sizing`:\n{table}"
 

@@ -63,10 +63,3 @@ def decode(model, tokens):
         reply.read()
         trips = model.tally.read().round_trips - before
         return reply.summary().decode_tok_s, trips / len(reply.token_ids)
-
-
-def prefill(model, first, tokens):
-    """Tokens a second. Another `first` gives a prompt that shares no prefix."""
-    with model.complete(range(first, first + tokens), max_new=1) as reply:
-        reply.read()
-        return reply.summary().prefill_tok_s

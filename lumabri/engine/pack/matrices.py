@@ -79,7 +79,7 @@ def slice_sizes(matrices: Iterable[DenseMatrix], layer_bytes: Sequence[int]) -> 
         edges = matrix.shape.edges
         parts[matrix.layer] += np.diff(edges) * (matrix.size_bytes / edges[-1])
     shares = parts / np.maximum(parts.sum(axis=1, keepdims=True), 1)
-    return np.floor(shares * np.c_[layer_bytes]).astype(np.int64)
+    return np.array(shares * np.c_[layer_bytes], np.int64)
 
 
 def check_slices(matrices: Mapping[str, DenseMatrix], name: str, slices: range) -> MatrixShape:
