@@ -88,7 +88,7 @@ class LocalLayers:
     def _layer(self, divider: Divider, layer: int, rows: int, draws: int) -> Spent:
         pack, names = self._pack, self._matrices[layer]
         # The file has the true size of the matrices, whatever their formats.
-        scale = pack.slice_bytes[layer].sum() / sum(pack.matrices[n].size_bytes for n in names)
+        scale = int(pack.slice_bytes[layer].sum()) / sum(pack.matrices[n].size_bytes for n in names)
         shared = [name for name in names if is_shared_expert(name)]
         parts = [self._product(divider, name, rows, scale) for name in names if name not in shared]
         parts.append(Spent(self._chatter.machine.layer_s * (layer < pack.layer_count)))

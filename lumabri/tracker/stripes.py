@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from lumabri.bitset import Bitset
 from lumabri.tracker.holdings import ExpertHolding
 
-WIDEST = 8
+WIDEST = 4
 """A layer is cut into at most about this many stripes. A token picks few experts, and each further
 peer costs a call, so a donor with less room takes such a stripe of fewer layers."""
 

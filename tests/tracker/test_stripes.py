@@ -40,9 +40,9 @@ def test_near_donors_each_take_a_run_of_every_layer():
         assert share == Bitset(i * PER_LAYER + e for i in range(LAYERS) for e in experts)
 
 
-def test_small_donors_take_an_eighth_of_fewer_layers():
-    shares = in_turn(Placement(MODEL), *[near(2)] * 24)
-    assert all(sorted(widths(share)) == [0, 0, 0, 0, 6, 6] for share in shares)
+def test_small_donors_take_a_quarter_of_fewer_layers():
+    shares = in_turn(Placement(MODEL), *[near(4)] * 12)
+    assert all(sorted(widths(share)) == [0, 0, 0, 0, 12, 12] for share in shares)
     assert Bitset().union(*shares) == EVERY
 
 
