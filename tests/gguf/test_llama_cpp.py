@@ -162,7 +162,7 @@ def test_granite_has_transformers_prompt_and_the_same_bits_on_a_swarm(real, prom
 
 @pytest.fixture(scope="module")
 def zeros(tmp_path_factory):
-    """Granite with no weights, which llama-quantize turns into any type at once."""
+    """Granite with no weights, which llama-quantize turns into any type quickly."""
     wide, path = llama_cpp.gguf("F16"), tmp_path_factory.mktemp("zeros") / "F16.gguf"
     files = FolderShards(wide)
     path.write_bytes(files.read(wide.name, 0, read_header(files, wide.name).entries[0].offset))

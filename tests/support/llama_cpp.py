@@ -89,7 +89,7 @@ def ensure_quantised(quant: str) -> Path:
 
 
 def quantise(granite: Path, out: Path, quant: str) -> Path:
-    """A K type takes a minute of one core, and an IQ2 or IQ3 type very much longer.
+    """Most types take a minute or two of one core, and the IQ2 and IQ3 types much longer.
 
     MIXED has a layer in each of the IQ types, and the rest in Q8_0.
     """
