@@ -64,12 +64,12 @@ class Donors:
         if len(self) == MAX_PEERS:
             raise BadInput(f"a swarm has at most {MAX_PEERS:,} peers; give each donor more RAM")
         room = Room(int((1 - FILE_RAM_SHARE) * machine.ram_bytes), sys.maxsize)
+        speed_bytes_s = int(min(machine.experts.bytes_s, sys.maxsize))
         try:
-            allotment = self._allot(holding, room)
+            allotment = self._allot(holding, room, speed_bytes_s)
         except BadInput:  # Its remedy is for a real machine.
             raise BadInput("such a donor has no room for one expert; give each more RAM") from None
-        speed_bytes_s = int(min(machine.experts.bytes_s, sys.maxsize))
-        offer = replace(allotment.offer, held=allotment.first_share, speed_bytes_s=speed_bytes_s)
+        offer = replace(allotment.offer, held=allotment.first_share)
         self._joined += 1
         self.by_key[key := self._joined.to_bytes(32)] = Donor(machine, allotment, offer)
         self._place({key: offer})

@@ -28,8 +28,9 @@ def glm():
     return outline_of("GLM-5.2", "q4", Path())
 
 
-def allot(pack, holding, ram_gb, disk_bytes=10**15, *, is_near=True):
-    return Allotment(pack, version(), holding, Room(ram_gb * GB, disk_bytes), is_near=is_near)
+def allot(pack, holding, ram_gb, disk_bytes=10**15, *, gb_s=40, is_near=True):
+    room = Room(ram_gb * GB, disk_bytes)
+    return Allotment(pack, version(), holding, room, gb_s * GB, is_near=is_near)
 
 
 def test_slices_take_no_experts_place_whatever_the_tracker_assigns(glm):
@@ -50,6 +51,11 @@ def test_slices_take_no_experts_place_whatever_the_tracker_assigns(glm):
 
 def test_a_donor_with_less_ram_than_the_dense_weights_wants_spans(glm):
     assert [allot(glm, AUTO, ram_gb).offer.wants_spans for ram_gb in (10, 22)] == [True, False]
+
+
+def test_a_donor_far_quicker_than_a_usual_chatter_wants_spans(glm, pack_dir):
+    assert [allot(glm, AUTO, 380, gb_s=n).offer.wants_spans for n in (150, 80)] == [True, False]
+    assert not allot(open_pack(pack_dir), HoldOptions(2), 380, gb_s=150).offer.wants_spans
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,10 @@ from lumabri.trust.version import Version
 
 _WHOLE_RUN = Bitset(EVERY_SLICE)
 
+# A donor this quick runs a whole layer sooner than a usual chatter could call for its parts.
+_QUICK_BYTES_S = 100e9
+_CACHED_BYTES = 256e6  # The speed on a model as small as this may be only that of the caches.
+
 
 class Allotment:
     """It reads no file, so the simulation has one for each of its donors too.
@@ -33,13 +37,21 @@ class Allotment:
     """
 
     def __init__(
-        self, pack: Pack, version: Version, holding: HoldOptions, room: Room, *, is_near: bool
+        self,
+        pack: Pack,
+        version: Version,
+        holding: HoldOptions,
+        room: Room,
+        speed_bytes_s: int,
+        *,
+        is_near: bool,
     ) -> None:
         self._pack, self._room, self._sizes = pack, room, pack.slice_bytes
         layout, costs = pack.experts, dense_costs(pack)
         sliced_bytes = sum(costs.values()) + int(self._sizes[-1].sum())
+        is_quick = speed_bytes_s > _QUICK_BYTES_S and sliced_bytes > _CACHED_BYTES
         # Stripes need a chatter that holds all the dense weights, and its RAM may be like this.
-        wants_spans = not is_near or sliced_bytes > room.ram_bytes
+        wants_spans = not is_near or is_quick or sliced_bytes > room.ram_bytes
         is_narrowed = bool(holding.layers or holding.stride)
         sliced_bytes *= not is_narrowed
         self.limits = limits = budget(
@@ -54,6 +66,7 @@ class Allotment:
             capacity=limits.capacity if is_placed else 0,
             allowed=limits.allowed if is_placed and is_narrowed else Bitset(),
             wants_spans=wants_spans,
+            speed_bytes_s=speed_bytes_s,
         )
         self.first_share = Bitset() if is_placed else limits.allowed
         self.first_run = Bitset() if is_placed or is_narrowed else _WHOLE_RUN

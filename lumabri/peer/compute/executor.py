@@ -76,7 +76,9 @@ class Executor:
         self._disk = DonorDisk(store, settings, earlier_keys) if isinstance(store, Mirror) else None
         room = spare_room(settings, self._disk)
         is_near = settings.stripes and fitness.tracker_round_trip_s(settings) < fitness.NEAR_S
-        self._allotment = allotment = Allotment(pack, version, holding, room, is_near=is_near)
+        speed_bytes_s = fitness.read_speed_bytes_s(pack, room.ram_bytes)
+        allotment = Allotment(pack, version, holding, room, speed_bytes_s, is_near=is_near)
+        self._allotment = allotment
         self._budget = limits = allotment.limits
         allowed, capacity, resident, *_ = limits
         self._expert_bytes = expert_bytes = layout.most_bytes(allowed)
@@ -109,12 +111,7 @@ class Executor:
         # An origin that was asked for nothing serves at once, and reads nothing until it is called.
         self._preloads = bool(holding) and not streamed
         self._is_cold = not (holding or streamed)
-        self._offer = replace(
-            allotment.offer,
-            fingerprint=self.fingerprint,
-            streamed=streamed,
-            speed_bytes_s=fitness.read_speed_bytes_s(pack, limits.call_bytes),
-        )
+        self._offer = replace(allotment.offer, fingerprint=self.fingerprint, streamed=streamed)
         self._share, self._reached = _Share(allotment.first_share, allotment.first_run), _Share()
         self._routine = Routine("executor")
 

@@ -23,10 +23,10 @@ _MOST_TRIAL_BYTES = 256_000_000  # This is more than a processor's caches hold.
 _FILLING = 0x3C  # Whether as a code or as part of a scale, this byte makes an ordinary number.
 
 
-def read_speed_bytes_s(pack: Pack, spare_bytes: int) -> int:
+def read_speed_bytes_s(pack: Pack, ram_bytes: int) -> int:
     """How fast the kernels read weights of the experts' format for one row, with their threads."""
     format, cols = pack.experts.shape.formats[0], pack.experts.shape.width
-    size_bytes = min(_MOST_TRIAL_BYTES, spare_bytes, sum(pack.store.sizes.values()))
+    size_bytes = min(_MOST_TRIAL_BYTES, ram_bytes // 4, sum(pack.store.sizes.values()))
     rows = BLOCK * max(size_bytes // matrix_bytes(format, BLOCK, cols), 1)
     weights = np.full(matrix_bytes(format, rows, cols), _FILLING, np.uint8)
     matrix, row = Matrix(format, rows, cols, weights), np.ones((1, cols), np.float32)
@@ -46,7 +46,7 @@ def tracker_round_trip_s(settings: Settings) -> float:
             connection.close()
             if scope(address.host) is Scope.MACHINE:
                 return 0
-            times_s = []
+            times_s: list[float] = []
             while len(times_s) < _SAMPLES:
                 began = time.perf_counter()
                 with connect(address)[0]:
