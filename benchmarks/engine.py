@@ -42,11 +42,13 @@ from lumabri.kernels.tiles import matrix_bytes
 from lumabri.settings import Settings
 from tests.support import llama_cpp
 from tests.support.delay import delay_process
+from tests.support.footprint import drop_unmapped
 from tests.support.models import GRANITE, LASTING_HOME, open_pack
 from tests.support.swarm import LUMABRI, environment
 
 DECODED = 64
 SHAPE, SHAPE_LAYERS = "Qwen3-30B-A3B", 16
+_IK_MERGING = "-mqkv", 1, "-muge", 1, "-rcache", 1  # which quicken its decode, and slow its prefill
 SHAPES_FOLDER = Path("~/.cache/lumabri/shapes").expanduser()
 _random = np.random.default_rng(0)
 _NOISE = _random.standard_normal(2048).astype(np.float16)
@@ -92,6 +94,8 @@ class Engines:
     ik_program: Path | None
 
     def ours(self, weights: Weights) -> Model:
+        """Start the peers first. They copy their weights, and could push ours out of RAM."""
+        drop_unmapped([weights.gguf, *weights.pack.iterdir()])
         settings = Settings(LASTING_HOME, threads=self.threads, speculate=False)
         model = self.stack.enter_context(lumabri.load(weights.pack, settings=settings))
         load_every_expert(model)
@@ -190,38 +194,37 @@ def multiply_adds_per_token(pack: Pack) -> int:
 
 def decoding(weights: Callable[[], Weights], engines: Engines) -> Case:
     files = weights()
+    peers = engines.llama(files, "-n", DECODED), engines.ik(files, "-n", DECODED, *_IK_MERGING)
     model, read_bytes = engines.ours(files), bytes_per_token(open_pack(files.pack))
     return Case(
         partial(decode, model),
-        engines.llama(files, "-n", DECODED),
-        engines.ik(files, "-n", DECODED),
+        *peers,
         lambda: machine.memory_bytes_s(engines.threads) / read_bytes,
     )
 
 
 def prefilling(weights: Callable[[], Weights], count: int, engines: Engines) -> Case:
     files = weights()
+    peers = engines.llama(files, "-p", count, "--no-warmup"), engines.ik(files, "-p", count)
     model, pack = engines.ours(files), open_pack(files.pack)
     bits, work = 4 if pack.quant == "q4s" else 8, multiply_adds_per_token(pack)
     return Case(
         partial(prefill, model, count),
-        engines.llama(files, "-p", count, "--no-warmup"),
-        engines.ik(files, "-p", count),
+        *peers,
         lambda: machine.multiply_adds_s(bits, engines.threads) / work,
     )
 
 
 def decoding_deep(weights: Callable[[], Weights], depth: int, engines: Engines) -> Case:
     """Neither engine computes the prompt. Every round starts from what stands in for it."""
-    files, prompt = weights(), tokens(depth)
+    files, prompt, count = weights(), tokens(depth), DECODED // 4
+    env = skipping_prompts(Path(engines.stack.enter_context(tempfile.TemporaryDirectory())))
+    # Only here is llama.cpp quicker without its default flash attention.
+    theirs = engines.llama(files, "-n", count, "-d", depth, "-fa", 0, env=env)
     model = engines.ours(files)
     with mock.patch.object(PlainLayer, "run", fill_with_noise):
         run(model, prompt, 1)
-    env = skipping_prompts(Path(engines.stack.enter_context(tempfile.TemporaryDirectory())))
-    return Case(
-        lambda: run(model, prompt, DECODED // 2 + 1).decode_tok_s,
-        engines.llama(files, "-n", DECODED // 2, "-d", depth, "-fa", 0, env=env),
-    )
+    return Case(lambda: run(model, prompt, count + 1).decode_tok_s, theirs)
 
 
 def four_conversations(engines: Engines) -> Case:

@@ -18,7 +18,8 @@ _MOST_TURNS = 200
 class LlamaBench:
     """One `llama-bench`, which runs its test once for each call, and is stopped in between.
 
-    So it loads and repacks its weights only once, and the engines' turns lie seconds apart.
+    So it loads and repacks its weights only once, when it is made, and the engines' turns lie
+    seconds apart.
     """
 
     def __init__(
@@ -30,20 +31,24 @@ class LlamaBench:
         options: Sequence[object],
         environment: Mapping[str, str] | None = None,
     ) -> None:
-        tests = {"-p": 0, "-n": 0} | {test: ",".join([str(tokens)] * _MOST_TURNS)}
-        self._command = [program, "-m", model, "-p", tests["-p"], "-n", tests["-n"], *options]
-        self._environment = {**os.environ, **(environment or {})}
-        self._process: subprocess.Popen[str] | None = None
+        # A first test of one token says when the weights are loaded.
+        tests = {"-p": "0", "-n": "0"} | {test: ",".join(["1"] + [str(tokens)] * _MOST_TURNS)}
+        command = program, "-m", model, "-p", tests["-p"], "-n", tests["-n"], *options
+        self._program = program
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115, since `close` closes it
+        self._process = subprocess.Popen(
+            [*map(str, command), "-r", "1", "-o", "json"],
+            env={**os.environ, **(environment or {})},
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+        )
+        self._next("avg_ts")
+        self._process.send_signal(signal.SIGSTOP)
 
     def __call__(self) -> float:
         """Tokens a second."""
         resumed_ns = time.perf_counter_ns()
-        if self._process is None:
-            words = [*map(str, self._command), "-r", "1", "-o", "json"]
-            self._process = subprocess.Popen(
-                words, env=self._environment, stdout=subprocess.PIPE, stderr=self._log, text=True
-            )
         self._process.send_signal(signal.SIGCONT)
         # A test that had begun when it was stopped has timed the pause too, and does not count.
         while self._next("avg_ns") > time.perf_counter_ns() - resumed_ns:
@@ -53,18 +58,16 @@ class LlamaBench:
         return rate
 
     def close(self) -> None:
-        if self._process:
-            self._process.kill()
-            self._process.communicate()
+        self._process.kill()
+        self._process.communicate()
         self._log.close()
 
     def _next(self, field: str) -> float:
-        assert self._process
         for line in self._process.stdout or ():
             if found := re.search(rf'"{field}": ([\d.]+)', line):
                 return float(found[1])
         self._log.seek(0)
-        raise SystemExit(f"{self._command[0]} ended early:\n{self._log.read()[-2000:]}")
+        raise SystemExit(f"{self._program} ended early:\n{self._log.read()[-2000:]}")
 
 
 def skipping_prompts(scratch: Path) -> dict[str, str]:
