@@ -26,14 +26,14 @@
 #define _mm512_cvtepu8_epi32 ints_of_bytes
 #define _mm512_cvtepi8_epi32 ints_of_signed_bytes
 #define _mm512_cvtepu16_epi32 ints_of_shorts
-#define _mm512_i32gather_epi32 gather
+#define _mm512_i32gather_epi32 gather_words
 CONVERSION(floats_of_halves, __m256i, __m512, _Float16, float)
 CONVERSION(floats_of_ints, __m512i, __m512, int32_t, float)
 CONVERSION(ints_of_bytes, __m128i, __m512i, uint8_t, int32_t)
 CONVERSION(ints_of_signed_bytes, __m128i, __m512i, int8_t, int32_t)
 CONVERSION(ints_of_shorts, __m256i, __m512i, uint16_t, int32_t)
 
-static inline __m512i gather(__m512i indices, const void *base, int scale) {
+static inline __m512i gather_words(__m512i indices, const void *base, int scale) {
     union { __m512i all; int32_t lanes[16]; } at = {indices}, out;
     for (int i = 0; i < 16; i++) __builtin_memcpy(out.lanes + i, (const char *)base + at.lanes[i] * scale, 4);
     return out.all;
