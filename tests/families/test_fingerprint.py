@@ -43,6 +43,11 @@ def format_name(matrix_or_shape):
     return list(FORMATS)[coding.format]
 
 
+def bands_of(matrix):
+    """Rows of several formats may run as one product."""
+    return [matrix, *bands_of(matrix.below)] if matrix else []
+
+
 class NotingLibrary:
     """Stands in for the library, and notes each function that is called, with its format."""
 
@@ -53,10 +58,12 @@ class NotingLibrary:
         def noting(*arguments):
             if function == "lk_run_layer":
                 layer = arguments[0]
-                matrices = layer.qkv, layer.output, layer.router
+                matrices = *bands_of(layer.qkv), layer.output, layer.router
                 self.calls |= {("lk_matmul", format_name(each)) for each in matrices}
                 self.calls |= {(f, None) for f in ("lk_attend", "lk_encode_rows", "lk_route")}
                 self.calls.add(("lk_experts", format_name(layer.shape)))
+            if function == "lk_matmul":
+                self.calls |= {(function, format_name(each)) for each in bands_of(arguments[0])}
             has_format = function in ("lk_matmul", "lk_matmul_groups", "lk_experts")
             self.calls.add((function, format_name(arguments[0][0]) if has_format else None))
             return getattr(self._lib, function)(*arguments)
