@@ -33,7 +33,7 @@ from lumabri.swarm import connect
 from tests.support.models import LASTING_HOME
 from tests.support.swarm import Swarm, free_port, wait_until
 
-LAYERS = {"Qwen3-30B-A3B": 16, "GLM-5.2": 5, "DeepSeek-V4-Flash": 4}
+LAYERS = {"Qwen3-30B-A3B": 16, "GLM-5.2": 4, "DeepSeek-V4-Flash": 3}
 LINK = {"rtt_s": 0.0003, "bits_s": 1e9}
 ALONE, THREADS, LOOPBACK, WIRED = "one core", "two threads", "loopback", "0.3 ms, 1 Gbit/s"
 RESULTS = Path("build/splitting.json")

@@ -115,7 +115,7 @@ def divide_experts(
 
 
 class Team(Generic[Peer]):
-    """Machines that are all called. Finding them takes far longer than sharing a call among them."""
+    """Machines that are all called. Finding them takes far longer than sharing a call out."""
 
     def __init__(self, machines: Sequence[Machine[Peer]]) -> None:
         self.machines, costs = machines, _in_company(machines)
