@@ -102,6 +102,10 @@ def damage(dice, message):
 def _damaged(dice, field, old):
     if isinstance(old, bytes):
         return overwritten(dice, old) if dice.random() < 0.85 else spliced(dice, old)
+    if isinstance(old, str):
+        return spliced(dice, old, "x")
+    if isinstance(old, bool):
+        return not old
     if isinstance(old, float):
         return real(dice)
     if field.cpp_type == field.CPPTYPE_INT32:
