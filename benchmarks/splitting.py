@@ -50,9 +50,8 @@ def random_pack(shape, layers, quant):
 def _is_warm(model):
     """Whether the peer has been timed at over a quarter of the speed that it reports."""
     [peer] = model.swarm.table.contacts.values()
-    model.swarm.layers._routing.executors.used_at = (
-        time.monotonic()
-    )  # An idle chatter stops timing.
+    # An idle chatter stops timing its peers.
+    model.swarm.layers._routing.executors.used_at = time.monotonic()
     return 0 < peer.speed.experts.read.value * peer.holding.speed_bytes_s < 4
 
 
@@ -67,9 +66,10 @@ def _chat(pipe, pack_dir, home, threads, invitation):
     else:
         model = lumabri.load(pack_dir, settings=settings)
     with model:
-        for length, tokens in iter(pipe.recv, None):
+        for number, (length, tokens) in enumerate(iter(pipe.recv, None)):
             prompt = np.random.default_rng(0).integers(200, size=length).tolist()
-            with model.complete(prompt, max_new=tokens, temperature=1, seed=0) as reply:
+            options = {"max_new": tokens, "temperature": 1, "seed": 0, "cache_key": str(number)}
+            with model.complete(prompt, **options) as reply:
                 reply.read()
                 summary = reply.summary()
             model.forget()
@@ -143,9 +143,9 @@ def compare(cases, request, rounds, rate, gauge=None):
 @click.argument("shapes", nargs=-1, type=click.Choice(list(LAYERS)))
 @click.option("--quant", default="q4", show_default=True)
 @click.option("--layers", type=int, help="In place of as many as fit in 24 GB.")
-@click.option("--rounds", default=7, show_default=True)
-@click.option("--tokens", default=16, show_default=True)
-@click.option("--prompt", default=256, show_default=True, help="Its tokens, for prefill; or 0.")
+@click.option("--rounds", default=5, show_default=True)
+@click.option("--tokens", default=12, show_default=True)
+@click.option("--prompt", default=128, show_default=True, help="Its tokens, for prefill; or 0.")
 def main(shapes, quant, layers, rounds, tokens, prompt):
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     table = Table("Model", "Case", "Decode, tok/s", "Ratio", "Range", "Prefill, tok/s", "Ratio")

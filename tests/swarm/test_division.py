@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from lumabri.bitset import Bitset
 from lumabri.kernels import MatrixShape
-from lumabri.swarm.peers.division import Cost, Machine, cover, divide_experts, divide_slices
+from lumabri.swarm.peers.divider import ExpertLoad, _fractions
+from lumabri.swarm.peers.division import Cost, Machine, Team, cover, divide_experts, divide_slices
 from lumabri.swarm.peers.shortlist import shortlist
 
 EDGES = MatrixShape(1, 4096, 2048, is_f32=False).edges
@@ -177,3 +178,10 @@ def test_any_division_of_slices_is_whole_and_no_slower_than_none(groups, rows, o
 def test_the_shortlist_covers_first_and_stops_at_its_depth():
     ranked = [("a", 0b01), ("b", 0b01), ("c", 0b01), ("d", 0b10), ("e", 0b11), ("f", 0b11)]
     assert shortlist(((peer, Bitset.from_bits(held)) for peer, held in ranked), 2) == list("adbe")
+
+
+def test_a_prompt_that_favours_a_few_experts_is_shared_evenly():
+    slots = dict.fromkeys(range(24), 4) | {24: 60, 25: 60, 26: 120}
+    fractions = _fractions(ExpertLoad(0, 128, slots))
+    team = Team([machine(name, ALL, 0, 1000) for name in (None, "a")])
+    assert [each.fraction for each in team.share_out(fractions)] == pytest.approx([0.5, 0.5])

@@ -48,11 +48,11 @@ class RemoteExperts:
         dispatch = Dispatch(demand, self._caller, here)
         dispatch.send(shares_of(portions, demand, here))
         own, rest = None, demand.parts
-        for machine, parts, _ in portions:
+        for machine, parts, fraction in portions:
             rest -= parts
             if machine.peer is None:
                 work = load.work(self._executors.layout)
-                work = Work(work.read_bytes * len(parts) / len(load.slots), work.rows)
+                work = Work(work.read_bytes * fraction, work.rows)
                 own = self._start_here(demand.only(parts), work)
         dispatch.deal(rest)
         return partial(self._finish, dispatch, own, time.perf_counter())

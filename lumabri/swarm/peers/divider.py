@@ -205,12 +205,15 @@ def _in_a_batch(work: Work) -> Work:
 
 
 def _fractions(load: ExpertLoad) -> dict[int, float]:
-    """Reading an expert takes about as long as multiplying four rows by it."""
+    """The largest come first, so that small ones can even the shares out.
+
+    Reading an expert takes about as long as multiplying four rows by it.
+    """
     if load.rows == 1:
         return dict.fromkeys(load.slots, 1 / max(len(load.slots), 1))
     sizes = {expert: max(rows, 4) for expert, rows in load.slots.items()}
     total = sum(sizes.values())
-    return {expert: size / total for expert, size in sizes.items()}
+    return {e: sizes[e] / total for e in sorted(sizes, key=sizes.__getitem__, reverse=True)}
 
 
 def _in_turn(load: ExpertLoad, machines: Sequence[Machine[Contact]]) -> list[Portion[Contact]]:
