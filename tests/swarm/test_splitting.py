@@ -13,11 +13,12 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from lumabri.engine.seams import ProductCall
+from lumabri.engine.seams import NO_EXPERT, ProductCall
 from lumabri.errors import Tainted
 from lumabri.store.source import Extent
 from lumabri.swarm.peers.speed import Speed
 from lumabri.swarm.trial import Trial
+from tests.support.experts_suite import random_call
 from tests.support.families import DESIGNS, FAMILIES, Zoo
 from tests.support.holders import PROMPT, Holders
 from tests.support.models import open_pack
@@ -211,10 +212,25 @@ def test_no_product_leaves_a_chatter_that_was_told_so(holders, settings):
     assert set(watched.calls) == ({"experts"} if "split" in settings else set())
 
 
+def test_experts_that_no_peer_and_no_disk_has_are_fetched(holders):
+    chatter = holders.chatter(experts="auto", spans="never")
+    assert chatter.reply() == holders.local_reply()
+
+
+@pytest.mark.parametrize("experts", ["auto", "remote"])
+def test_a_call_with_no_expert_gives_zeros(holders, experts):
+    chatter = holders.chatter(holders.holder(), experts=experts, spans="never")
+    call = random_call(holders.pack, rows=2)
+    call.experts[:] = NO_EXPERT
+    sums = chatter.swarm.experts.start(call)()
+    assert np.array_equal(sums, np.zeros((2, holders.pack.experts.shape.width)))
+
+
 def test_a_peer_that_may_not_see_the_conversation_gets_no_product(holders):
     friend, stranger = (Watched(holders.holder(), holders.pack) for _ in range(2))
-    chatter = holders.chatter(friend.holder, spans="never", split="always", hedge_ms=0.001)
-    assert chatter.reply() == holders.local_reply()
+    for hedge_ms in (None, 0.001):  # A hedged product may be withdrawn before its peer sees it.
+        chatter = holders.chatter(friend.holder, spans="never", split="always", hedge_ms=hedge_ms)
+        assert chatter.reply() == holders.local_reply()
     assert (bool(friend.calls["dense"]), stranger.calls) == (True, {})
 
 

@@ -75,6 +75,8 @@ class Divider:
 
     def experts(self, load: ExpertLoad, offers: Callable[[], Offers]) -> Sequence[Portion[Contact]]:
         """Among this machine and the peers of the `offers`, as far as they hold the experts."""
+        if not load.slots:
+            return ()
         if self.split == "always":
             return _in_turn(load, self._machines(load, offers()))
         self._expire()
@@ -82,7 +84,7 @@ class Divider:
         if team and Bitset(load.slots) <= team.held and _are_ready(team.machines):
             return team.share_out(_fractions(load))
         portions = self.divide_experts(load, offers(), fewest=not self.is_on).portions
-        if not self._spread:
+        if portions and not self._spread:
             self._teams[key] = Team([portion.machine for portion in portions])
         return portions
 
@@ -210,7 +212,7 @@ def _fractions(load: ExpertLoad) -> dict[int, float]:
     Reading an expert takes about as long as multiplying four rows by it.
     """
     if load.rows == 1:
-        return dict.fromkeys(load.slots, 1 / max(len(load.slots), 1))
+        return dict.fromkeys(load.slots, 1 / len(load.slots))
     sizes = {expert: max(rows, 4) for expert, rows in load.slots.items()}
     total = sum(sizes.values())
     return {e: sizes[e] / total for e in sorted(sizes, key=sizes.__getitem__, reverse=True)}
