@@ -10,12 +10,15 @@ from urllib.parse import unquote
 
 import grpc
 
+from lumabri.errors import Unavailable
 from lumabri.rpc.address import Address
 from lumabri.rpc.status import Overloaded
 
 
 def caller(context: grpc.ServicerContext) -> Address:
     host, _, port = unquote(context.peer()).partition(":")[2].rpartition(":")
+    if not port:  # gRPC forgets the address as soon as a call is cancelled.
+        raise Unavailable("the call was cancelled")
     return Address.parse(host.strip("[]").partition("%")[0], int(port))
 
 

@@ -7,10 +7,11 @@ from contextlib import ExitStack
 import grpc
 import pytest
 
-from lumabri.errors import BadInput
+from lumabri.errors import BadInput, Unavailable
 from lumabri.limits import KIB
 from lumabri.rpc.access import Prover, token_proof
 from lumabri.rpc.server import Capacity, Server
+from lumabri.rpc.sources import caller
 from lumabri.settings import Settings
 from lumabri.v1.expert_pb2 import ExecReply, ExecRequest
 from lumabri.v1.expert_pb2_grpc import ExpertServicer, ExpertStub, add_ExpertServicer_to_server
@@ -111,6 +112,16 @@ def test_the_handler_ends_with_its_call(service, requests, ending):
         ends = {"cancel": stream.cancel, "close": service.channel.close}
         ends.get(ending, service.server.stop)()
         service.ended.get(timeout=TIMEOUT_S)
+
+
+def test_asking_who_made_a_cancelled_call_is_no_crash(service):
+    stream = service.stub.ExecStream(iter([LINGER]))
+    context = service.began.get(timeout=TIMEOUT_S)
+    assert caller(context).host == "127.0.0.1"
+    context._call.cancel()
+    assert stream.code() == grpc.StatusCode.CANCELLED
+    with pytest.raises(Unavailable, match="cancelled"):
+        caller(context)
 
 
 def test_its_streams_count_towards_the_ports_limit(service):
