@@ -6,6 +6,8 @@ Each family meets one of the nine cases. With EVERY_FAULT=1, as in `make soak`, 
 import itertools
 import math
 import os
+import threading
+import time
 import zlib
 from collections import Counter
 from unittest import mock
@@ -15,14 +17,19 @@ import pytest
 
 from lumabri.engine.seams import NO_EXPERT, ProductCall
 from lumabri.errors import Tainted
+from lumabri.rpc.dialer import Link
 from lumabri.store.source import Extent
+from lumabri.swarm.experts import dispatch
+from lumabri.swarm.peers import waiting
+from lumabri.swarm.peers.prober import Prober
 from lumabri.swarm.peers.speed import Speed
 from lumabri.swarm.trial import Trial
 from tests.support.experts_suite import random_call
 from tests.support.families import DESIGNS, FAMILIES, Zoo
 from tests.support.holders import PROMPT, Holders
 from tests.support.models import open_pack
-from tests.support.products_suite import ProductsSuite
+from tests.support.products_suite import ProductsSuite, random_product
+from tests.support.swarm import wait_until
 
 CASES = list(itertools.product((2, 3, 5), ("killed", "frozen", "lying")))
 SLOWNESS = (1, 2.5, 1.5, 3, 2)  # This is each peer's time for a byte, against the first's.
@@ -241,6 +248,46 @@ def test_a_late_product_is_made_here_when_hedging_is_on(holders):
     with mock.patch("lumabri.swarm.peers.waiting.CALL_PATIENCE_S", 3600):
         assert chatter.reply(**REPLY) == holders.local_reply(**REPLY)
     assert chatter.counts.hedges >= 1
+
+
+def multiply_by_the_head(chatter):
+    crew, pack = chatter.swarm.crew, chatter.pack
+    head = max(pack.matrices, key=lambda name: pack.matrices[name].layer)
+    _, call = random_product(pack, head, rows=1)
+    assert np.array_equal(crew.products.start(call)(), crew.own_products.start(call)())
+
+
+def test_a_product_that_trickles_is_made_here_however_large(holders, monkeypatch):
+    peer, released = holders.holder(), threading.Event()
+    holders.callback(released.set)
+    chatter = holders.chatter(peer, spans="never", split="always")
+    honest = peer.executor.batcher.run
+
+    def run(chatter, call):
+        if isinstance(call, ProductCall):
+            released.wait()
+        return honest(chatter, call)
+
+    peer.executor.batcher.run = run
+    monkeypatch.setattr(Link, "moved_at", math.inf)
+    monkeypatch.setattr(waiting, "_BYTES_PER_PATIENCE", 1e-9)
+    for module in (waiting, dispatch):
+        monkeypatch.setattr(module, "CALL_PATIENCE_S", 0.1)
+    multiply_by_the_head(chatter)
+    assert chatter.counts.failovers == 1
+
+
+def test_a_peer_that_is_slow_on_products_is_seldom_probed(holders, monkeypatch):
+    peer = holders.holder()
+    chatter = holders.chatter(peer, spans="never", split="always")
+    contact = chatter.swarm.table.contacts[peer.id]
+    monkeypatch.setattr(Prober, "_is_due", lambda *_: False)
+    wait_until(lambda: not contact.executor.dialling)
+    for _ in range(9):
+        contact.speed.latency.add(1)
+    began = time.monotonic()
+    multiply_by_the_head(chatter)
+    assert contact.probe_at >= began + 100
 
 
 def test_a_vouched_peer_whose_sampled_product_is_wrong_taints_the_reply(holders, monkeypatch):

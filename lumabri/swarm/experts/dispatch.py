@@ -53,7 +53,9 @@ class Dispatch(Generic[D]):
             pending, contact = self._caller.send(share), share.contact
             size_bytes = size_bytes or self.demand.wire_bytes(executors.codec.width)
             contact.busy_until = now + share.usual_s
-            wait = Wait(contact.name, contact.executor.link, size_bytes, share.usual_s)
+            # Bytes that trickle earn more time only for what this machine could not do itself.
+            awaited_bytes = 0 if share.is_held_here else size_bytes
+            wait = Wait(contact.name, contact.executor.link, awaited_bytes, share.usual_s)
             self._pending.append((share, pending, wait))
 
     def deal(self, parts: Bitset) -> None:

@@ -15,7 +15,7 @@ from lumabri.rpc.product_wire import decode_outputs, encode_product
 from lumabri.swarm.experts.demands import ProductDemand, Rows
 from lumabri.swarm.experts.shares import Share, ShareAnswer
 from lumabri.swarm.peers.costs import Timing
-from lumabri.swarm.peers.executors import Executors
+from lumabri.swarm.peers.executors import Executors, put_off_probe_if_slow
 
 
 class PendingAnswers(Protocol):
@@ -45,6 +45,7 @@ class PendingShare:
         contact.calls += 1
         timing = Timing(reply.compute_us / 1e6, reply.queue_us / 1e6, contact.speed.latency.value)
         if isinstance(demand, ProductDemand):
+            put_off_probe_if_slow(contact)
             outputs = decode_outputs(reply, demand.whole.row_count)
             return [ShareAnswer(self._share, self._rows, outputs, timing)]
         self._executors.put_off_probe(contact, was_called=True)

@@ -85,6 +85,13 @@ class Executors:
         contact.probe_at = now + max(_REPROBE_S, pause_s)
 
 
+def put_off_probe_if_slow(contact: Contact) -> None:
+    """After a product. That times no expert, so the probes of a quick peer go on as before."""
+    pause_s = min(_PROBE_RARITY * contact.speed.latency.value, _LONGEST_REPROBE_S)
+    if pause_s > _REPROBE_S:
+        contact.probe_at = max(contact.probe_at, time.monotonic() + pause_s)
+
+
 def set_aside(contact: Contact, error: LumabriError) -> None:
     """Give a peer no expert calls, or only as a last resort, until it passes a probe."""
     if isinstance(error, Stalled):
