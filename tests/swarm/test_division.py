@@ -112,10 +112,10 @@ class TestExperts:
 
     def test_the_link_limits_how_many_are_called(self):
         def called(link_ms):
-            machines = [machine(f"peer {n}", 0xFF, link_ms, 16, link_ms) for n in range(8)]
+            machines = [machine(f"peer {n}", 0xFF, link_ms, 32, link_ms) for n in range(8)]
             return len(divided(0xFF, *machines).peers)
 
-        assert (called(0.02), called(1), called(3), called(9)) == (8, 4, 2, 1)
+        assert (called(0.02), called(2), called(6), called(18)) == (8, 4, 2, 1)
 
     def test_a_small_call_is_not_worth_a_second_peer(self):
         assert len(divided(0xFF, machine("a", 0xFF, 0.3), machine("b", 0xFF, 0.3)).peers) == 1
@@ -126,7 +126,7 @@ class TestSlices:
         peers = [machine(name, ALL, 0.3, 100) for name in "abc"]
         division = divide_slices(EDGES, machine(None, ALL, 0, 100), peers)
         assert parts_of(division) == {"a": 0xFF, "b": 0xFF00, "c": 0xFF0000, None: 0xFF000000}
-        assert division.total_s == pytest.approx(0.026, abs=0.0005)
+        assert division.total_s == pytest.approx(0.027, abs=0.0005)
 
     def test_a_peer_gets_no_more_than_its_stripe_and_the_others_make_up_for_it(self):
         peers = machine("small", 0xF, 0.3, 100), machine("large", ALL - 0xF, 0.3, 100)
