@@ -98,6 +98,7 @@ class FirstUse:
     def __init__(self, sizes: Mapping[str, int]) -> None:
         self._checked = {file: bytearray(-(-size // BLOCK_BYTES)) for file, size in sizes.items()}
         self._claimed: set[tuple[str, int]] = set()  # The blocks that a `copy` is checking now.
+        self._doubted: set[tuple[str, int]] = set()  # Those that one has failed on.
         self._claims_changed = threading.Condition()
 
     @cached_property
@@ -130,6 +131,7 @@ class FirstUse:
 
         `copy_checking` reads the range, checks the blocks that it is given, and says if all is
         well. A block that two ranges share is given to one of them, and the other waits for it.
+        One that has failed may have been mended between their reads, so that verdict is not shared.
         """
         checked = self._checked[extent.file]
         new = {(extent.file, block) for block in blocks_of(extent) if not checked[block]}
@@ -140,6 +142,7 @@ class FirstUse:
             self._claimed |= own
         try:
             if not copy_checking(sorted(block for _, block in own)):
+                self._doubted |= own
                 return False
             for _, block in own:
                 checked[block] = 1
@@ -149,7 +152,7 @@ class FirstUse:
                 self._claims_changed.notify_all()
         with self._claims_changed:
             self._claims_changed.wait_for(lambda: self._claimed.isdisjoint(new))
-        return all(checked[block] for _, block in new)
+        return self._doubted.isdisjoint(new - own) and all(checked[block] for _, block in new)
 
     def _work(
         self, queue: deque[tuple[str, range]], check_blocks: Callable[[str, range], None]

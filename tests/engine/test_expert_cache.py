@@ -206,6 +206,30 @@ def test_loading_fills_only_vacant_slots(pack):
     assert len(pack.reads) == 7
 
 
+def test_an_expert_can_be_unloaded_as_soon_as_it_is_loaded(pack):
+    class SlowForReaders(threading.Condition):
+        def __enter__(self):
+            if threading.current_thread() is not caller:
+                has_read.set()
+                may_finish.wait()
+            return super().__enter__()
+
+        def wait(self):
+            may_finish.set()
+            return super().wait()
+
+    caller, has_read, may_finish = threading.current_thread(), threading.Event(), threading.Event()
+    cache = cache_of(pack, 5)
+    cache._changed = SlowForReaders()
+    request = cache.start(0, [1])
+    has_read.wait()
+    cache.deliver(request, lambda _: None)
+    cache.unload(0, [1])
+    may_finish.set()
+    use(cache, 0, [1])
+    assert pack.reads.total() == 2
+
+
 def test_a_failed_read_fails_its_call_alone(pack):
     copy, experts = pack.store.copy, LocalExperts(pack, 2 * slot_bytes(pack.experts))
 

@@ -191,3 +191,24 @@ def test_two_reads_that_share_a_block_check_it_once_and_share_the_verdict(is_sou
         first_began.wait()
         assert first_use.copy(Extent("weights", MIB + 9, MIB), second) == is_sound
     assert given == [[0, 1], [2]]
+
+
+def test_a_check_after_mending_does_not_vouch_for_a_read_before_it():
+    first_use, extent = FirstUse({"weights": SIZE}), Extent("weights", 0, 9)
+    claimed, mended = threading.Event(), threading.Event()
+
+    def after_mending(blocks):
+        claimed.set()
+        return mended.wait()
+
+    def before_mending(blocks):
+        mended.set()
+        return True
+
+    assert not first_use.copy(extent, lambda blocks: False)
+    with ThreadPoolExecutor(1) as pool:
+        checker = pool.submit(first_use.copy, extent, after_mending)
+        claimed.wait()
+        assert not first_use.copy(Extent("weights", 9, 9), before_mending)
+    assert checker.result()
+    assert first_use.copy(Extent("weights", 9, 9), lambda blocks: True)

@@ -151,11 +151,13 @@ class ExpertCache:
 
     def _read(self, entry: _Entry, extent: Extent, buffer: memoryview) -> None:
         """This alone runs on a reader's thread."""
+        weights, failure = None, None
         try:
-            entry.weights = self._store.copy(extent, buffer, direct=self._direct)
+            weights = self._store.copy(extent, buffer, direct=self._direct)
         except Exception as error:
-            entry.error = error
-        with self._changed:
+            failure = error
+        with self._changed:  # Whoever sees the outcome must also find the read's pin gone.
+            entry.weights, entry.error = weights, failure
             if entry.error:
                 self._vacate(entry.slot)
                 self._guess = None  # It would be tried again and again.
