@@ -48,6 +48,8 @@ def load(
     folder = ensure_pack(os.fspath(source), quant, settings.home, progress)
     with ExitStack() as stack:
         pack = Pack(stack.enter_context(closing(Folder(folder, settings.home, progress=progress))))
+        if callable(context):  # It may close other models, and so comes before RAM is counted.
+            context = context(pack)
         ram = divide_ram(pack, settings)
         experts, products = stack.enter_context(closing(open_workers(pack, settings, ram.budget)))
         layers = stack.enter_context(closing(LocalLayers(pack, experts, products=products)))

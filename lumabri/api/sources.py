@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Protocol
 
 import lumabri
@@ -101,15 +102,16 @@ class SwarmSource:
         return [self._settings.model] if self._settings.model else list_models(self._directory)
 
     def open(self, name: str, choose_context: Callable[[Pack], int]) -> Model:
-        settings = replace(self._settings, model=name)
+        settings, choose_once = replace(self._settings, model=name), cache(choose_context)
         swarm = open_swarm(
             settings,
             experts=self._experts,
             spans=self._spans,
             progress=self._progress,
             directory=self._directory,
+            make_room=choose_once,
         )
-        return Model.on_swarm(swarm, settings, choose_context, self._progress)
+        return Model.on_swarm(swarm, settings, choose_once(swarm.pack), self._progress)
 
     def close(self) -> None:
         self._directory.close()

@@ -69,7 +69,7 @@ class Model:
         layers: Layers,
         settings: Settings,
         *,
-        context: int | Callable[[Pack], int] | None,
+        context: int | None,
         release: Callable[[], None],
         swarm: "Swarm | None" = None,
         progress: Progress = no_progress,
@@ -89,8 +89,6 @@ class Model:
         date = settings.date and check_date(settings.date)
         if context is None:
             context = default_context(pack, settings, on_swarm=bool(swarm))
-        elif callable(context):
-            context = context(pack)
         with ExitStack() as stack:
             self._generator = Generator(
                 pack, layers, context, settings.draft_mode != "off", pass_rows
@@ -110,7 +108,7 @@ class Model:
         cls,
         swarm: "Swarm",
         settings: Settings,
-        context: int | Callable[[Pack], int] | None,
+        context: int | None,
         progress: Progress = no_progress,
     ) -> Self:
         """The model takes `swarm` over, and closes it even if this fails."""

@@ -1,5 +1,6 @@
 """Joins a swarm as a chatter: experts stay on peers, and whole layers too where that wins."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
@@ -76,10 +77,12 @@ def open_swarm(
     spans: str | None = None,
     progress: Progress = no_progress,
     directory: Directory | None = None,
+    make_room: Callable[[Pack], object] = lambda _: None,
 ) -> Swarm:
     """Open `settings.model` at `settings.tracker`. The kernels must have been configured.
 
-    Models may share a `directory`, which stays its owner's to close.
+    Models may share a `directory`, which stays its owner's to close. `make_room` is called before
+    the RAM that is free is counted.
     """
     if experts not in MODES:
         raise BadInput(f"experts is {experts!r}; use one of {', '.join(MODES)}")
@@ -92,6 +95,7 @@ def open_swarm(
         directory = directory or stack.enter_context(Directory(settings))
         mirror = open_model(directory, settings.model, settings, tally, progress, discreet=True)
         pack, table = Pack(stack.enter_context(closing(mirror))), mirror.table
+        make_room(pack)
         ram = divide_ram(pack, settings)
         workers = stack.enter_context(closing(open_workers(pack, settings, ram.budget)))
         executors = Executors(table, pack, fingerprint_of(pack))

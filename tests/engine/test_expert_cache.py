@@ -311,6 +311,17 @@ def test_the_default_budget_gives_way_to_conversations(pack, tmp_path, monkeypat
     assert before_bytes - budget() == 3 * MIB
 
 
+def test_ram_is_counted_after_other_models_have_made_room(folder, tmp_path, monkeypatch):
+    def make_room(pack):
+        give_ram(monkeypatch, GB, GB)
+        return 64
+
+    give_ram(monkeypatch, 0, 0)
+    with lumabri.load(folder, context=make_room, settings=Settings(tmp_path, threads=1)) as model:
+        assert model.context == 64
+        assert model._generator._scheduler._layers._workers.experts.table(0)
+
+
 def test_a_model_larger_than_ram_gives_the_same_reply_in_long_passes(folder, tmp_path, monkeypatch):
     def reply():
         passes.clear()
