@@ -53,6 +53,12 @@ def test_rows_that_are_flat_or_far_from_zero(format):
 
 
 @both_formats
+def test_rows_whose_weights_differ_only_in_their_last_bits(format):
+    weights = np.linspace(0.1, 4, 64, dtype=np.float32)[:, None] * (1 + 1e-7 * normal(64, 256))
+    assert np.allclose(rounded(format, weights), weights, rtol=0.002, atol=0)
+
+
+@both_formats
 def test_the_bytes_are_the_same_on_every_instruction_set(isa, format):
     weights = normal(41, 600) ** 5 * np.logspace(-45, 1, 41, dtype=np.float32)[:, None]
     ours = tile(format, weights)

@@ -61,7 +61,8 @@ INLINE void try_levels(const superblock *restrict s, const fit *trial, fit *best
     EACH_BLOCK {
         float mean_code = codes[b] / BLOCK;
         float step = overlap[b] / at_least(squares[b] - mean_code * codes[b], 0.5f);
-        int is_better = step * overlap[b] > best->explained[b];
+        /* In a block that is all but flat, the rounding of its mean can make the step negative. */
+        int is_better = (step > 0) & (step * overlap[b] > best->explained[b]);
         best->step[b] = is_better ? step : best->step[b];
         best->low[b] = is_better ? -step * mean_code : best->low[b];
         best->explained[b] = is_better ? step * overlap[b] : best->explained[b];
