@@ -47,6 +47,8 @@ class Slicing:
         before, is_stale = dict(self._runs), settled and bool(self._inherited)
         for key, holding in news.items():
             old, bid = self._bids.pop(key, None), _bid(holding)
+            if bid and old:  # Or one peer's changing claim would keep all the others fetching.
+                bid = bid._replace(speed_bytes_s=old.speed_bytes_s)
             is_stale |= bid != old
             if holding and bid:
                 self._bids[key] = bid

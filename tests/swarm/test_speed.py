@@ -37,12 +37,15 @@ def test_a_large_call_shows_the_link_and_the_arithmetic():
     assert speed.experts.predict_s(ONE_ROW) == pytest.approx(0.001)
 
 
-def test_replies_that_lay_unread_bring_a_latency_down_and_never_up():
+def test_replies_that_lay_unread_bring_a_latency_down_by_half_at_most():
     speed = Speed()
     record(speed, ONE_ROW, 0.003, 0.001)
     for _ in range(20):
         record(speed, ONE_ROW, 0.5, 0.001, is_exact=False)
     assert 0.001 < speed.latency.value < 0.0015
+    for _ in range(500):
+        record(speed, ONE_ROW, 0.5, 0.001, is_exact=False)
+    assert speed.latency.least == pytest.approx(0.001)
 
 
 def run(trial, passes, divided_s, undivided_s, rows=lambda number: 1):

@@ -12,12 +12,14 @@ from lumabri.engine.pack.matrices import Piece, check_product
 from lumabri.engine.seams import ProductCall
 from lumabri.kernels import Floats, Matrix, Multiplier
 
-_KEPT_RANGES = 4096  # Callers choose the ranges, and there are 528 for each matrix.
+# Callers choose the ranges, of which a matrix has 528, and each takes an object for each group.
+_KEPT_GROUPS = 16_384
 
 
 class _Mapped(NamedTuple):
     multiplier: Multiplier
     wanted: slice  # of its outputs
+    groups: int
 
 
 class LocalProducts:
@@ -26,6 +28,7 @@ class LocalProducts:
     def __init__(self, pack: Pack) -> None:
         self._pack = pack
         self._mapped: dict[tuple[str, range], _Mapped] = {}
+        self._kept_groups = 0
         self._lock = threading.Lock()
 
     def start(self, call: ProductCall) -> Callable[[], Floats]:
@@ -33,16 +36,17 @@ class LocalProducts:
         return partial(self._run, call)
 
     def close(self) -> None:
-        self._mapped = {}
+        self._mapped, self._kept_groups = {}, 0
 
     def _run(self, call: ProductCall) -> Floats:
         key = call.matrix, call.slices
         if not (mapped := self._mapped.get(key)):
             mapped = self._map(*key)
             with self._lock:
-                if len(self._mapped) >= _KEPT_RANGES:
-                    del self._mapped[next(iter(self._mapped))]
-                self._mapped[key] = mapped
+                if self._mapped.setdefault(key, mapped) is mapped:
+                    self._kept_groups += mapped.groups
+                while self._kept_groups > _KEPT_GROUPS:
+                    self._kept_groups -= self._mapped.pop(next(iter(self._mapped))).groups
         return np.ascontiguousarray(mapped.multiplier(call.rows)[:, mapped.wanted])
 
     def _map(self, name: str, slices: range) -> _Mapped:
@@ -53,7 +57,8 @@ class LocalProducts:
             group = piece.first // shape.rows
             groups[group] = self._matrix(piece, shape.cols, groups.get(group))
         surplus = shape.outputs(slices).start - pieces[0].first
-        return _Mapped(Multiplier([groups[n] for n in sorted(groups)]), slice(surplus, None))
+        multiplier = Multiplier([groups[n] for n in sorted(groups)])
+        return _Mapped(multiplier, slice(surplus, None), len(groups))
 
     def _matrix(self, piece: Piece, cols: int, below: Matrix | None) -> Matrix:
         panels = np.frombuffer(self._pack.store.map(piece.extent), np.uint8)

@@ -13,7 +13,7 @@ from lumabri.swarm.checks.checkers import Checkers
 from lumabri.swarm.experts.verification import ProductClaim
 from lumabri.swarm.peers.claims import Finding
 
-_CLAIMS_PER_CALL = 64
+_ROWS_PER_CALL = 128
 
 
 class ProductChecks:
@@ -26,9 +26,10 @@ class ProductChecks:
         for claim in claims:
             alike[claim.demand.whole.matrix, claim.demand.parts].append(claim)
         for same in alike.values():
-            for first in range(0, len(same), _CLAIMS_PER_CALL):
+            step = max(_ROWS_PER_CALL // max(claim.rows for claim in same), 1)
+            for first in range(0, len(same), step):
                 between_layers.get()()
-                self._check(same[first : first + _CLAIMS_PER_CALL])
+                self._check(same[first : first + step])
 
     def _check(self, claims: list[ProductClaim]) -> None:
         try:

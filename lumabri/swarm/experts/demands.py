@@ -27,10 +27,6 @@ class ExpertDemand(NamedTuple):
     def only(self, parts: Bitset) -> "ExpertDemand":
         return self if parts == self.parts else ExpertDemand(self.whole, parts)
 
-    def wire_bytes(self, width: int) -> int:
-        """At most, for a share of it."""
-        return self.whole.rows.size + 4 * width * len(self.whole.rows)
-
     def load(self) -> ExpertLoad:
         whole = self.whole
         if len(whole.rows) == 1:
@@ -64,9 +60,6 @@ class ProductDemand(NamedTuple):
 
     def only(self, parts: Bitset) -> "ProductDemand":
         return ProductDemand(self.whole, self.layer, self.shape, parts)
-
-    def wire_bytes(self, width: int) -> int:
-        return self.whole.rows.size + 4 * self.shape.edges[-1] * self.whole.row_count
 
     @property
     def slices(self) -> range:

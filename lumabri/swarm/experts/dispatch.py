@@ -47,14 +47,14 @@ class Dispatch(Generic[D]):
 
     def send(self, shares: list[Share[D]]) -> None:
         """To all their peers at once."""
-        executors, size_bytes = self._caller.executors, 0
+        executors = self._caller.executors
         executors.used_at = now = time.monotonic()
         for share in shares:
             pending, contact = self._caller.send(share), share.contact
-            size_bytes = size_bytes or self.demand.wire_bytes(executors.codec.width)
             contact.busy_until = now + share.usual_s
             # Bytes that trickle earn more time only for what this machine could not do itself.
-            awaited_bytes = 0 if share.is_held_here else size_bytes
+            codec, rows = executors.codec, self.demand.whole.row_count
+            awaited_bytes = 0 if share.is_held_here else rows * (codec.row_bytes + 4 * codec.width)
             wait = Wait(contact.name, contact.executor.link, awaited_bytes, share.usual_s)
             self._pending.append((share, pending, wait))
 

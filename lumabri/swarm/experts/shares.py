@@ -65,7 +65,10 @@ def deal(
         work = product_work(
             divider.pack.matrices[demand.whole.matrix], demand.whole.row_count, demand.slices
         )
-        return [Share(contact, demand, latency_s + divider.dense_s(contact, work), True)], Bitset()
+        usual_s = latency_s + divider.dense_s(contact, work)
+        if divider.split != "always" and divider.own.dense_s(work) < usual_s:
+            return [], missing
+        return [Share(contact, demand, usual_s, is_held_here=True)], Bitset()
     for equals in _by_rank(table.offers(demand.whole.layer), missing, rank):
         if missing:
             division = divider.cover_experts(demand.only(missing).load(), equals)

@@ -35,6 +35,7 @@ ALL_SLICES = Bitset.below(SLICES)
 
 _FRESH_S = 0.5  # Working a division out costs as much as a call, so each is used this long.
 _MEMORY_S = 10.0  # After this long, a peer whose dense products were slow gets another chance.
+_RARITY = 20  # But no sooner than this many times what the call would take it.
 _HANDLING_BYTE_S = 1e-9  # This is for encrypting and copying.
 _CHECKED_AT_ONCE = 64
 
@@ -166,8 +167,9 @@ class Divider:
     def dense_s(self, contact: Contact, work: Work) -> float:
         """Until it has multiplied, a peer reads as fast as for its experts, if those are in RAM."""
         speed = contact.speed
-        if time.monotonic() < speed.dense.read.sampled_at + _MEMORY_S:
-            return speed.dense.predict_s(work)
+        measured_s = speed.dense.predict_s(work)
+        if time.monotonic() < speed.dense.read.sampled_at + max(_MEMORY_S, _RARITY * measured_s):
+            return measured_s
         if contact.holding and contact.holding.streamed:
             return self.own.dense_s(work)
         rate = speed.dense if speed.dense.product.value and work.rows > 1 else speed.experts

@@ -69,6 +69,7 @@ class Speed:
         self.weight_byte = RecentMedian()  # This is for a byte that a span reads for one row.
         self.block = RecentMedian()  # This is for a block of a file.
         self.connect_s = 0.0  # It stands in for that, until a block has come.
+        self._floors_s: dict[RecentMedian, float] = {}
 
     @property
     def wire_byte_s(self) -> float:
@@ -80,7 +81,8 @@ class Speed:
         """`compute_s` is the peer's own word, but it only divides what was measured here.
 
         Unless `elapsed_s` `is_exact`, the reply lay unread for a while. To leave such calls out
-        would count only the late ones, so each counts as a little quicker than usual.
+        would count only the late ones, so each counts as a little quicker than usual, down
+        to half of the last exact time.
         """
         compute_s = min(compute_s, elapsed_s)
         rate.record(work, compute_s)
@@ -91,7 +93,12 @@ class Speed:
         else:
             sample_s = max(rest_s - self.latency.value, rest_s / 8) / work.wire_bytes
             median, usual_s = self.wire_byte, self.wire_byte_s
-        median.add(sample_s if is_exact else min(sample_s, _DECAY * usual_s))
+        if is_exact:
+            self._floors_s[median] = sample_s / 2
+        else:
+            floor_s = self._floors_s.setdefault(median, usual_s / 2)
+            sample_s = min(sample_s, max(_DECAY * usual_s, floor_s))
+        median.add(sample_s)
 
     def predict_experts_s(self, work: Work) -> float:
         """All of a call, if it has the peer to itself."""
