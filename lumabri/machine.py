@@ -30,6 +30,7 @@ _LIBC = ctypes.CDLL(None)
 _MADV_POPULATE_READ = 22  # from <linux/mman.h>
 _ROOT = Path("/")
 _OWNER_SHARE = 0.25  # of all RAM, left to whoever owns the machine
+_LAST_SHARE = 0.05  # and the part of it that stays free whatever the settings say
 PROCESS_BYTES = 300_000_000  # the interpreter and its libraries
 _MEMORY_POLL_S = 0.01
 _M_ARENA_MAX = -8  # from glibc's malloc.h
@@ -77,6 +78,12 @@ def spare_ram_bytes(settings: Settings) -> int:
     free_bytes = memory.available - int(_OWNER_SHARE * memory.total)
     # On a machine that is already short, a little is better than nothing.
     return min(max(free_bytes - PROCESS_BYTES, memory.available // 8), available_ram_bytes())
+
+
+def ram_headroom_bytes() -> int:
+    """How much more may be filled before the machine is about to run out. It can be negative."""
+    memory = psutil.virtual_memory()
+    return int(memory.available - _LAST_SHARE * memory.total)
 
 
 def available_ram_bytes() -> int:

@@ -14,7 +14,7 @@ import lumabri
 from lumabri.engine.fixture.random_pack import write_random_pack
 from lumabri.engine.fixture.tiny import CONFIGS
 from lumabri.engine.pack import Pack
-from lumabri.engine.run import expert_ram
+from lumabri.engine.run import expert_cache, expert_ram
 from lumabri.engine.run.expert_cache import ExpertCache, slot_bytes
 from lumabri.engine.run.expert_ram import divide_ram
 from lumabri.engine.run.experts import LocalExperts
@@ -278,6 +278,18 @@ def test_resident_memory_follows_the_budget(tmp_path):
     assert full_bytes < 80e6 + 16 * MIB
     budget[0] = 20e6
     assert full_bytes - grown_bytes() > 50e6
+
+
+def test_the_cache_gives_way_when_other_programs_take_the_ram(pack, monkeypatch):
+    def touched(headroom_bytes):
+        monkeypatch.setattr(expert_cache, "ram_headroom_bytes", lambda: headroom_bytes)
+        call = random_call(pack, 64)
+        assert np.array_equal(experts.start(call)(), kernel_sums(pack, call))
+        return experts._cache._touched
+
+    monkeypatch.setattr(expert_cache, "_HEADROOM_S", 0)
+    experts = LocalExperts(pack, 40 * (size_bytes := slot_bytes(pack.experts)))
+    assert [touched(slots * size_bytes) for slots in (10, 100, -25, -100)] == [10, 40, 15, 1]
 
 
 def give_ram(monkeypatch, available_bytes, spare_bytes):

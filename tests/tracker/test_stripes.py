@@ -105,6 +105,12 @@ def test_a_join_moves_at_most_a_third_of_the_slices():
         assert sum(len(new - old) for old, new in zip(before, after, strict=False)) <= 32 / 3
 
 
+def test_a_donor_that_changes_its_claimed_speed_moves_nobody():
+    slicing = Slicing()
+    _, run = in_turn(slicing, near(), near())
+    assert slicing.update({bytes([1]): near(gb_s=60)}, settled=True) == {bytes([1]): run}
+
+
 def test_only_a_clearly_quicker_newcomer_takes_a_place_in_a_full_set():
     full = [near()] * MOST_PEERS
     assert in_turn(Slicing(), *full, near(gb_s=25)) == [*in_turn(Slicing(), *full), Bitset()]

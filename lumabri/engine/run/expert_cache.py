@@ -7,6 +7,7 @@ of pin soon end, and a request that was only started has none, so nobody waits f
 
 import mmap
 import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ import numpy as np
 
 from lumabri.engine.pack.layout import ExpertLayout
 from lumabri.errors import Unavailable
-from lumabri.machine import available_ram_bytes, clear_pages, huge_pages
+from lumabri.machine import available_ram_bytes, clear_pages, huge_pages, ram_headroom_bytes
 from lumabri.store.copying import pages_of
 from lumabri.store.source import Extent, Store
 
@@ -25,6 +26,7 @@ _READERS = 4  # Each read is megabytes, which the system cuts into many requests
 _MOST_AHEAD = 16
 _BUSY_READS = 2  # A guess is read only beside fewer than these, so that a wrong one delays little.
 _HALF_LIFE_TOKENS = 16
+_HEADROOM_S = 0.1  # The machine is asked this often how much RAM it has left.
 
 # Slots are given away in the order of their experts' scores. These lie below and above any score.
 _VACANT, _NEVER_USED, _AWAITED, _PINNED = -np.inf, -1e300, 1e300, np.inf
@@ -75,6 +77,7 @@ class ExpertCache:
         self._owners, self._pins = np.full(slots, _NOBODY), np.zeros(slots, np.int32)
         self._usable = slots  # The budget has room for this many of the first slots,
         self._touched = 0  # and this many may be taking RAM.
+        self._affordable, self._headroom_at = slots, 0.0  # The machine has RAM for this many.
         self._requests: WeakSet[Request] = WeakSet()
         self._guess: Request | None = None
         self._reading = 0
@@ -235,7 +238,12 @@ class ExpertCache:
 
     def _follow_budget(self) -> None:
         """The last slots go, whatever is in them, so that the huge pages of the rest stay whole."""
-        self._usable = max(1, min(self._ram_bytes() // self._slot_bytes, len(self._owners)))
+        # Other models and programs may have been offered the same spare RAM, and taken it since.
+        if (now := time.monotonic()) >= self._headroom_at:
+            self._affordable = self._touched + ram_headroom_bytes() // self._slot_bytes
+            self._headroom_at = now + _HEADROOM_S
+        budgeted = self._ram_bytes() // self._slot_bytes
+        self._usable = max(1, min(budgeted, self._affordable, len(self._owners)))
         while self._touched > self._usable and not self._pins[self._touched - 1]:
             self._touched -= 1
             self._clear(self._touched)

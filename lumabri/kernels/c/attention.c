@@ -221,6 +221,8 @@ static void attend_some(void *argument, int task, int thread) {
 
 /* A row of `qkv` holds its queries, keys and values, head after head. The rows take positions from
  * `first` on, and join the cache before any attends. `out` is [rows][heads][value_dim]. */
+enum { SCORE_BYTES = 64 << 20 };
+
 lk_status lk_attend(const lk_attention *attention, const lk_cache *cache, const float *qkv,
                     int first, int rows, float *out) {
     standard_floats();
@@ -234,10 +236,13 @@ lk_status lk_attend(const lk_attention *attention, const lk_cache *cache, const 
     /* Tasks are as large as leaves two for each thread. */
     int threads = pool_threads(), queries = rows * job.group;
     job.task_queries = min_int(TASK_QUERIES, max_int(2, ceil_div(queries, ceil_div(2 * threads, cache->heads))));
+    /* A long context on many threads gets smaller ones, since each query keeps all its scores. */
+    size_t query_bytes = sizeof(float) * threads * (job.span + job.value_stride);
+    job.task_queries = min_int(job.task_queries, max_int(4, (int)(SCORE_BYTES / query_bytes)));
     job.tasks = ceil_div(queries, job.task_queries);
 
     static spare kept;
-    job.work = borrow(&kept, sizeof(float) * threads * job.task_queries * (job.span + job.value_stride));
+    job.work = borrow(&kept, job.task_queries * query_bytes);
     if (!job.work) return LK_NO_MEMORY;
     parallel(remember, &job, cache->heads, threads);
     parallel(attend_some, &job, cache->heads * job.tasks, threads);
