@@ -128,6 +128,8 @@ events = st.tuples(
 def test_runs_stay_apart_and_a_restarted_tracker_keeps_them(events):
     slicing, donors, runs = Slicing(), {}, {}
     for key, donor in events:
+        if donor and donors.get(key):  # Only the first speed that it claims counts.
+            donor = replace(donor, speed_bytes_s=donors[key].speed_bytes_s)
         donors[key] = donor
         runs |= slicing.update({key: donor}, settled=True)
     donors = {key: replace(d, claimed_slices=runs[key]) for key, d in donors.items() if d}

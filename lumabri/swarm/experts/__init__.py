@@ -1,1 +1,1 @@
-"""Routed experts on peers, with the hedging and verification interceptors."""
+"""Routed experts and dense products on peers, with the hedging and verification interceptors."""
