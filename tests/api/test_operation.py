@@ -68,10 +68,12 @@ def test_a_client_that_leaves_is_not_counted_as_a_failure(api):
 
 
 def test_the_log_has_a_line_for_each_request_and_none_of_its_text(api):
+    earlier = len(api.log.read_text())
     usage = api.chat("a private matter", max_tokens=7, logit_bias={"256": -100}).usage
     api.request("/a%0Ab%1B?secret=private")
     wait_until(lambda: "GET /a%0Ab%1B 401" in api.log.read_text())
-    [line] = (line for line in api.log.read_text().splitlines() if "completion_tokens=7 " in line)
+    lines = api.log.read_text()[earlier:].splitlines()
+    line = [line for line in lines if "completion_tokens=7 " in line][-1]
     assert "POST /v1/chat/completions 200" in line
     assert f"key={hashlib.sha256(b'sesame').hexdigest()[:8]} model=tiny" in line
     assert f"prompt_tokens={usage.prompt_tokens} " in line

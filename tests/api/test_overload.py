@@ -17,6 +17,8 @@ from tests.support.bad_requests import BAD_REQUESTS, CHAT, HELLO
 from tests.support.footprint import peak_bytes
 from tests.support.swarm import wait_until
 
+pytestmark = pytest.mark.system
+
 CAP_BYTES = 10**9
 
 

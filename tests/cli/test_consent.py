@@ -6,6 +6,8 @@ import lumabri
 from tests.support.swarm import Swarm
 from tests.support.terminal import Terminal
 
+pytestmark = pytest.mark.system
+
 QUESTION = "Let them compute for this chat?"
 REMEDY = "LUMABRI_TRUSTED_PEERS=anyone"
 REMOTE = ("--experts", "remote", "--max-new", 2)

@@ -18,6 +18,8 @@ from lumabri.trust.version import Version
 from tests.support.models import open_pack
 from tests.support.swarm import free_port, wait_until
 
+pytestmark = pytest.mark.system
+
 LOOPBACK = ("--listen", "127.0.0.1")
 
 

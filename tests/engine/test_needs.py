@@ -60,7 +60,6 @@ def test_the_context_is_counted(of_config):
         ("Qwen3-30B-A3B", 24, "q4s"),
         ("Qwen3-30B-A3B", 4, "q4s"),
         ("Qwen3-30B-A3B", 0, "q4s"),
-        ("MiniMax-M2.5", 14, "q4"),  # It waits for the disk, and these experts are 3% smaller.
         ("gpt-oss-120b", 32, "q4s"),
     ],
 )

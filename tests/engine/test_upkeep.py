@@ -26,6 +26,8 @@ from tests.support.files import flip_bit, rot
 from tests.support.hub import Hub
 from tests.support.swarm import TIMEOUT_S
 
+pytestmark = pytest.mark.system
+
 EXPERTS = "experts-001.safetensors"
 FILES = [EXPERTS, "dense-000.safetensors", "ends.safetensors", "pack.json", "tokenizer.json"]
 HARMS = {

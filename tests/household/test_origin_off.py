@@ -9,6 +9,8 @@ from tests.support.api import serve_api
 from tests.support.rogue import Rogue
 from tests.support.swarm import Swarm, free_port, wait_until
 
+pytestmark = pytest.mark.system
+
 _NO_LAX = {"LUMABRI_TRUSTED_PEERS": None, "LUMABRI_PUBLISHERS": None}
 
 

@@ -13,6 +13,8 @@ import pytest
 from tests.support.mount import MIB, WEIGHTS
 from tests.support.swarm import LUMABRI, environment
 
+pytestmark = pytest.mark.system
+
 # For each line "WAY OFFSET", it prints ten bytes of the weights, or the name of the error.
 PROBE = """
 import ctypes, errno, mmap, os, sys

@@ -11,6 +11,8 @@ from lumabri.mount import table
 from tests.support.mount import WEIGHTS, mounted, python, shell
 from tests.support.swarm import Swarm
 
+pytestmark = pytest.mark.system
+
 
 def py(imports, expression):
     return (

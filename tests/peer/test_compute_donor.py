@@ -13,6 +13,8 @@ from lumabri.store.folder import Folder
 from tests.support.chatter import Chatter
 from tests.support.swarm import Server, free_port, wait_until
 
+pytestmark = pytest.mark.system
+
 
 @pytest.fixture(scope="module")
 def total(pack_dir, tmp_path_factory):

@@ -17,6 +17,8 @@ from tests.support.files import disk_usage, flip_bit, read_all, write_files
 from tests.support.maintainers import Market, Stall
 from tests.support.swarm import wait_until
 
+pytestmark = pytest.mark.system
+
 SIZES = {"config": 10, "empty": 0, "weights": 15 * MIB}
 KEY = SecretKey.generate()
 

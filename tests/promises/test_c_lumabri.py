@@ -16,6 +16,8 @@ from tests.support.manual import REPOSITORY, run_commands
 from tests.support.swarm import Swarm, free_port
 from tests.support.terminal import Terminal
 
+pytestmark = pytest.mark.system
+
 FLAGS = {
     "lumabri serve": "model port join model-name donate key pubkey advertise no-exec",
     "lumabri chat": "tracker model local engine engines-dir max-new ctx cap role donate model-dir "

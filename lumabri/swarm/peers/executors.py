@@ -36,8 +36,9 @@ class Executors:
     """The peers of `table` that compute for `pack`. Any thread may use it."""
 
     def __init__(self, table: PeerTable, pack: Pack, fingerprint: Fingerprint) -> None:
-        self.table, self.pack, self.fingerprint = table, pack, fingerprint
-        self.layout = layout = pack.experts
+        self.table, self.fingerprint = table, fingerprint
+        # It is in a cycle with its streams, so keeping the pack would keep the weights mapped.
+        self.layout, self.matrices = (layout := pack.experts), pack.matrices
         self.codec = Codec(layout.shape.width, layout.shape.row_bytes)
         self.usual_work = expert_work(layout, layout.layers[0], 1, layout.top_k, layout.top_k)
         self.required = required(fingerprint, table.directory.settings.allow_codegen_skew)
@@ -138,7 +139,7 @@ class _ExpertFarEnd:
         return expert_work(self._executors.layout, request.layer, rows, experts, len(slots) - empty)
 
     def _product_work(self, request: ExecRequest, reply: ExecReply) -> Work:
-        matrices, slices = self._executors.pack.matrices, slices_of(request)
+        matrices, slices = self._executors.matrices, slices_of(request)
         matrix, rows = matrices[request.matrix], row_count(request, matrices)
         if not has_outputs(reply, rows * len(matrix.shape.outputs(slices))):
             raise Unavailable(f"{self.name} sent a product of the wrong size, or not finite")

@@ -38,7 +38,7 @@ class RoutePlanner:
         self, executors: Executors, divider: Divider, estimator: Estimator, own: Workers
     ) -> None:
         self.executors, self.divider, self.estimator, self.own = executors, divider, estimator, own
-        self.pack, self.table = executors.pack, executors.table
+        self.pack, self.table = divider.pack, executors.table
         self.layers = range(self.pack.layer_count)
 
     def first_route(self) -> Route:
