@@ -116,7 +116,9 @@ def survive(holders, home, cases):
         watched[0].fate = fate, kind
         assert chatter.reply(**REPLY) == expected, (count, fate, kind)
         assert watched[0].fate is None
-        assert all(each.calls["dense"] and each.calls["head"] for each in watched)
+        assert set(watched[0].calls) == {"experts", "dense", "head"}
+        # A tiny matrix has too few strips for the slowest of five to be sure of one.
+        assert sum(bool(each.calls["dense"]) for each in watched) >= min(count, 3), count
         assert chatter.banned == ({peers[0].id} if fate == "lying" else set())
         assert (chatter.counts.lies, chatter.counts.failovers > 0) == (
             fate == "lying",
