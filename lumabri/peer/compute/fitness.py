@@ -19,7 +19,7 @@ NEAR_S = 0.001
 """A wired LAN has a shorter round trip than this. Wi-Fi and a VPN have a longer one."""
 
 _SAMPLES = 5  # The best counts, so that a busy moment does not.
-_MOST_TRIAL_BYTES = 256_000_000  # This is more than a processor's caches hold.
+_MOST_TRIAL_BYTES = 48_000_000  # This is more than most processors' caches hold.
 _FILLING = 0x3C  # Whether as a code or as part of a scale, this byte makes an ordinary number.
 
 
