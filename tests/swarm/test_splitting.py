@@ -21,8 +21,8 @@ from lumabri.rpc.dialer import Link
 from lumabri.store.source import Extent
 from lumabri.swarm.experts import dispatch
 from lumabri.swarm.peers import waiting
-from lumabri.swarm.peers.prober import Prober
 from lumabri.swarm.peers.contact import Contact
+from lumabri.swarm.peers.prober import Prober
 from lumabri.swarm.peers.speed import Speed
 from lumabri.swarm.trial import Trial
 from tests.support.experts_suite import random_call
