@@ -57,7 +57,11 @@ class Bench:
         return Rogue(self.swarm, *self.flags, fault="slow", env=self.env).wait_until_ready()
 
     def chatter(self, *donors, **settings):
-        settings = {"threads": self.threads, "verify": Settings.verify} | settings
+        settings = {
+            "threads": self.threads,
+            "verify": Settings.verify,
+            "split": Settings.split,
+        } | settings
         return self.stack.enter_context(
             closing(Chatter(self.origin, self.home, donors, **settings))
         )

@@ -33,7 +33,7 @@ def wide(tmp_path_factory):
         cached = swarm.start("--join", origin.address, "--layers", 0, "--cache", CACHED)
         resident = swarm.serve("--join", origin.address, "--layers", 1)
         donors = [cached.wait_until_ready(), resident]
-        with closing(Chatter(origin, swarm.new_home(), donors, split="never")) as chatter:
+        with closing(Chatter(origin, swarm.new_home(), donors)) as chatter:
             yield SimpleNamespace(
                 swarm=swarm,
                 origin=origin,

@@ -24,11 +24,15 @@ def reply_of(model):
 
 
 class Chatter:
-    """Checks are off unless asked for. It vouches for `only` those servers, and waits for them."""
+    """It vouches for `only` those servers, and waits for them.
+
+    Checks are off unless asked for. So is splitting, which would make counts depend on timing.
+    """
 
     def __init__(self, origin, home, only=None, *, experts="remote", wait=True, **settings):
         trusted = ",".join(server.key.hex() for server in only) if only else "anyone"
         defaults = {"threads": 1, "verify": 0, "speculate": False, "trusted_peers": trusted}
+        defaults["split"] = "never"
         self.model = lumabri.connect(
             origin.address,
             experts=experts,

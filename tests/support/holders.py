@@ -199,9 +199,14 @@ class Holders(ExitStack):
         return Holder(self, self._store, version, holding, self.settings(**settings), rtt_s)
 
     def chatter(self, *only, experts="remote", spans="always", speculate=False, **settings):
-        """It vouches for `only` those holders, or allows all. Checks are off unless asked for."""
+        """It vouches for `only` those holders, or allows all.
+
+        Checks are off unless asked for. So is splitting, which would make counts depend on timing.
+        """
         trusted = ",".join(holder.id for holder in only) or "anyone"
-        settings = self.settings(**{"verify": 0, "trusted_peers": trusted} | settings)
+        settings = self.settings(
+            **{"verify": 0, "split": "never", "trusted_peers": trusted} | settings
+        )
         chatter = Chatter(open_swarm(settings, experts=experts, spans=spans), speculate)
         self.enter_context(closing(chatter)).wait_for(*only)
         return chatter

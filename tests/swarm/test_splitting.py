@@ -64,7 +64,8 @@ def fix(rate, byte_s):
 
 def with_the_model(holders, home, peers, **settings):
     """A chatter that has every weight. The first peer seems to take 0.1 s for a layer."""
-    chatter = holders.chatter(*peers, home=home, experts="auto", spans="never", **settings)
+    modes = {"experts": "auto", "spans": "never", "split": "auto"}
+    chatter = holders.chatter(*peers, home=home, **modes, **settings)
     store, divider = chatter.pack.store, chatter.layers._routing.divider
     store.fetch(*(Extent(file, 0, size) for file, size in store.sizes.items()))
     divider.own._held.clear()
