@@ -9,10 +9,10 @@ from lumabri.engine.run.layers import Workers
 from lumabri.engine.run.products import LocalProducts
 from lumabri.engine.seams import EXACT_REWIND, Experts
 from lumabri.settings import Settings
-from lumabri.swarm.experts.interceptors import reply_caller
-from lumabri.swarm.experts.remote_experts import RemoteExperts
-from lumabri.swarm.experts.split_products import SplitProducts
-from lumabri.swarm.experts.verification import Verification
+from lumabri.swarm.calls.interceptors import reply_caller
+from lumabri.swarm.calls.remote_experts import RemoteExperts
+from lumabri.swarm.calls.split_products import SplitProducts
+from lumabri.swarm.calls.verification import Verification
 from lumabri.swarm.peers.contact import Contact
 from lumabri.swarm.peers.divider import Divider
 from lumabri.swarm.peers.executors import Executors

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from lumabri.errors import Tainted, Unavailable
-from lumabri.swarm.experts import verification
+from lumabri.swarm.calls import verification
 from lumabri.swarm.peers import claims
 from lumabri.swarm.peers.contact import Status
 from tests.support.chatter import PROMPT, TOKENS, pin_speed

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lumabri.errors import Unavailable
-from lumabri.swarm.experts import dispatch, remote_experts
+from lumabri.swarm.calls import dispatch, remote_experts
 from lumabri.swarm.peers import waiting
 from lumabri.swarm.peers.backoff import Fault
 from lumabri.swarm.peers.contact import Status

@@ -19,7 +19,7 @@ from lumabri.engine.seams import NO_EXPERT, ProductCall
 from lumabri.errors import Tainted
 from lumabri.rpc.dialer import Link
 from lumabri.store.source import Extent
-from lumabri.swarm.experts import dispatch
+from lumabri.swarm.calls import dispatch
 from lumabri.swarm.peers import waiting
 from lumabri.swarm.peers.contact import Contact
 from lumabri.swarm.peers.prober import Prober
@@ -298,7 +298,7 @@ def test_a_peer_that_is_slow_on_products_is_seldom_probed(holders, monkeypatch):
 
 
 def test_a_vouched_peer_whose_sampled_product_is_wrong_taints_the_reply(holders, monkeypatch):
-    monkeypatch.setattr("lumabri.swarm.experts.verification.draw_lot", lambda: 0)
+    monkeypatch.setattr("lumabri.swarm.calls.verification.draw_lot", lambda: 0)
     peer = holders.holder()
     chatter = holders.chatter(peer, experts="auto", spans="never", split="always", verify=None)
     Watched(peer, holders.pack).fate = "lying", "head"

@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from lumabri.engine.seams import Products, between_layers
 from lumabri.errors import LumabriError, Unavailable
 from lumabri.routine import Routine
+from lumabri.swarm.calls.verification import ExpertClaim, ProductClaim
 from lumabri.swarm.checks.checkers import Checkers
 from lumabri.swarm.checks.expert_checks import ExpertChecks
 from lumabri.swarm.checks.product_checks import ProductChecks
 from lumabri.swarm.checks.span_checks import SpanChecks, SpanClaim
-from lumabri.swarm.experts.verification import ExpertClaim, ProductClaim
 from lumabri.swarm.peers.claims import Claim, Finding, Unsettled
 from lumabri.swarm.peers.contact import Contact
 from lumabri.swarm.spans.plan import Leg

@@ -6,12 +6,12 @@ input that it gave itself.
 """
 
 from lumabri.errors import BadInput, LumabriError
+from lumabri.swarm.calls.demands import ExpertDemand
+from lumabri.swarm.calls.shares import ShareAnswer
+from lumabri.swarm.calls.verification import ExpertClaim
 from lumabri.swarm.checks.checkers import Checkers
 from lumabri.swarm.checks.expert_checks import ExpertChecks
 from lumabri.swarm.checks.second_opinion import SecondOpinion
-from lumabri.swarm.experts.demands import ExpertDemand
-from lumabri.swarm.experts.shares import ShareAnswer
-from lumabri.swarm.experts.verification import ExpertClaim
 from lumabri.swarm.peers.backoff import Fault
 from lumabri.swarm.peers.claims import Claim, Scrutiny, Unsettled
 from lumabri.swarm.spans.plan import ALONE, Leg, Route

@@ -8,11 +8,11 @@ import numpy as np
 
 from lumabri.engine.seams import ExpertCall, Sums
 from lumabri.errors import BadInput, LumabriError
+from lumabri.swarm.calls.demands import ExpertDemand
+from lumabri.swarm.calls.shares import ShareAnswer, add_up
+from lumabri.swarm.calls.verification import ExpertClaim
 from lumabri.swarm.checks.checkers import Checkers
 from lumabri.swarm.checks.second_opinion import NoChecker, SecondOpinion
-from lumabri.swarm.experts.demands import ExpertDemand
-from lumabri.swarm.experts.shares import ShareAnswer, add_up
-from lumabri.swarm.experts.verification import ExpertClaim
 from lumabri.swarm.peers.claims import Finding, Scrutiny, Unsettled
 from lumabri.swarm.spans.routing import RoutePlanner
 from lumabri.tracker.holdings import Service

@@ -9,8 +9,8 @@ import numpy as np
 from lumabri.engine.seams import Products, between_layers
 from lumabri.errors import BadInput
 from lumabri.kernels import Floats
+from lumabri.swarm.calls.verification import ProductClaim
 from lumabri.swarm.checks.checkers import Checkers
-from lumabri.swarm.experts.verification import ProductClaim
 from lumabri.swarm.peers.claims import Finding
 
 _ROWS_PER_CALL = 128

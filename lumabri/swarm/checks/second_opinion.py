@@ -5,11 +5,11 @@ from functools import partial
 
 from lumabri.bitset import Bitset
 from lumabri.engine.seams import ExpertCall, Sums
+from lumabri.swarm.calls.demands import ExpertDemand
+from lumabri.swarm.calls.dispatch import Caller, Dispatch
+from lumabri.swarm.calls.exec_channel import ExecChannel
+from lumabri.swarm.calls.shares import ShareAnswer, add_up, deal, start_in_pieces
 from lumabri.swarm.checks.checkers import VOUCHED, Checkers, rank_checker
-from lumabri.swarm.experts.demands import ExpertDemand
-from lumabri.swarm.experts.dispatch import Caller, Dispatch
-from lumabri.swarm.experts.exec_channel import ExecChannel
-from lumabri.swarm.experts.shares import ShareAnswer, add_up, deal, start_in_pieces
 from lumabri.swarm.peers.claims import Scrutiny
 from lumabri.swarm.peers.contact import Contact, Status
 from lumabri.swarm.spans.routing import RoutePlanner

@@ -10,9 +10,9 @@ import numpy as np
 
 from lumabri.engine.seams import Sums
 from lumabri.kernels import Floats
-from lumabri.swarm.experts.demands import ExpertDemand, ProductDemand
-from lumabri.swarm.experts.exec_channel import PendingAnswers
-from lumabri.swarm.experts.shares import ShareAnswer
+from lumabri.swarm.calls.demands import ExpertDemand, ProductDemand
+from lumabri.swarm.calls.exec_channel import PendingAnswers
+from lumabri.swarm.calls.shares import ShareAnswer
 from lumabri.swarm.peers.claims import Claim, Scrutiny, draw_lot, scrutiny_of
 from lumabri.swarm.peers.contact import Contact
 from lumabri.telemetry import Tally

@@ -8,9 +8,9 @@ from functools import partial
 from lumabri.bitset import Bitset
 from lumabri.engine.seams import ExpertCall, Experts, Sums
 from lumabri.errors import Unavailable
-from lumabri.swarm.experts.demands import ExpertDemand, Rows
-from lumabri.swarm.experts.dispatch import Caller, Dispatch
-from lumabri.swarm.experts.shares import add_up, shares_of, start_in_pieces
+from lumabri.swarm.calls.demands import ExpertDemand, Rows
+from lumabri.swarm.calls.dispatch import Caller, Dispatch
+from lumabri.swarm.calls.shares import add_up, shares_of, start_in_pieces
 from lumabri.swarm.peers.contact import Contact, Status
 from lumabri.swarm.peers.executors import set_aside
 from lumabri.swarm.peers.waiting import LAST_PATIENCE_S, REPAIR_S, Stalled

@@ -12,8 +12,8 @@ from typing import Any, NoReturn, Protocol
 import grpc
 
 from lumabri.rpc.product_wire import decode_outputs, encode_product
-from lumabri.swarm.experts.demands import ProductDemand, Rows
-from lumabri.swarm.experts.shares import Share, ShareAnswer
+from lumabri.swarm.calls.demands import ProductDemand, Rows
+from lumabri.swarm.calls.shares import Share, ShareAnswer
 from lumabri.swarm.peers.costs import Timing
 from lumabri.swarm.peers.executors import Executors, put_off_probe_if_slow
 

@@ -12,9 +12,9 @@ from lumabri.engine.run.batch import join
 from lumabri.engine.seams import ProductCall, Products
 from lumabri.kernels import Floats
 from lumabri.rpc.product_wire import most_rows
-from lumabri.swarm.experts.demands import ProductDemand
-from lumabri.swarm.experts.dispatch import Caller, Dispatch
-from lumabri.swarm.experts.shares import shares_of
+from lumabri.swarm.calls.demands import ProductDemand
+from lumabri.swarm.calls.dispatch import Caller, Dispatch
+from lumabri.swarm.calls.shares import shares_of
 from lumabri.swarm.peers.divider import ALL_SLICES
 from lumabri.swarm.peers.work import product_work
 

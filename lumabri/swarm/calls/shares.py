@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from lumabri.bitset import Bitset
 from lumabri.engine.run.batch import join
 from lumabri.engine.seams import ExpertCall, Sums
-from lumabri.swarm.experts.demands import ExpertDemand, ProductDemand, Rows
+from lumabri.swarm.calls.demands import ExpertDemand, ProductDemand, Rows
 from lumabri.swarm.peers.contact import Contact
 from lumabri.swarm.peers.costs import Timing
 from lumabri.swarm.peers.divider import Divider

@@ -12,8 +12,8 @@ import grpc
 
 from lumabri.rpc.status import Overloaded
 from lumabri.rpc.streams import wait_for_any
-from lumabri.swarm.experts.exec_channel import PendingShare
-from lumabri.swarm.experts.shares import Rank, Share, ShareAnswer, deal
+from lumabri.swarm.calls.exec_channel import PendingShare
+from lumabri.swarm.calls.shares import Rank, Share, ShareAnswer, deal
 from lumabri.swarm.peers.divider import Divider
 from lumabri.telemetry import Tally
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import grpc
 
-from lumabri.swarm.experts.dispatch import Caller
-from lumabri.swarm.experts.exec_channel import ExecChannel
-from lumabri.swarm.experts.hedging import Hedging
-from lumabri.swarm.experts.verification import Verification
+from lumabri.swarm.calls.dispatch import Caller
+from lumabri.swarm.calls.exec_channel import ExecChannel
+from lumabri.swarm.calls.hedging import Hedging
+from lumabri.swarm.calls.verification import Verification
 from lumabri.swarm.peers.contact import Contact, Status
 from lumabri.swarm.peers.divider import Divider
 from lumabri.swarm.peers.executors import Executors

@@ -10,8 +10,8 @@ from typing import Any, Generic, NamedTuple
 from lumabri.bitset import Bitset
 from lumabri.errors import BadInput, LumabriError
 from lumabri.rpc.status import Overloaded
-from lumabri.swarm.experts.exec_channel import PendingAnswers
-from lumabri.swarm.experts.shares import D, Rank, Share, ShareAnswer, deal
+from lumabri.swarm.calls.exec_channel import PendingAnswers
+from lumabri.swarm.calls.shares import D, Rank, Share, ShareAnswer, deal
 from lumabri.swarm.peers.contact import Contact
 from lumabri.swarm.peers.costs import charge
 from lumabri.swarm.peers.divider import Divider
