@@ -122,15 +122,7 @@ class Caller:
     def __init__(self, origin, home):
         self._chatter = Chatter(origin, home, wait=False, split="never")
         self._experts, self._thread = self._chatter.swarm.experts, ThreadPoolExecutor(1)
-        self._weights, self._compute_s = np.ones(4_000_000), 0
-        [peer] = self._chatter.swarm.table.contacts.values()
-        record = peer.speed.experts.record
-
-        def note(work, compute_s):
-            self._compute_s = compute_s
-            record(work, compute_s)
-
-        peer.speed.experts.record = note
+        self._weights = np.ones(4_000_000)
 
     def cost(self):
         """Replies do not run on the main thread, from which calls take a slower way."""
@@ -155,8 +147,10 @@ class Caller:
 
     def _overhead_s(self, call):
         self._weights.sum()
-        elapsed_s = timed(lambda: self._experts.start(call)())
-        return elapsed_s - self._compute_s
+        began, finish = time.perf_counter(), self._experts.start(call)
+        finish()
+        elapsed_s, [answer] = time.perf_counter() - began, finish.args[0].answers
+        return elapsed_s - answer.timing.compute_s
 
 
 def _serve(pipe, kind, *arguments):

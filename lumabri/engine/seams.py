@@ -17,9 +17,12 @@ Sums = NDArray[np.int64]
 NO_EXPERT = -1
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class ExpertCall:
-    """The work of one layer's routed experts, or a share of it."""
+    """The work of one layer's routed experts, or a share of it.
+
+    Nobody changes a call or its arrays once it is started, since a check may repeat it later.
+    """
 
     layer: int
     rows: NDArray[np.uint8]  # [rows, ExpertShape.row_bytes], from `ExpertShape.encode`
@@ -57,9 +60,9 @@ class Experts(Protocol):
     def close(self) -> None: ...
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class ProductCall:
-    """Rows times a dense matrix, or times some of its slices."""
+    """Rows times a dense matrix, or times some of its slices. It too is never changed."""
 
     matrix: str  # a key of `Pack.matrices`
     rows: NDArray[np.uint8]  # from `MatrixShape.encode`, for the groups that the slices read
@@ -76,6 +79,8 @@ class ProductCall:
 
     def share(self, shape: MatrixShape, slices: range) -> "ProductCall":
         """The call for some of its slices alone."""
+        if shape.groups == 1:
+            return ProductCall(self.matrix, self.rows, slices)
         first, wanted = shape.inputs(self.slices).start, shape.inputs(slices)
         return ProductCall(
             self.matrix, self.rows[wanted.start - first : wanted.stop - first], slices

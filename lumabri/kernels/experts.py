@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from lumabri.kernels.formats import BLOCK, Format
 from lumabri.kernels.library import Floats, check, ffi, floats, native, pointer, require
+from lumabri.kernels.rows import encode_rows, encoded_bytes
 from lumabri.kernels.tiles import Bytes, blocks_of, matrix_bytes, pad
 
 
@@ -74,20 +75,11 @@ class ExpertShape:
 
     @cached_property
     def row_bytes(self) -> int:
-        return 4 * self.width if self.format == Format.F32 else (4 + BLOCK) * blocks_of(self.width)
+        return encoded_bytes(self.width, is_f32=self.format == Format.F32)
 
     def encode(self, x: Floats) -> Bytes:
-        """Rows as they travel: per 32 columns an f32 scale and int8 codes, or plain f32 for F32.
-
-        This is the quantisation that a local product does too, so sending it loses nothing.
-        """
-        rows, width = x.shape
-        require(width == self.width)
-        if self.format == Format.F32:
-            return np.ascontiguousarray(x, np.float32).view(np.uint8)
-        encoded = np.empty((rows, self.row_bytes), np.uint8)
-        native.lib.lk_encode_rows(floats(x), rows, width, pointer(encoded))
-        return encoded
+        require(x.shape[1:] == (self.width,))
+        return encode_rows(x, is_f32=self.format == Format.F32)
 
     def decode(self, rows: Bytes) -> Floats:
         """The values that encoded rows stand for."""

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from lumabri.kernels.library import ffi, native, pointer, require
+from lumabri.kernels.library import ffi, native, pointer
 
 _SPARE_BYTES = 16
 
@@ -16,13 +16,8 @@ def pack_sums(sums: NDArray[np.int64]) -> bytes | None:
     return ffi.buffer(packed, size)[:] if size else None
 
 
-def are_packed_sums(packed: bytes, count: int) -> bool:
-    """Whether these bytes, which may be anything, are exactly so many sums."""
-    return bool(native.lib.lk_are_packed_sums(packed, len(packed), count))
-
-
-def unpack_sums(packed: bytes) -> NDArray[np.int64]:
-    """The bytes must have passed `are_packed_sums`."""
-    sums = np.empty(int.from_bytes(packed[:4], "little"), np.int64)
-    require(native.lib.lk_unpack_sums(packed, len(packed), len(sums), pointer(sums, "int64_t[]")))
-    return sums
+def unpack_sums(packed: bytes, shape: tuple[int, ...]) -> NDArray[np.int64] | None:
+    """Returns None unless these bytes, which may be anything, are exactly so many sums."""
+    sums = np.empty(shape, np.int64)
+    fits = native.lib.lk_unpack_sums(packed, len(packed), sums.size, pointer(sums, "int64_t[]"))
+    return sums if fits else None

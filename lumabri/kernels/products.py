@@ -10,8 +10,9 @@ from functools import cached_property
 import numpy as np
 
 from lumabri.kernels.formats import BLOCK, Format
-from lumabri.kernels.library import Floats, check, ffi, floats, native, pointer, require
+from lumabri.kernels.library import Floats, check, ffi, native, pointer, require
 from lumabri.kernels.matrix import Matrix
+from lumabri.kernels.rows import encode_rows, encoded_bytes
 from lumabri.kernels.tiles import Bytes, blocks_of
 
 SLICES = 32
@@ -35,7 +36,7 @@ class MatrixShape:
     @cached_property
     def row_bytes(self) -> int:
         """Of one group's input, as `encode` gives it."""
-        return 4 * self.cols if self.is_f32 else (4 + BLOCK) * blocks_of(self.cols)
+        return encoded_bytes(self.cols, is_f32=self.is_f32)
 
     @cached_property
     def edges(self) -> tuple[int, ...]:
@@ -55,17 +56,9 @@ class MatrixShape:
         return range(self.edges[slices.start] // self.rows, self.edges[slices.stop] // self.rows)
 
     def encode(self, x: Floats) -> Bytes:
-        """[any, cols] or [any, groups, cols] as it travels, which is [groups, any, row_bytes].
-
-        This is the quantisation that a local product does too, so sending it loses nothing.
-        """
+        """[any, cols] or [any, groups, cols] as it travels, which is [groups, any, row_bytes]."""
         by_group = x.reshape(len(x), self.groups, self.cols).swapaxes(0, 1)
-        if self.is_f32:
-            return np.array(by_group, np.float32, order="C").view(np.uint8)
-        encoded = np.empty((self.groups, len(x), self.row_bytes), np.uint8)
-        count = self.groups * len(x)
-        native.lib.lk_encode_rows(floats(by_group), count, self.cols, pointer(encoded))
-        return encoded
+        return encode_rows(by_group, is_f32=self.is_f32)
 
     def check(self, encoded: Bytes, outputs: Floats) -> None:
         """Refuse what a `Multiplier` would, for a product that was made elsewhere."""
@@ -90,7 +83,9 @@ class Multiplier:
         """[groups, any, row_bytes] to [any, groups * rows]. Raises unless all is finite."""
         shape, (groups, count, row_bytes) = self._shape, encoded.shape
         require((groups, row_bytes) == (shape.groups, shape.row_bytes))
-        out = np.empty((groups, count, shape.rows), np.float32)
-        rows = pointer(np.ascontiguousarray(encoded))
-        check(native.lib.lk_products(self._structs, groups, rows, count, floats(out)))
-        return out.swapaxes(0, 1).reshape(count, -1)
+        out = np.empty((count, groups * shape.rows), np.float32)
+        rows, into = pointer(np.ascontiguousarray(encoded)), pointer(out, "float[]")
+        check(native.lib.lk_products(self._structs, groups, rows, count, into))
+        if groups > 1 < count:  # The kernel writes group after group.
+            return out.reshape(groups, count, -1).swapaxes(0, 1).reshape(count, -1)
+        return out

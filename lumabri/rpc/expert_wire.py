@@ -7,7 +7,7 @@ import numpy as np
 from lumabri.engine.fingerprint import Fingerprint
 from lumabri.engine.seams import ExpertCall, Sums
 from lumabri.errors import BadInput
-from lumabri.kernels.packed_sums import are_packed_sums, pack_sums, unpack_sums
+from lumabri.kernels.packed_sums import pack_sums, unpack_sums
 from lumabri.limits import KIB, MAX_EXPERTS_PER_ROW, MAX_MESSAGE_BYTES, MAX_ROWS_PER_CALL
 from lumabri.v1.expert_pb2 import ExecReply, ExecRequest
 
@@ -62,7 +62,7 @@ class Codec:
             )
         return ExpertCall(
             request.layer,
-            np.frombuffer(rows, np.uint8).reshape(row_count, -1),
+            np.ndarray((row_count, self.row_bytes), np.uint8, rows),
             np.array(experts[:], np.int32).reshape(row_count, slots),
             np.array(gates[:], np.float32).reshape(row_count, slots),
         )
@@ -70,7 +70,7 @@ class Codec:
     def encode_sums(
         self, sums: Sums, queue_s: float = 0, compute_s: float = 0, *, may_pack: bool = False
     ) -> ExecReply:
-        reply = ExecReply(queue_us=microseconds(queue_s), compute_us=microseconds(compute_s))
+        reply = timed_reply(queue_s, compute_s)
         if may_pack and (packed := pack_sums(sums)):
             reply.sums_packed = packed
         elif ((narrow := sums.astype("<i4")) == sums).all():
@@ -79,20 +79,19 @@ class Codec:
             reply.sums_int64 = sums.astype("<i8", copy=False).tobytes()
         return reply
 
-    def decode_sums(self, reply: ExecReply) -> Sums:
-        """`reply` must have passed `answers`."""
+    def decode_sums(self, reply: ExecReply, row_count: int) -> Sums | None:
+        """Returns None unless `reply` has the size that a request of so many rows calls for."""
+        shape = row_count, self.width
         if packed := reply.sums_packed:
-            return unpack_sums(packed).reshape(-1, self.width)
-        narrow = reply.sums_int32
-        sums = np.frombuffer(narrow, "<i4") if narrow else np.frombuffer(reply.sums_int64, "<i8")
-        return sums.astype(np.int64).reshape(-1, self.width)
+            return unpack_sums(packed, shape)
+        data, size = (narrow, 4) if (narrow := reply.sums_int32) else (reply.sums_int64, 8)
+        if len(data) != size * row_count * self.width:
+            return None
+        return np.frombuffer(data, f"<i{size}").astype(np.int64).reshape(shape)
 
-    def answers(self, reply: ExecReply, row_count: int) -> bool:
-        """Whether `reply` has the size that a request of so many rows calls for."""
-        count = row_count * self.width
-        if packed := reply.sums_packed:
-            return are_packed_sums(packed, count)
-        return len(reply.sums_int32) == 4 * count or len(reply.sums_int64) == 8 * count
+
+def timed_reply(queue_s: float, compute_s: float) -> ExecReply:
+    return ExecReply(queue_us=microseconds(queue_s), compute_us=microseconds(compute_s))
 
 
 def microseconds(seconds: float) -> int:

@@ -1,21 +1,20 @@
 """Dense products and their results, to and from the messages of expert.proto."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
-from lumabri.engine.pack.matrices import DenseMatrix, check_slices
+from lumabri.engine.pack.matrices import Cut, Matrices
 from lumabri.engine.seams import ProductCall
 from lumabri.errors import BadInput
 from lumabri.kernels import Floats, MatrixShape
+from lumabri.kernels.rows import are_finite
 from lumabri.limits import KIB, MAX_MESSAGE_BYTES, MAX_ROWS_PER_CALL
-from lumabri.rpc.expert_wire import microseconds
+from lumabri.rpc.expert_wire import timed_reply
 from lumabri.v1.expert_pb2 import ExecReply, ExecRequest
 
 
 def most_rows(shape: MatrixShape) -> int:
     """In one call, whichever slices it is for."""
-    widest_bytes = max(shape.groups * shape.row_bytes, 4 * shape.groups * shape.rows)
+    widest_bytes = shape.groups * max(shape.row_bytes, 4 * shape.rows)
     return max(min(MAX_ROWS_PER_CALL, (MAX_MESSAGE_BYTES - KIB) // widest_bytes), 1)
 
 
@@ -28,52 +27,35 @@ def encode_product(call: ProductCall) -> ExecRequest:
     )
 
 
-def slices_of(request: ExecRequest) -> range:
-    return range(request.first_slice, request.first_slice + request.slice_count)
+def cut_of(request: ExecRequest, matrices: Matrices) -> Cut:
+    first = request.first_slice
+    return matrices.cut(request.matrix, range(first, first + request.slice_count))
 
 
-def row_count(request: ExecRequest, matrices: Mapping[str, DenseMatrix]) -> int:
-    """Also refuses a request of the wrong size. Whoever computes it checks the values."""
-    slices, size_bytes = slices_of(request), len(request.rows)
-    shape = check_slices(matrices, request.matrix, slices)
-    groups = len(shape.inputs(slices))
-    count, stray_bytes = divmod(size_bytes, groups * shape.row_bytes)
-    if stray_bytes or not 0 < count <= most_rows(shape):
+def decode_product(request: ExecRequest, matrices: Matrices) -> ProductCall:
+    """Refuses a request of the wrong size. Whoever computes it checks the values."""
+    name, rows, first = request.matrix, request.rows, request.first_slice
+    groups, row_bytes, *_ = matrices.cut(name, slices := range(first, first + request.slice_count))
+    count, stray_bytes = divmod(len(rows), groups * row_bytes)
+    if not 0 < count <= (most := most_rows(matrices[name].shape)) or stray_bytes:
         raise BadInput(
-            f"rows has {size_bytes} bytes; send 1 to {most_rows(shape)} rows of "
-            f"{shape.row_bytes} bytes for each of {groups} groups"
+            f"rows has {len(rows)} bytes; send 1 to {most} rows of "
+            f"{row_bytes} bytes for each of {groups} groups"
         )
-    return count
-
-
-def output_count(request: ExecRequest, matrices: Mapping[str, DenseMatrix]) -> int:
-    rows = row_count(request, matrices)
-    return rows * len(matrices[request.matrix].shape.outputs(slices_of(request)))
-
-
-def decode_product(request: ExecRequest, matrices: Mapping[str, DenseMatrix]) -> ProductCall:
-    count, rows = row_count(request, matrices), np.frombuffer(request.rows, np.uint8)
-    by_group = rows.reshape(-1, count, matrices[request.matrix].shape.row_bytes)
-    return ProductCall(request.matrix, by_group, slices_of(request))
+    return ProductCall(name, np.ndarray((groups, count, row_bytes), np.uint8, rows), slices)
 
 
 def encode_outputs(outputs: Floats, queue_s: float, compute_s: float) -> ExecReply:
-    return ExecReply(
-        outputs=outputs.astype("<f4", copy=False).tobytes(),
-        queue_us=microseconds(queue_s),
-        compute_us=microseconds(compute_s),
-    )
+    reply = timed_reply(queue_s, compute_s)
+    reply.outputs = outputs.tobytes()
+    return reply
 
 
-def has_outputs(reply: ExecReply, count: int) -> bool:
-    """Whether it has so many, all finite.
+def decode_outputs(reply: ExecReply, rows: int, outputs: int) -> Floats | None:
+    """Returns None unless it has so many, all finite.
 
     A NaN would reach the rows that honest peers are sent, and its bits differ between processors.
     """
     data = reply.outputs
-    return len(data) == 4 * count and bool(np.isfinite(np.frombuffer(data, "<f4")).all())
-
-
-def decode_outputs(reply: ExecReply, rows: int) -> Floats:
-    """`reply` must have passed `has_outputs`."""
-    return np.frombuffer(reply.outputs, "<f4").reshape(rows, -1)
+    is_right = len(data) == 4 * rows * outputs and are_finite(data)
+    return np.ndarray((rows, outputs), np.float32, data) if is_right else None

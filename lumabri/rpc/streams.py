@@ -12,7 +12,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -28,41 +28,81 @@ _IDLE_STREAMS = 8
 _UNATTENDED_S = 0.02
 
 
-class PendingCall(Future[Reply], Generic[Request, Reply]):
-    """One call on a stream. It has no deadline: whoever tires of waiting cancels it."""
+class PendingCall(Generic[Request, Reply]):
+    """One call on a stream. It has no deadline: whoever tires of waiting cancels it.
+
+    It is used like a `Future`, whose locking would cost a twentieth of a call.
+    """
+
+    reply: Reply
+    error: Exception | None = None
+    has_ended = False
+    written_at = 0.0  # This is on the clock of `time.perf_counter`.
+    elapsed_s = 0.0  # It runs from writing to the reply, without opening the stream.
+    was_awaited = True  # If not, the reply lay unread, and `elapsed_s` is an upper bound.
 
     def __init__(self, request: Request, stream: "CallStream[Request, Reply]") -> None:
-        super().__init__()
-        self.request = request
-        self.stream = stream
-        self.written_at = 0.0  # This is on the clock of `time.perf_counter`.
-        self.elapsed_s = 0.0  # It runs from writing to the reply, without opening the stream.
-        self.was_awaited = True  # If not, the reply lay unread, and `elapsed_s` is an upper bound.
+        self.request, self.stream = request, stream
+        self.listeners: list[Callable[[PendingCall[Request, Reply]], object]] = []
 
     def result(self, timeout: float | None = None) -> Reply:
-        return super().result(self.stream.read_for(self, timeout))
+        if error := self.exception(timeout):
+            raise error
+        return self.reply
 
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        return super().exception(self.stream.read_for(self, timeout))
+    def exception(self, timeout: float | None = None) -> Exception | None:
+        if not self.has_ended:
+            left_s = self.stream.read_for(self, timeout)
+            if not (self.has_ended or _wait([self], left_s)):
+                raise TimeoutError
+        return self.error
 
     def done(self) -> bool:
         self.stream.read_for(self, 0)
-        return super().done()
+        return self.has_ended
 
     def cancel(self, *, late: bool = True) -> bool:
         """Unless it was `late`, the call is merely not needed, and the peer is not blamed."""
-        if not self.done() and super().cancel():
-            if late:
-                self.stream.far_end.abandoned(self)
-            self.stream.close()
-        return self.cancelled()
+        if not self.done():
+            self.stream.abandon(self, late=late)
+        return isinstance(self.error, CancelledError)
+
+    def add_done_callback(self, listener: "Callable[[PendingCall[Request, Reply]], Any]") -> None:
+        with self.stream.lock:
+            if not self.has_ended:
+                self.listeners.append(listener)
+                return
+        listener(self)
+
+    def end(self) -> None:
+        """Whoever took it from its stream's queue calls this, having set its reply or error."""
+        with self.stream.lock:
+            self.has_ended, listeners, self.listeners = True, self.listeners, []
+        for listener in listeners:
+            listener(self)
 
 
 def wait_for_any(calls: Collection[PendingCall[Any, Any]], timeout_s: float) -> bool:
     """Whether one of the calls ended in time."""
     for call in calls:
         call.stream.read_in_background()
-    return bool(wait(calls, timeout_s, FIRST_COMPLETED).done)
+    return _wait(calls, timeout_s)
+
+
+def _wait(calls: Collection[PendingCall[Any, Any]], timeout_s: float | None) -> bool:
+    ended = threading.Event()
+
+    def listener(_: object) -> None:
+        ended.set()
+
+    for call in calls:
+        call.add_done_callback(listener)
+    try:
+        return ended.wait(timeout_s)
+    finally:
+        for call in calls:
+            with call.stream.lock, suppress(ValueError):
+                call.listeners.remove(listener)
 
 
 class FarEnd(Protocol[Request, Reply]):
@@ -77,8 +117,8 @@ class FarEnd(Protocol[Request, Reply]):
     def greet(self, metadata: Iterable[tuple[str, str | bytes]]) -> None:
         """See a new stream's initial metadata. If this raises, no request is sent."""
 
-    def answered(self, call: PendingCall[Request, Reply], reply: Reply) -> None:
-        """Raising `LumabriError` makes the call fail instead."""
+    def answered(self, call: PendingCall[Request, Reply], message: Any) -> Reply:
+        """Returns the call's result. Raising `LumabriError` makes the call fail instead."""
 
     def failed(self, call: PendingCall[Request, Reply], error: LumabriError) -> None:
         """Of calls that fail together it hears only of the oldest, and of none after a cancel."""
@@ -95,7 +135,7 @@ class CallStream(Generic[Request, Reply]):
     def __init__(self, far_end: FarEnd[Request, Reply]) -> None:
         self.far_end = far_end
         self.error: LumabriError | None = None  # This says why the stream ended.
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()  # It also guards the calls' listeners.
         self._unwritten: deque[PendingCall[Request, Reply]] = deque()
         self._unanswered: deque[PendingCall[Request, Reply]] = deque()  # These have been written.
         self._may_write = False
@@ -111,7 +151,7 @@ class CallStream(Generic[Request, Reply]):
     def send(self, request: Request) -> PendingCall[Request, Reply]:
         """Never waits or raises. The request is written without waiting for earlier replies."""
         call = PendingCall(request, self)
-        with self._lock:
+        with self.lock:
             if not (error := self.error):
                 self._unwritten.append(call)
                 self._write_next()
@@ -121,6 +161,21 @@ class CallStream(Generic[Request, Reply]):
 
     def close(self) -> None:
         self._fail(self._closed())
+
+    def abandon(self, call: PendingCall[Request, Reply], *, late: bool) -> None:
+        """Close the stream for the sake of a call, unless that is ending anyway."""
+        with self.lock:
+            if call not in self._unanswered and call not in self._unwritten:
+                return
+            self.error = error = self._closed()
+            others = [each for each in self._take_calls() if each is not call]
+        self._rpc.cancel()
+        call.error = CancelledError()
+        if late:
+            self.far_end.abandoned(call)
+        for each in call, *others:
+            each.error = each.error or error
+            each.end()
 
     def read_for(self, call: PendingCall[Request, Reply], timeout_s: float | None) -> float | None:
         """See that a call's reply gets read, and return what is left of the timeout."""
@@ -146,7 +201,7 @@ class CallStream(Generic[Request, Reply]):
             if event is Event.RECEIVED and content is not None:
                 self._answer(content)
             elif event is Event.NUDGED:
-                with self._lock:
+                with self.lock:
                     self._nudges -= 1
             elif event is Event.WRITTEN:
                 self._resume_writing()
@@ -164,7 +219,7 @@ class CallStream(Generic[Request, Reply]):
             raise
 
     def _resume_writing(self) -> None:
-        with self._lock:
+        with self.lock:
             self._may_write = True
             self._write_next()
 
@@ -180,47 +235,48 @@ class CallStream(Generic[Request, Reply]):
         if len(self._unanswered) == 1:
             self._rpc.receive()
 
-    def _answer(self, reply: Reply) -> None:
+    def _answer(self, message: Any) -> None:
         try:
             call = self._unanswered[0]
         except IndexError:  # The stream has just been closed.
             return
         call.elapsed_s, call.was_awaited = time.perf_counter() - call.written_at, not self._nudges
-        self.far_end.answered(call, reply)
-        with self._lock:
-            # A running future cannot be cancelled, so nobody closes the stream for its sake.
-            wanted = not self.error and call.set_running_or_notify_cancel()
-            if wanted:
-                self._unanswered.popleft()
-                if self._unanswered:
-                    self._rpc.receive()
-        if wanted:
-            self._deliver(call, reply)
-        else:
-            self.close()
+        reply = self.far_end.answered(call, message)
+        with self.lock:
+            if self.error:
+                return
+            self._unanswered.popleft()
+            if self._unanswered:
+                self._rpc.receive()
+        call.reply = reply
+        self._deliver(call)
 
-    def _deliver(self, call: PendingCall[Request, Reply], reply: Reply) -> None:
-        call.set_result(reply)
+    def _deliver(self, call: PendingCall[Request, Reply]) -> None:
+        call.end()
 
     def _closed(self) -> Unavailable:
         return Unavailable(f"the stream to {self.far_end.name} was closed; try again")
 
     def _fail(self, error: LumabriError) -> None:
-        with self._lock:
+        with self.lock:
             if self.error:
                 return
-            self.error, calls = error, [*self._unanswered, *self._unwritten]
-            self._unanswered.clear()
-            self._unwritten.clear()
+            self.error, calls = error, self._take_calls()
         self._rpc.cancel()
         self._fail_calls(calls, error)
 
+    def _take_calls(self) -> list[PendingCall[Request, Reply]]:
+        calls = [*self._unanswered, *self._unwritten]
+        self._unanswered.clear()
+        self._unwritten.clear()
+        return calls
+
     def _fail_calls(self, calls: list[PendingCall[Request, Reply]], error: LumabriError) -> None:
-        if calls and not any(call.cancelled() for call in calls):
+        if calls:
             self.far_end.failed(calls[0], error)
         for call in calls:
-            with suppress(InvalidStateError):
-                call.set_exception(error)
+            call.error = error
+            call.end()
 
 
 class _PooledStream(CallStream[Request, Reply]):
@@ -249,9 +305,9 @@ class _PooledStream(CallStream[Request, Reply]):
         return not (self.error or self._rpc.channel_closed.is_set())
 
     def read_for(self, call: PendingCall[Request, Reply], timeout_s: float | None) -> float | None:
-        if Future.done(call) or self.error:
+        if call.has_ended or self.error:
             return timeout_s
-        is_main_thread = threading.current_thread() is threading.main_thread()
+        is_main_thread = threading.get_ident() == threading.main_thread().ident
         if is_main_thread or not self._reading.acquire(blocking=False):
             self.read_in_background()
             return timeout_s
@@ -261,7 +317,7 @@ class _PooledStream(CallStream[Request, Reply]):
             if 0 < limit_s < _UNATTENDED_S:
                 self._alarm.set()
             # Until now, another reader could have answered the call and begun the next.
-            if not Future.done(call):
+            if not call.has_ended:
                 self._read_reply(deadline)
         finally:
             self._deadline, self._unattended_at = math.inf, time.monotonic() + _UNATTENDED_S
@@ -300,19 +356,19 @@ class _PooledStream(CallStream[Request, Reply]):
                 return
 
     def _nudge(self) -> None:
-        with self._lock:
+        with self.lock:
             self._nudges += 1
         self._rpc.nudge()
 
     def _write(self, request: Request) -> None:
         self._rpc.exchange(request)
 
-    def _deliver(self, call: PendingCall[Request, Reply], reply: Reply) -> None:
+    def _deliver(self, call: PendingCall[Request, Reply]) -> None:
         self._replies += 1
         self._may_write, self._is_urgent = True, False
         self._unattended_at = time.monotonic() + _UNATTENDED_S
         self._on_idle(self)  # This comes first, so that the caller's next call finds the stream.
-        call.set_result(reply)
+        call.end()
 
 
 class StreamPool(Generic[Request, Reply]):

@@ -6,10 +6,14 @@ hardware, and not taken from the divider's own prediction.
 
 import math
 import random
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
+
+from lumabri.bitset import Bitset
 from lumabri.engine.seams import EXACT_REWIND
 from lumabri.sizing.donors import Donors
 from lumabri.sizing.hardware import Link
@@ -114,10 +118,10 @@ class LocalLayers:
 
     def _divided_product(self, divider: Divider, name: str, rows: int, scale: float) -> Spent:
         matrix, own_s, shares = self._pack.matrices[name], 0.0, []
-        division = divider.divide_product(name, rows, fewest=not divider.is_on)
+        division = divider.divide_product(name, rows, fewest=divider.split == "never")
         for machine, slices, _ in division.portions:
-            for run in slices.runs():
-                work = product_work(matrix, rows, run)
+            for run in filter(matrix.shape.outputs, slices.runs()):
+                work = product_work(self._pack.matrices.cut(name, run), rows)
                 work = work._replace(read_bytes=scale * work.read_bytes)
                 if machine.peer:
                     up_bytes = rows * len(matrix.shape.inputs(run)) * matrix.shape.row_bytes
@@ -133,11 +137,11 @@ class LocalLayers:
         """The chatter's own time, and its peers' shares. Rows choose their experts uniformly."""
         layout, own_s, shares = self._pack.experts, 0.0, []
         picks = [draw.sample(range(layout.count), layout.top_k) for _ in range(rows)]
-        load = ExpertLoad(layer, rows, Counter(expert for pick in picks for expert in pick))
-        offers, fewest = divider.table.offers(layer), not divider.is_on
+        load = ExpertLoad.of(layer, np.array(picks, np.int32), Bitset(chain(*picks)))
+        offers, fewest = divider.table.offers(layer), divider.split == "never"
         for machine, experts, _ in divider.divide_experts(load, offers, fewest=fewest).portions:
             sent = rows - sum(map(set(experts).isdisjoint, picks))
-            work = ExpertLoad(layer, sent, {e: load.slots[e] for e in experts}).work(layout)
+            work = load._replace(rows=sent, experts=experts).work(layout)
             if machine.peer:
                 up_bytes = sent * layout.shape.row_bytes
                 compute_s = self._donors.by_key[machine.peer.key].experts_s(work)

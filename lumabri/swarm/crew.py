@@ -47,7 +47,12 @@ class Crew:
         )
         self.own_products = own.products or LocalProducts(divider.pack)
         self.products = SplitProducts(caller, self.own_products)
-        self.experts: Experts = own.experts if mode == "local" else RemoteExperts(caller, fallback)
+        self.experts: Experts = own.experts
+        self.fewest_experts = own.experts  # These are for a pass that is not divided.
+        if mode != "local":
+            self.experts = self.fewest_experts = RemoteExperts(caller, fallback, fewest=True)
+            if divider.split != "never":
+                self.experts = RemoteExperts(caller, fallback, fewest=False)
         self.own, self._divider = own, divider
         self._trials = defaultdict[range, Trial](Trial)
         self._splits: dict[tuple[range, int], bool] = {}
@@ -69,21 +74,17 @@ class Crew:
     @contextmanager
     def working(self, layers: range, rows: int) -> Iterator[Workers]:
         """The head counts as a layer after the last."""
-        divider, trial = self._divider, self._trials[layers]
-        is_tried = rows <= EXACT_REWIND and divider.split == "auto"
-        divided, was_on = trial.divides(rows) if is_tried else divider.is_on, divider.is_on
-        divider.is_on, began = divided, time.perf_counter()
-        try:
-            yield self._divided(layers, rows) if divided else self._undivided(layers)
-        finally:
-            divider.is_on = was_on
+        split, trial = self._divider.split, self._trials[layers]
+        is_tried = rows <= EXACT_REWIND and split == "auto"
+        divided, began = trial.divides(rows) if is_tried else split != "never", time.perf_counter()
+        yield self._divided(layers, rows) if divided else self._undivided(layers)
         if is_tried:
             trial.record(rows, time.perf_counter() - began, divided=divided)
 
     def _undivided(self, layers: range) -> Workers:
         own, layout = self._divider.own, self._divider.pack.experts
         has_all = all(len(own.experts(i)) == layout.count for i in layers if i in layout.layers)
-        return self.own if has_all else Workers(self.experts, self.own.products)
+        return self.own if has_all else Workers(self.fewest_experts, self.own.products)
 
     def _divided(self, layers: range, rows: int) -> Workers:
         """Layers none of whose matrices are split can stay fused."""

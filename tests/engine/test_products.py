@@ -5,7 +5,7 @@ import pytest
 
 from lumabri.engine.pack import Pack
 from lumabri.engine.pack.bands import Band
-from lumabri.engine.pack.matrices import cut
+from lumabri.engine.pack.matrices import pieces_of
 from lumabri.engine.run.products import LocalProducts
 from lumabri.engine.seams import ProductCall
 from lumabri.engine.weights import Tensor
@@ -57,7 +57,7 @@ def test_an_embedding_is_no_matrix_unless_it_is_the_head_too(zoo):
 
 def test_a_cut_in_a_band_after_a_ragged_one_begins_with_a_whole_strip():
     bands = [Band(Format.Q8, (Tensor("a", (40, 64)),)), Band(Format.Q4, (Tensor("b", (100, 64)),))]
-    [piece] = cut(bands, Extent("file", 4096, 0), 0, range(96, 140))
+    [piece] = pieces_of(bands, Extent("file", 4096, 0), 0, range(96, 140))
     skipped = bands[0].size_bytes + matrix_bytes(Format.Q4, 32, 64)
     assert piece == (72, 68, Format.Q4, ("file", 4096 + skipped, matrix_bytes(Format.Q4, 68, 64)))
 

@@ -23,7 +23,7 @@ SOURCE = Path(kernels.__file__).parent
 Q4_ANSWERS = {"quantize.Q4", "matmul.Q4", "experts.Q4"}
 NO_ARITHMETIC = {
     "lk_runnable_isas", "lk_compiler", "lk_set_threads", "lk_levels", "lk_check_call",
-    "lk_known_answers", "lk_check_rows", "lk_pack_sums", "lk_unpack_sums", "lk_are_packed_sums",
+    "lk_known_answers", "lk_check_rows", "lk_pack_sums", "lk_unpack_sums",
     "lk_products",  # It only hands encoded rows to the code of `lk_matmul_groups`.
 }  # fmt: skip
 

@@ -119,9 +119,8 @@ def test_exec(zoo, family, quant, unanimous, outcomes):
         outcomes[reply is not None] += 1
         if reply is not None:
             rows = len(request.rows) // shape.row_bytes
-            assert codec.answers(reply, rows)
-            if codec.answers(forged := damaged(dice, reply), rows):
-                sums = codec.decode_sums(forged)
+            assert codec.decode_sums(reply, rows) is not None
+            if (sums := codec.decode_sums(damaged(dice, reply), rows)) is not None:
                 expected = sums.astype(np.float32) / np.float32(1 << 24)
                 assert kernels.from_fixed(sums).tobytes() == expected.tobytes()
 

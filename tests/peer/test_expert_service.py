@@ -49,7 +49,7 @@ def test_exec_gives_the_local_sums_in_the_narrowest_type(cast, pack, codec, gain
     request.reads_packed_sums = packs
     reply, rpc = stub_of(cast, cast.whole).Exec.with_call(request)
     assert reply.WhichOneof("sums") == field
-    assert (codec.decode_sums(reply) == LocalExperts(pack).start(call)()).all()
+    assert (codec.decode_sums(reply, call.row_count) == LocalExperts(pack).start(call)()).all()
     assert reply.compute_us > 0
     assert decode_fingerprint(rpc.initial_metadata())["root"] == pack.store.root.hex()
 

@@ -133,7 +133,7 @@ def test_a_crowd_of_long_prompts_stays_within_the_setting(donor, model):
     def ask():
         stub = ExpertStub(donor.connect())
         for _ in range(3):
-            assert np.array_equal(codec.decode_sums(stub.Exec(request)), sums)
+            assert np.array_equal(codec.decode_sums(stub.Exec(request), 512), sums)
 
     assert any(unless_refused(ask))
     # gRPC takes in a whole request before the executor can see it, and refuse it.

@@ -170,7 +170,7 @@ def test_a_large_result_trickles_in(holders):
 
     wait_until(arrived)
     assert np.array_equal(
-        codec.decode_sums(result.result()), LocalExperts(holders.pack).start(call)()
+        codec.decode_sums(result.result(), call.row_count), LocalExperts(holders.pack).start(call)()
     )
     assert len({size_bytes // 100_000 for size_bytes in seen}) > 4
 

@@ -4,8 +4,7 @@ import queue
 import subprocess
 import sys
 import threading
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from functools import partial
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -67,6 +66,7 @@ class Echo:
         if reply == b"BUG.":
             raise ZeroDivisionError
         self.heard.append(("answered", call.request))
+        return reply
 
     def failed(self, call, error):
         self.heard.append(("failed", call.request))
@@ -108,7 +108,7 @@ def pool(echo, monkeypatch):
     """It has one idle stream, whose own thread does not read unless it is asked to."""
     monkeypatch.setattr(streams, "_UNATTENDED_S", 3600)
     pool = StreamPool(echo)
-    Future.result(pool.send(b"open."), TIMEOUT_S)
+    pool.send(b"open.").result(TIMEOUT_S)
     echo.wait_for(b"open.")
     echo.heard.clear()
     [echo.stream] = pool._idle
@@ -261,7 +261,9 @@ def test_the_first_of_several_calls_to_end_is_noticed(echo, pool, caller):
 def test_a_call_that_nobody_waits_for_ends_by_itself(echo):
     pool = StreamPool(echo)
     for _ in range(2):
-        wait_until(partial(Future.done, pool.send(b"one.")))
+        ended = threading.Event()
+        pool.send(b"one.").add_done_callback(lambda _, ended=ended: ended.set())
+        assert ended.wait(TIMEOUT_S)
     assert len(echo.streams) == 1
 
 

@@ -1,6 +1,7 @@
 """A chatter in the test's own process, and a swarm of real ones that several tests can share."""
 
 from contextlib import ExitStack, closing
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -63,17 +64,17 @@ class Chatter:
 
     def reply(self, before_call=None, do=None):
         """`do` happens before the expert call numbered `before_call`, from 0."""
-        experts, calls = self.swarm.experts, []
-        start = experts.start
+        crew, calls = self.swarm.crew, []
 
-        def counted(call):
+        def counted(start, call):
             calls.append(call)
             if len(calls) - 1 == before_call:
                 do()
             return start(call)
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(experts, "start", counted)
+            for experts in {crew.experts, crew.fewest_experts}:
+                patch.setattr(experts, "start", partial(counted, experts.start))
             summary = reply_of(self.model)
         assert len(calls) > (before_call or 0)
         return summary

@@ -182,6 +182,6 @@ def test_the_shortlist_covers_first_and_stops_at_its_depth():
 
 def test_a_prompt_that_favours_a_few_experts_is_shared_evenly():
     slots = dict.fromkeys(range(24), 4) | {24: 60, 25: 60, 26: 120}
-    fractions = _fractions(ExpertLoad(0, 128, slots))
+    fractions = _fractions(ExpertLoad(0, 128, Bitset(slots), slots))
     team = Team([machine(name, ALL, 0, 1000) for name in (None, "a")])
     assert [each.fraction for each in team.share_out(fractions)] == pytest.approx([0.5, 0.5])

@@ -19,7 +19,7 @@ def far(*rogues):
 
 
 def notices(caplog):
-    return [r.getMessage() for r in caplog.records if r.name.startswith("lumabri.swarm.ex")]
+    return [r.getMessage() for r in caplog.records if r.name.startswith("lumabri.swarm.calls")]
 
 
 @pytest.mark.parametrize("when", ["in prefill", "at the first token", "later"])

@@ -1,4 +1,4 @@
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import pytest
 
@@ -68,7 +68,9 @@ def test_the_loser_is_cancelled(cast, monkeypatch):
 
     chatter.swarm.experts.start(random_call(chatter.pack, rows=16))()
 
-    assert [call.cancelled() and bool(call.stream.error) for call in calls] == [True]
+    [loser] = calls
+    assert isinstance(loser.error, CancelledError)
+    assert loser.stream.error
 
 
 def test_a_duplicate_that_loses_is_not_set_aside(cast):

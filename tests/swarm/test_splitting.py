@@ -70,7 +70,7 @@ def with_the_model(holders, home, peers, **settings):
     store.fetch(*(Extent(file, 0, size) for file, size in store.sizes.items()))
     divider.own._held.clear()
     byte_s = 0.1 / chatter.pack.active_bytes(chatter.pack.experts.layers[:1])
-    for rate in (divider.own.expert_rate, divider.own.dense_rate):
+    for rate in (divider.own.expert_rate, divider.own.dense_rate, divider.own.share_rate):
         fix(rate, 2 * byte_s)
     for peer, slowness in zip(peers, SLOWNESS, strict=False):
         speed = chatter.swarm.table.contacts[peer.id].speed = Speed()

@@ -24,7 +24,7 @@ from lumabri.engine.pack.layout import (
     dense_file,
     expert_file,
 )
-from lumabri.engine.pack.matrices import Blanks, DenseMatrix, Piece, cut, slice_sizes
+from lumabri.engine.pack.matrices import Blanks, Matrices, Piece, pieces_of, slice_sizes
 from lumabri.engine.seams import Products
 from lumabri.engine.weights import Weights
 from lumabri.errors import BadInput
@@ -148,7 +148,7 @@ class Pack:
         return self.family.layer(self._weights(dense_file(index), self.kept_formats), index)
 
     @cached_property
-    def matrices(self) -> dict[str, DenseMatrix]:
+    def matrices(self) -> Matrices:
         """Those that the layers and the head multiply by, by name. It reads nothing."""
         found = {}
         for layer in range(self.layer_count + 1):
@@ -156,7 +156,7 @@ class Pack:
             self.family.layer(w, layer) if layer < self.layer_count else self.family.ends(w)
             for name, (shape, keys) in w.matrices.items():
                 found[name] = blanks.describe(layer, shape, keys)
-        return found
+        return Matrices(found)
 
     @cached_property
     def slice_bytes(self) -> NDArray[np.int64]:
@@ -179,7 +179,7 @@ class Pack:
         return [
             piece
             for group in shape.inputs(slices)
-            for piece in cut(*locate(*requests[group]), group * shape.rows, wanted)
+            for piece in pieces_of(*locate(*requests[group]), group * shape.rows, wanted)
         ]
 
     def head_extents(self) -> list[Extent]:

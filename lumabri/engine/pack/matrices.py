@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ from lumabri.store.source import Extent
 Request = tuple[str, Format, tuple[Tensor, ...]]
 """What a family asks a `WeightSource` for one matrix."""
 
+_KEPT_CUTS = 16_384
+
 
 class DenseMatrix(NamedTuple):
     """What the config alone says of a matrix that layers multiply by."""
@@ -27,6 +30,47 @@ class DenseMatrix(NamedTuple):
     shape: MatrixShape
     requests: Sequence[Request]  # There is one for each group.
     size_bytes: int  # This is in the formats of the pack's `quant`, whatever it has kept.
+
+
+class Cut(NamedTuple):
+    """Some slices of a matrix, as the sizes of a call for them."""
+
+    groups: int  # whose inputs they read
+    row_bytes: int  # of each group's input
+    outputs: int
+    size_bytes: float
+
+
+class Matrices(dict[str, DenseMatrix]):
+    """A model's matrices, by name."""
+
+    def __init__(self, matrices: Mapping[str, DenseMatrix]) -> None:
+        super().__init__(matrices)
+        self.cut = lru_cache(_KEPT_CUTS)(self._cut)  # Each call looks its own up several times.
+
+    def check(self, call: ProductCall) -> Cut:
+        """Refuse a call of the wrong shape. Whoever computes it checks the values."""
+        cut, rows = self.cut(call.matrix, call.slices), call.rows
+        if rows.dtype != np.uint8 or rows.ndim != 3 or rows.shape[::2] != cut[:2] or not rows.size:
+            raise BadInput(
+                f"the call's shape is wrong; send rows of {cut.row_bytes} bytes, "
+                f"as many for each of {cut.groups} groups"
+            )
+        return cut
+
+    def _cut(self, name: str, slices: range) -> Cut:
+        """Refuses any but some slices of a matrix that have outputs."""
+        if name not in self:
+            raise BadInput(
+                "this model has no such matrix; docs/splitting.md says how they are named"
+            )
+        if not (slices.step == 1 and 0 <= slices.start < slices.stop <= SLICES):
+            raise BadInput(f"the slices are out of range; ask for some of 0 to {SLICES - 1}")
+        _, shape, _, size_bytes = self[name]
+        if not (outputs := len(shape.outputs(slices))):
+            raise BadInput("those slices of this matrix are empty; ask for more")
+        share = outputs / shape.edges[-1]
+        return Cut(len(shape.inputs(slices)), shape.row_bytes, outputs, share * size_bytes)
 
 
 class Piece(NamedTuple):
@@ -58,7 +102,7 @@ class Blanks:
         return np.broadcast_to(np.zeros((), DTYPES[dtype]), tensor.shape)
 
 
-def cut(bands: Sequence[Band], stored: Extent, first: int, wanted: range) -> Iterator[Piece]:
+def pieces_of(bands: Sequence[Band], stored: Extent, first: int, wanted: range) -> Iterator[Piece]:
     """The strips that make the `wanted` outputs, of a matrix whose own begin at `first`."""
     offset = stored.offset
     for band in bands:
@@ -80,26 +124,3 @@ def slice_sizes(matrices: Iterable[DenseMatrix], layer_bytes: Sequence[int]) -> 
         parts[matrix.layer] += np.diff(edges) * (matrix.size_bytes / edges[-1])
     shares = parts / np.maximum(parts.sum(axis=1, keepdims=True), 1)
     return np.array(shares * np.c_[layer_bytes], np.int64)
-
-
-def check_slices(matrices: Mapping[str, DenseMatrix], name: str, slices: range) -> MatrixShape:
-    """Refuse any but some slices of a matrix that have outputs, and return the matrix's shape."""
-    if name not in matrices:
-        raise BadInput("this model has no such matrix; docs/splitting.md says how they are named")
-    if not (slices.step == 1 and 0 <= slices.start < slices.stop <= SLICES):
-        raise BadInput(f"the slices are out of range; ask for some of 0 to {SLICES - 1}")
-    if not matrices[name].shape.outputs(slices):
-        raise BadInput("those slices of this matrix are empty; ask for more")
-    return matrices[name].shape
-
-
-def check_product(matrices: Mapping[str, DenseMatrix], call: ProductCall) -> None:
-    """Refuse a call of the wrong shape. Whoever computes it checks the values."""
-    slices, rows = call.slices, call.rows
-    shape = check_slices(matrices, call.matrix, slices)
-    expected = len(shape.inputs(slices)), shape.row_bytes
-    if rows.dtype != np.uint8 or rows.ndim != 3 or rows.shape[::2] != expected or not rows.size:
-        raise BadInput(
-            f"the call's shape is wrong; send rows of {shape.row_bytes} bytes, "
-            f"as many for each of {expected[0]} groups"
-        )

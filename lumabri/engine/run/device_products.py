@@ -14,7 +14,7 @@ import numpy as np
 
 from lumabri.bitset import Bitset
 from lumabri.engine.pack import Pack
-from lumabri.engine.pack.matrices import Piece, check_product
+from lumabri.engine.pack.matrices import Piece
 from lumabri.engine.run.products import LocalProducts
 from lumabri.engine.run.vram_budget import suits_a_gpu
 from lumabri.engine.seams import ProductCall
@@ -81,7 +81,7 @@ class DeviceProducts:
     def start(self, call: ProductCall) -> Callable[[], Floats]:
         if call.matrix not in self._in_vram:
             return self._processor.start(call)
-        check_product(self._pack.matrices, call)
+        self._pack.matrices.check(call)
         key = call.matrix, call.slices
         if key not in self._divisions:
             self._fetch(*key)

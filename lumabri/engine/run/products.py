@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lumabri.engine.pack import Pack
-from lumabri.engine.pack.matrices import Piece, check_product
+from lumabri.engine.pack.matrices import Piece
 from lumabri.engine.seams import ProductCall
 from lumabri.kernels import Floats, Matrix, Multiplier
 
@@ -18,7 +18,7 @@ _KEPT_GROUPS = 16_384
 
 class _Mapped(NamedTuple):
     multiplier: Multiplier
-    wanted: slice  # of its outputs
+    surplus: int  # This many of its outputs come before the wanted ones.
     groups: int
 
 
@@ -32,7 +32,7 @@ class LocalProducts:
         self._lock = threading.Lock()
 
     def start(self, call: ProductCall) -> Callable[[], Floats]:
-        check_product(self._pack.matrices, call)
+        self._pack.matrices.check(call)
         return partial(self._run, call)
 
     def close(self) -> None:
@@ -47,7 +47,8 @@ class LocalProducts:
                     self._kept_groups += mapped.groups
                 while self._kept_groups > _KEPT_GROUPS:
                     self._kept_groups -= self._mapped.pop(next(iter(self._mapped))).groups
-        return np.ascontiguousarray(mapped.multiplier(call.rows)[:, mapped.wanted])
+        outputs = mapped.multiplier(call.rows)
+        return outputs[:, mapped.surplus :].copy() if mapped.surplus else outputs
 
     def _map(self, name: str, slices: range) -> _Mapped:
         shape, pieces = self._pack.matrices[name].shape, self._pack.pieces(name, slices)
@@ -58,7 +59,7 @@ class LocalProducts:
             groups[group] = self._matrix(piece, shape.cols, groups.get(group))
         surplus = shape.outputs(slices).start - pieces[0].first
         multiplier = Multiplier([groups[n] for n in sorted(groups)])
-        return _Mapped(multiplier, slice(surplus, None), len(groups))
+        return _Mapped(multiplier, surplus, len(groups))
 
     def _matrix(self, piece: Piece, cols: int, below: Matrix | None) -> Matrix:
         panels = np.frombuffer(self._pack.store.map(piece.extent), np.uint8)

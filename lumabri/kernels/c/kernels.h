@@ -191,8 +191,7 @@ void lk_rotate(float *x, int rows, int stride, int heads, int head_dim, const fl
 
 /* Needs room for 8 * count + 16 bytes. Returns the size, or 0 if a sum is too large. */
 size_t lk_pack_sums(const int64_t *sums, uint32_t count, uint8_t *packed);
-/* The bytes may be anything. Both return whether they are exactly `count` sums. */
-int lk_are_packed_sums(const uint8_t *packed, size_t size, uint32_t count);
+/* The bytes may be anything. Returns whether they are exactly `count` sums. */
 int lk_unpack_sums(const uint8_t *packed, size_t size, uint32_t count, int64_t *sums);
 
 /* fused.c */

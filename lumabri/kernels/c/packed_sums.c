@@ -47,7 +47,7 @@ size_t lk_pack_sums(const int64_t *sums, uint32_t count, uint8_t *packed) {
     return (size_t)(out - packed);
 }
 
-int lk_are_packed_sums(const uint8_t *packed, size_t size, uint32_t count) {
+static int are_packed_sums(const uint8_t *packed, size_t size, uint32_t count) {
     size_t expected = header_bytes(count);
     if (size < expected || memcmp(packed, &count, COUNT_BYTES)) return 0;
     for (size_t first = 0; first < count; first += RUN) {
@@ -59,7 +59,7 @@ int lk_are_packed_sums(const uint8_t *packed, size_t size, uint32_t count) {
 }
 
 int lk_unpack_sums(const uint8_t *packed, size_t size, uint32_t count, int64_t *sums) {
-    if (!lk_are_packed_sums(packed, size, count)) return 0;
+    if (!are_packed_sums(packed, size, count)) return 0;
     size_t at = header_bytes(count);
     for (size_t first = 0; first < count; first += RUN) {
         size_t length = run_length(count, first), width = packed[COUNT_BYTES + first / RUN];

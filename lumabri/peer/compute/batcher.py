@@ -43,7 +43,7 @@ class Timed(NamedTuple):
 @dataclass(eq=False)
 class _QueuedCall:
     call: Call
-    woken: threading.Event | None = None
+    woken: threading.Event = field(default_factory=threading.Event)
     batch: list["_QueuedCall"] = field(default_factory=list)  # if its thread runs the pass
     result: Result | Exception | None = None
     compute_s: float = 0
@@ -88,17 +88,15 @@ class Batcher:
         """Run a call whose sizes agree, or raise `Overloaded` at once."""
         self.called_at = began = time.monotonic()
         with self._lock:
-            self._admit(chatter, call.row_count, began)
+            self._admit(chatter, rows := call.row_count, began)
         try:
-            rows = self._most_rows(call)
-            rows = rows if began > self._company_until else min(rows, self._turn_rows)
-            if call.row_count <= rows:
+            if rows == 1 or rows <= (most := self._rows_in_a_turn(call, began)):
                 sums, compute_s = self._turn(chatter, call)
             else:
-                sums, compute_s = self._several_turns(chatter, call, rows)
+                sums, compute_s = self._several_turns(chatter, call, most)
         finally:
             with self._lock:
-                self._rows -= call.row_count
+                self._rows -= rows
                 if calls := self._calls.pop(chatter) - 1:
                     self._calls[chatter] = calls
         return Timed(sums, max(time.monotonic() - began - compute_s, 0), compute_s)
@@ -110,6 +108,10 @@ class Batcher:
     def _most_rows(self, call: Call) -> int:
         """A product needs no more RAM than its messages have."""
         return self._pass_rows(call) if isinstance(call, ExpertCall) else MAX_ROWS_PER_CALL
+
+    def _rows_in_a_turn(self, call: Call, now: float) -> int:
+        rows = self._most_rows(call)
+        return rows if now > self._company_until else min(rows, self._turn_rows)
 
     def _admit(self, chatter: Hashable, rows: int, now: float) -> None:
         calls = self._calls.get(chatter, 0)
@@ -136,33 +138,39 @@ class Batcher:
         return sums, total_s
 
     def _turn(self, chatter: Hashable, call: Call) -> tuple[Result, float]:
-        queued = _QueuedCall(call)
         with self._lock:
-            if self._busy:
-                queued.woken = threading.Event()
+            if queued := _QueuedCall(call) if self._busy else None:
                 self._queues.setdefault(chatter, deque()).append(queued)
-            else:
-                self._busy, queued.batch = True, [queued]
-        if queued.woken:
-            queued.woken.wait()
-        if queued.batch:
-            self._lead(queued.batch)
-            queued.batch = []
+            self._busy = True
+        if queued:
+            return self._await_turn(queued)
+        try:
+            began = time.monotonic()
+            return self._start(call)(), time.monotonic() - began
+        finally:
+            self._pass_on()
+
+    def _await_turn(self, queued: _QueuedCall) -> tuple[Result, float]:
+        queued.woken.wait()
+        batch, queued.batch = queued.batch, []
+        if batch:
+            self._compute(batch)
+            self._pass_on()
+            for other in batch[1:]:
+                other.woken.set()
         if isinstance(queued.result, Exception):
             raise queued.result
         assert queued.result is not None
         return queued.result, queued.compute_s
 
-    def _lead(self, batch: list[_QueuedCall]) -> None:
-        self._compute(batch)
+    def _pass_on(self) -> None:
+        """Give the cores to the first call of the next pass."""
         with self._lock:
-            following = self._next_batch()
+            following = self._next_batch() if self._queues else None
             self._busy = bool(following)
         if following:
             following[0].batch = following
-        for queued in (*following[:1], *batch[1:]):
-            assert queued.woken
-            queued.woken.set()
+            following[0].woken.set()
 
     def _next_batch(self) -> list[_QueuedCall]:
         """The call whose turn it is, and each other chatter's next, if it is for the same layer."""

@@ -172,7 +172,8 @@ class _NeighbourFarEnd:
 
     def greet(self, metadata: Iterable[tuple[str, str | bytes]]) -> None: ...
 
-    def answered(self, call: _PendingHandover, reply: HandoverReply) -> None: ...
+    def answered(self, call: _PendingHandover, message: HandoverReply) -> HandoverReply:
+        return message
 
     def failed(self, call: _PendingHandover, error: LumabriError) -> None: ...
 

@@ -54,12 +54,11 @@ class RamPool:
         """Raises `Overloaded` if the bytes do not come free within `patience_s`."""
         loan = Loan(self, source, min(size_bytes, self._source_bytes))
         with self._lock:
-            self._waiting.append(loan)
-            granted = self._is_due(loan) or self._changed.wait_for(
-                lambda: self._is_due(loan), patience_s
-            )
-            self._waiting.remove(loan)
-            self._count(source, loan.size_bytes if granted else 0)
+            is_first = not self._waiting and loan.size_bytes <= self._free_bytes
+            if granted := (is_first and self._is_within_share(loan)) or self._wait(
+                loan, patience_s
+            ):
+                self._count(source, loan.size_bytes)
         if not granted:
             raise Overloaded(
                 "this executor has no RAM for another call; use another, try again shortly, "
@@ -71,11 +70,21 @@ class RamPool:
         with self._lock:
             self._count(loan.source, -loan.size_bytes)
 
+    def _wait(self, loan: Loan, patience_s: float | None) -> bool:
+        self._waiting.append(loan)
+        granted = self._changed.wait_for(lambda: self._is_due(loan), patience_s)
+        self._waiting.remove(loan)
+        self._changed.notify_all()
+        return granted
+
+    def _is_within_share(self, loan: Loan) -> bool:
+        return self._lent_bytes.get(loan.source, 0) + loan.size_bytes <= self._source_bytes
+
     def _is_due(self, loan: Loan) -> bool:
         """A loan that waits only for its own source's share holds up no other source."""
         held_up = set()
         for first in self._waiting:
-            if self._lent_bytes.get(first.source, 0) + first.size_bytes > self._source_bytes:
+            if not self._is_within_share(first):
                 held_up.add(first.source)
             elif first.source not in held_up:
                 return first is loan and loan.size_bytes <= self._free_bytes

@@ -28,11 +28,7 @@ class ExpertDemand(NamedTuple):
         return self if parts == self.parts else ExpertDemand(self.whole, parts)
 
     def load(self) -> ExpertLoad:
-        whole = self.whole
-        if len(whole.rows) == 1:
-            return ExpertLoad(whole.layer, 1, dict.fromkeys(self.parts, 1))
-        slots = np.bincount(whole.experts.ravel() - NO_EXPERT)[1:].tolist()
-        return ExpertLoad(whole.layer, len(whole.rows), {e: slots[e] for e in self.parts})
+        return ExpertLoad.of(self.whole.layer, self.whole.experts, self.parts)
 
     def as_call(self) -> tuple[Rows, ExpertCall]:
         """The call for these experts alone, and the rows of the whole that its sums belong to."""
@@ -56,15 +52,16 @@ class ProductDemand(NamedTuple):
     whole: ProductCall
     layer: int
     shape: MatrixShape
-    parts: Bitset
-
-    def only(self, parts: Bitset) -> "ProductDemand":
-        return ProductDemand(self.whole, self.layer, self.shape, parts)
+    slices: range
 
     @property
-    def slices(self) -> range:
+    def parts(self) -> Bitset:
+        return Bitset.below(len(self.slices)).shifted(self.slices.start)
+
+    def only(self, parts: Bitset) -> "ProductDemand":
         """The parts must be consecutive, as those of a peer's share are."""
-        return range(self.parts.end - len(self.parts), self.parts.end)
+        [slices] = parts.runs()
+        return self._replace(slices=slices)
 
     def as_call(self) -> ProductCall:
         return self.whole.share(self.shape, self.slices)

@@ -65,26 +65,16 @@ class Dispatch(Generic[D]):
             self.missing |= missing
             self.send(shares)
 
-    def gather(self) -> None:
+    def gather(self, meanwhile: Callable[[], object] | None = None) -> None:
         """Wait until each part that was sent is in `answers` or in `missing`."""
-        blocked_at, known, rows_sent = time.monotonic(), len(self.answers), 0
         try:
-            while self._pending:
-                share, pending, wait = self._pending[0]
-                try:
-                    answers = wait.result(pending, partial(self._patience_s, share))
-                    rows_sent += sum(len(answer.result) for answer in answers)
-                    self.answers += answers
-                except LumabriError as error:
-                    pending.cancel(late=False)
-                    self._fail_over(share, error)
-                share.contact.busy_until = 0
-                self._pending.popleft()
-        finally:
-            self.cancel()
-        if rows_sent or self._failed:
-            timings = (answer.timing for answer in self.answers[known:])
-            charge(self._caller.tally, rows_sent, timings, self._sent_at, blocked_at)
+            if meanwhile:
+                meanwhile()
+            self._await_all()
+        except BaseException:
+            for _, pending, _ in self._pending:
+                pending.cancel(late=False)
+            raise
 
     def retry(self) -> None:
         """Deal the missing parts again, even to peers that have failed."""
@@ -92,9 +82,23 @@ class Dispatch(Generic[D]):
         self._failed, self._sent_at = set(self.rejections), time.monotonic()
         self.deal(missing)
 
-    def cancel(self) -> None:
+    def _await_all(self) -> None:
+        blocked_at, timings, rows_sent = time.monotonic(), [], 0
         while self._pending:
-            self._pending.pop()[1].cancel(late=False)
+            share, pending, wait = self._pending[0]
+            try:
+                for answer in wait.result(pending, partial(self._patience_s, share)):
+                    self.answers.append(answer)
+                    timings.append(answer.timing)
+                    rows_sent += len(answer.result)
+            except LumabriError as error:
+                pending.cancel(late=False)
+                self._fail_over(share, error)
+            share.contact.busy_until = 0
+            self._pending.popleft()
+        if timings or self._failed:
+            times = timings, self._sent_at, blocked_at
+            charge(self._caller.tally, *times, round_trips=1, rows_sent=rows_sent)
 
     def _shares(self, demand: D, rank: Rank) -> tuple[list[Share[D]], Bitset]:
         return deal(self._caller.divider, demand, rank, self._here)

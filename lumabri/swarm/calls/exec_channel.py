@@ -11,11 +11,10 @@ from typing import Any, NoReturn, Protocol
 
 import grpc
 
-from lumabri.rpc.product_wire import decode_outputs, encode_product
+from lumabri.rpc.product_wire import encode_product
 from lumabri.swarm.calls.demands import ProductDemand, Rows
 from lumabri.swarm.calls.shares import Share, ShareAnswer
-from lumabri.swarm.peers.costs import Timing
-from lumabri.swarm.peers.executors import Executors, put_off_probe_if_slow
+from lumabri.swarm.peers.executors import Executors
 
 
 class PendingAnswers(Protocol):
@@ -31,7 +30,7 @@ class PendingShare:
     """A share on its way to its own peer."""
 
     def __init__(self, share: Share[Any], executors: Executors) -> None:
-        self._share, self._executors = share, executors
+        self._share = share
         self._rows: Rows = slice(None)
         if isinstance(share.demand, ProductDemand):
             request = encode_product(share.demand.as_call())
@@ -41,16 +40,9 @@ class PendingShare:
         self.call = executors.send(share.contact, request)
 
     def result(self, timeout: float) -> list[ShareAnswer[Any]]:
-        reply, (contact, demand, *_) = self.call.result(timeout), self._share
-        contact.calls += 1
-        timing = Timing(reply.compute_us / 1e6, reply.queue_us / 1e6, contact.speed.latency.value)
-        if isinstance(demand, ProductDemand):
-            put_off_probe_if_slow(contact)
-            outputs = decode_outputs(reply, demand.whole.row_count)
-            return [ShareAnswer(self._share, self._rows, outputs, timing)]
-        self._executors.put_off_probe(contact, was_called=True)
-        sums = self._executors.codec.decode_sums(reply)
-        return [ShareAnswer(self._share, self._rows, sums, timing)]
+        result, timing = self.call.result(timeout)
+        self._share.contact.calls += 1
+        return [ShareAnswer(self._share, self._rows, result, timing)]
 
     def cancel(self, *, late: bool) -> None:
         self.call.cancel(late=late)

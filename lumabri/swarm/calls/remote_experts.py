@@ -5,16 +5,15 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from lumabri.bitset import Bitset
 from lumabri.engine.seams import ExpertCall, Experts, Sums
 from lumabri.errors import Unavailable
 from lumabri.swarm.calls.demands import ExpertDemand, Rows
 from lumabri.swarm.calls.dispatch import Caller, Dispatch
 from lumabri.swarm.calls.shares import add_up, shares_of, start_in_pieces
 from lumabri.swarm.peers.contact import Contact, Status
+from lumabri.swarm.peers.divider import ExpertLoad
 from lumabri.swarm.peers.executors import set_aside
 from lumabri.swarm.peers.waiting import LAST_PATIENCE_S, REPAIR_S, Stalled
-from lumabri.swarm.peers.work import Work
 from lumabri.telemetry import Notice
 
 _log = logging.getLogger(__name__)
@@ -26,11 +25,11 @@ class RemoteExperts:
     """Its sums are unchecked.
 
     `own` takes a share of the experts that are on this disk, and fetches those that no peer can
-    run. Without it, they are an error.
+    run. Without it, they are an error. With `fewest`, a call goes to as few machines as can be.
     """
 
-    def __init__(self, caller: Caller, own: Experts | None) -> None:
-        self._caller, self._divider, self._own = caller, caller.divider, own
+    def __init__(self, caller: Caller, own: Experts | None, *, fewest: bool) -> None:
+        self._caller, self._divider, self._own, self._fewest = caller, caller.divider, own, fewest
         self._executors, self._table = caller.executors, caller.executors.table
         self._falling_back = Notice(_log)
 
@@ -42,32 +41,30 @@ class RemoteExperts:
         """The connections belong to the table of peers."""
 
     def _start(self, demand: ExpertDemand) -> Callable[[], Sums]:
-        layer, divider = demand.whole.layer, self._divider
-        here = divider.own.experts(layer)
-        portions = divider.experts(load := demand.load(), partial(self._ready, layer))
+        divider, load = self._divider, demand.load()
+        portions, here = divider.experts(load, fewest=self._fewest), divider.own.experts(load.layer)
         dispatch = Dispatch(demand, self._caller, here)
         dispatch.send(shares_of(portions, demand, here))
         own, rest = None, demand.parts
-        for machine, parts, fraction in portions:
-            rest -= parts
+        for machine, experts, _ in portions:
+            rest -= experts
             if machine.peer is None:
-                work = load.work(self._executors.layout)
-                work = Work(work.read_bytes * fraction, work.rows)
-                own = self._start_here(demand.only(parts), work)
+                own = self._start_here(demand.only(experts), load._replace(experts=experts))
         dispatch.deal(rest)
         return partial(self._finish, dispatch, own, time.perf_counter())
 
-    def _ready(self, layer: int) -> list[tuple[Contact, Bitset]]:
-        return [offer for offer in self._table.offers(layer) if offer[0].status is Status.READY]
-
-    def _start_here(self, demand: ExpertDemand, work: Work) -> Callable[[], tuple[Rows, Sums]]:
+    def _start_here(
+        self, demand: ExpertDemand, load: ExpertLoad
+    ) -> Callable[[], tuple[Rows, Sums]]:
         assert self._own
         (rows, call), own = demand.as_call(), self._divider.own
         finish = self._own.start(call)
 
         def timed() -> tuple[Rows, Sums]:
             began, sums = time.perf_counter(), finish()
-            own.record(own.expert_rate, work, time.perf_counter() - began)
+            compute_s = time.perf_counter() - began
+            if own.expert_rate.is_due:
+                own.record(own.expert_rate, load.work(self._executors.layout), compute_s)
             return rows, sums
 
         return timed
@@ -75,27 +72,30 @@ class RemoteExperts:
     def _finish(
         self, dispatch: _Dispatch, own: Callable[[], tuple[Rows, Sums]] | None, started_at: float
     ) -> Sums:
-        whole, machine = dispatch.demand.whole, self._divider.own
-        machine.meanwhile(whole.row_count).add(time.perf_counter() - started_at)
-        try:
-            parts = [own()] if own else []
-            dispatch.gather()
-        finally:
-            dispatch.cancel()
+        rows, parts = len(dispatch.demand.whole.rows), []
+        self._divider.own.meanwhile(rows).add(time.perf_counter() - started_at)
+        dispatch.gather(own and (lambda: parts.append(own())))
+        if dispatch.missing:
+            parts += self._make_up(dispatch)
+        for answer in dispatch.answers:
+            parts.append((answer.rows, answer.result))
+        return add_up(parts, rows, self._executors.codec.width)
+
+    def _make_up(self, dispatch: _Dispatch) -> list[tuple[Rows, Sums]]:
+        """Wait for a peer that has the missing experts, and run here any that are still left."""
         since = time.monotonic()
         while self._lacks(dispatch) and self._await_executor(dispatch, since):
             dispatch.retry()
             dispatch.gather()
-        parts += [(answer.rows, answer.result) for answer in dispatch.answers]
-        if dispatch.missing:
-            rows, call = dispatch.demand.only(dispatch.missing).as_call()
-            parts.append((rows, self._fall_back(dispatch, since).start(call)()))
-        return add_up(parts, len(whole.rows), self._executors.codec.width)
+        if not dispatch.missing:
+            return []
+        rows, call = dispatch.demand.only(dispatch.missing).as_call()
+        return [(rows, self._fall_back(dispatch, since).start(call)())]
 
     def _lacks(self, dispatch: _Dispatch) -> bool:
         """Whether some experts are neither answered nor on this disk."""
         layer = dispatch.demand.whole.layer
-        return bool(dispatch.missing and dispatch.missing - self._divider.own.experts(layer))
+        return bool(dispatch.missing - self._divider.own.experts(layer))
 
     def _await_executor(self, dispatch: _Dispatch, since: float) -> bool:
         """Whether a peer became ready for some missing experts, while that was worth a wait."""

@@ -1,7 +1,6 @@
 """Dealing a demand among peers, and what comes back."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -17,7 +16,6 @@ from lumabri.swarm.peers.contact import Contact
 from lumabri.swarm.peers.costs import Timing
 from lumabri.swarm.peers.divider import Divider
 from lumabri.swarm.peers.division import Portion
-from lumabri.swarm.peers.work import product_work
 
 D = TypeVar("D", ExpertDemand, ProductDemand)
 
@@ -41,8 +39,10 @@ class ShareAnswer(NamedTuple, Generic[D]):
     timing: Timing
 
 
-def shares_of(portions: Sequence[Portion[Contact]], demand: D, here: Bitset) -> list[Share[D]]:
-    """The peers' part in a division. This machine holds the parts in `here`."""
+def shares_of(
+    portions: Sequence[Portion[Contact]], demand: ExpertDemand, here: Bitset
+) -> list[Share[ExpertDemand]]:
+    """The peers' part in a division. This machine holds the experts in `here`."""
     return [
         Share(machine.peer, demand.only(parts), machine.time.at(fraction), parts <= here)
         for machine, parts, fraction in portions
@@ -57,18 +57,11 @@ def deal(
     table, missing, shares = divider.table, demand.parts, list[Share[D]]()
     if isinstance(demand, ProductDemand):
         offers = table.slice_offers(demand.layer)
-        ranked = [(rank(c), c.speed.latency.value, c) for c, held in offers if missing <= held]
-        able = [each for each in ranked if each[0] == 0 and not each[2].skewed]
-        if not able:
-            return [], missing
-        _, latency_s, contact = min(able, key=itemgetter(1))
-        work = product_work(
-            divider.pack.matrices[demand.whole.matrix], demand.whole.row_count, demand.slices
-        )
-        usual_s = latency_s + divider.dense_s(contact, work)
-        if divider.split != "always" and divider.own.dense_s(work) < usual_s:
-            return [], missing
-        return [Share(contact, demand, usual_s, is_held_here=True)], Bitset()
+        able = [contact for contact, held in offers if missing <= held and rank(contact) == 0]
+        call = demand.whole
+        if taker := divider.stand_in(call.matrix, demand.slices, call.row_count, able):
+            return [Share(taker[0], demand, taker[1], is_held_here=True)], Bitset()
+        return [], missing
     for equals in _by_rank(table.offers(demand.whole.layer), missing, rank):
         if missing:
             division = divider.cover_experts(demand.only(missing).load(), equals)
@@ -89,19 +82,16 @@ def start_in_pieces(
     call: ExpertCall, max_rows: int, start: Callable[[ExpertDemand], Callable[[], Sums]]
 ) -> Callable[[], Sums]:
     """Like `Experts.start`. A call too large for one message goes as several, in turn."""
-    # A claim outlives the call, whose arrays are the caller's to use again.
-    own = ExpertCall(call.layer, call.rows.copy(), call.experts.copy(), call.gates.copy())
-    if len(own.rows) <= max_rows:
-        return start(ExpertDemand.of(own))
-    demands = map(ExpertDemand.of, own.cut(max_rows))
+    if len(call.rows) <= max_rows:
+        return start(ExpertDemand.of(call))
+    demands = map(ExpertDemand.of, call.cut(max_rows))
     first = start(next(demands))
     return lambda: join([first(), *(start(rest)() for rest in demands)])
 
 
-def add_up(parts: Iterable[tuple[Rows, Sums]], row_count: int, width: int) -> Sums:
-    parts = list(parts)
-    if parts and all(len(sums) == row_count for _, sums in parts):
-        return reduce(np.add, [sums for _, sums in parts])
+def add_up(parts: Sequence[tuple[Rows, Sums]], row_count: int, width: int) -> Sums:
+    if len(parts) == 1 and len(parts[0][1]) == row_count:
+        return parts[0][1]
     total = np.zeros((row_count, width), np.int64)
     for rows, sums in parts:
         total[rows] += sums

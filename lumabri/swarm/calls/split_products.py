@@ -1,21 +1,20 @@
 """The Products seam, over a swarm: peers multiply by some slices, and this machine by the rest."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
-from lumabri.bitset import Bitset
-from lumabri.engine.pack.matrices import DenseMatrix, check_product
 from lumabri.engine.run.batch import join
 from lumabri.engine.seams import ProductCall, Products
 from lumabri.kernels import Floats
 from lumabri.rpc.product_wire import most_rows
 from lumabri.swarm.calls.demands import ProductDemand
 from lumabri.swarm.calls.dispatch import Caller, Dispatch
-from lumabri.swarm.calls.shares import shares_of
-from lumabri.swarm.peers.divider import ALL_SLICES
+from lumabri.swarm.calls.shares import Share
+from lumabri.swarm.peers.divider import ALL_SLICES, ProductPlan
+from lumabri.swarm.peers.speed import Rate
 from lumabri.swarm.peers.work import product_work
 
 
@@ -24,70 +23,56 @@ class SplitProducts:
 
     def __init__(self, caller: Caller, own: Products) -> None:
         self._caller, self._divider, self._own = caller, caller.divider, own
-
-    @property
-    def _matrices(self) -> Mapping[str, DenseMatrix]:
-        return self._divider.pack.matrices
+        self._matrices, self._machine = caller.divider.pack.matrices, caller.divider.own
 
     def start(self, call: ProductCall) -> Callable[[], Floats]:
-        check_product(self._matrices, call)
-        if len(self._divider.product(call.matrix, call.row_count)) == 1:
-            return self._start_here(call)
-        # A claim outlives the call, whose array is the caller's to use again.
-        own = ProductCall(call.matrix, call.rows.copy(), call.slices)
-        first, *rest = own.cut(most_rows(self._matrices[call.matrix].shape))
-        finish = self._start(first)
-        return lambda: join([finish(), *(self._start(piece)() for piece in rest)])
+        self._matrices.check(call)
+        plan = self._divider.product(call.matrix, call.slices, rows := call.row_count)
+        if not plan.peers:
+            return self._start_here(call, self._machine.dense_rate)
+        if rows <= (limit := most_rows(self._matrices[call.matrix].shape)):
+            return self._start(call, plan)
+        first, *rest = call.cut(limit)
+        finish = self._start(first, plan)
+        return lambda: join([finish(), *(self.start(piece)() for piece in rest)])
 
     def close(self) -> None:
         """The connections belong to the table of peers."""
 
-    def _start(self, call: ProductCall) -> Callable[[], Floats]:
+    def _start(self, call: ProductCall, plan: ProductPlan) -> Callable[[], Floats]:
         layer, shape, *_ = self._matrices[call.matrix]
-        asked = Bitset.below(call.slices.stop) - Bitset.below(call.slices.start)
-        demand, shares = ProductDemand(call, layer, shape, asked), []
-        portions = self._divider.product(call.matrix, call.row_count)
-        for share in shares_of(portions, demand, ALL_SLICES):
-            part = demand.only(share.demand.parts & asked)
-            if shape.outputs(part.slices):
-                shares.append(share._replace(demand=part))
-                asked -= part.parts
-        dispatch = Dispatch(demand, self._caller, ALL_SLICES)
-        dispatch.send(shares)
-        return partial(self._finish, dispatch, list(self._start_runs(demand, asked)))
+        demand = partial(ProductDemand, call, layer, shape)
+        dispatch = Dispatch(demand(call.slices), self._caller, ALL_SLICES)
+        dispatch.send(
+            [Share(peer, demand(run), usual_s, True) for peer, run, usual_s in plan.peers]
+        )
+        rate = self._machine.share_rate
+        own = {run.start: self._start_here(call.share(shape, run), rate) for run in plan.own}
+        return partial(self._finish, dispatch, own)
 
     def _finish(
-        self, dispatch: Dispatch[ProductDemand], own: list[tuple[int, Callable[[], Floats]]]
+        self, dispatch: Dispatch[ProductDemand], own: dict[int, Callable[[], Floats]]
     ) -> Floats:
-        try:
-            results = [(first, finish()) for first, finish in own]
-            dispatch.gather()
-        finally:
-            dispatch.cancel()
-        results += [
-            (answer.share.demand.slices.start, answer.result) for answer in dispatch.answers
-        ]
-        results += [
-            (n, finish()) for n, finish in self._start_runs(dispatch.demand, dispatch.missing)
-        ]
-        return np.concatenate([result for _, result in sorted(results, key=lambda e: e[0])], axis=1)
+        results: dict[int, Floats] = {}  # These go by their first slice.
+        dispatch.gather(lambda: results.update([(first, own[first]()) for first in own]))
+        for answer in dispatch.answers:
+            results[answer.share.demand.slices.start] = answer.result
+        call, _, shape, _ = dispatch.demand
+        for run in dispatch.missing.runs():
+            results[run.start] = self._own.start(call.share(shape, run))()
+        return np.concatenate([*map(results.get, sorted(results))], axis=1)
 
-    def _start_runs(
-        self, demand: ProductDemand, slices: Bitset
-    ) -> Iterator[tuple[int, Callable[[], Floats]]]:
-        for run in slices.runs():
-            if demand.shape.outputs(run):
-                yield run.start, self._start_here(demand.whole.share(demand.shape, run))
-
-    def _start_here(self, call: ProductCall) -> Callable[[], Floats]:
-        began, own = time.perf_counter(), self._divider.own
+    def _start_here(self, call: ProductCall, rate: Rate) -> Callable[[], Floats]:
+        if not rate.is_due:
+            return self._own.start(call)
+        began = time.perf_counter()
         finish, starting_s = self._own.start(call), time.perf_counter() - began
 
         def timed() -> Floats:
             began, result = time.perf_counter(), finish()
             compute_s = starting_s + time.perf_counter() - began
-            work = product_work(self._matrices[call.matrix], len(result), call.slices)
-            own.record(own.dense_rate, work, compute_s)
+            work = product_work(self._matrices.cut(call.matrix, call.slices), len(result))
+            self._machine.record(rate, work, compute_s)
             return result
 
         return timed

@@ -24,7 +24,7 @@ class ProductChecks:
         """One call repeats many claims about the same slices."""
         alike = defaultdict(list)
         for claim in claims:
-            alike[claim.demand.whole.matrix, claim.demand.parts].append(claim)
+            alike[claim.demand.whole.matrix, claim.demand.slices].append(claim)
         for same in alike.values():
             step = max(_ROWS_PER_CALL // max(claim.rows for claim in same), 1)
             for first in range(0, len(same), step):

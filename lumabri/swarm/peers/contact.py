@@ -3,12 +3,12 @@
 import enum
 import math
 import time
-from concurrent.futures import Future
 from typing import Any
 
 from lumabri.bitset import Bitset
 from lumabri.rpc.address import Scope, scope
 from lumabri.rpc.dialer import Link
+from lumabri.rpc.streams import PendingCall
 from lumabri.swarm.peers.backoff import Backoff
 from lumabri.swarm.peers.bans import Bans
 from lumabri.swarm.peers.listing import Peer
@@ -94,7 +94,7 @@ class Contact:
         self.needed_at = -math.inf  # A check wanted it then, so it is worth a connection.
         self.calls = 0
         self.busy_until = 0.0  # It should have answered the call in flight by then.
-        self._calls_in_flight: dict[Future[Any], float] = {}
+        self._calls_in_flight: dict[PendingCall[Any, Any], float] = {}
 
     @property
     def held(self) -> Bitset:
@@ -121,6 +121,10 @@ class Contact:
         if not self.probed:
             return Status.NEW
         return Status.READY if self.executor.link else Status.SPARE
+
+    @property
+    def is_ready(self) -> bool:
+        return self.status is Status.READY
 
     @property
     def is_expected(self) -> bool:
@@ -164,7 +168,7 @@ class Contact:
             self.is_on_this_machine and other.is_on_this_machine
         )
 
-    def note_call(self, call: Future[Any]) -> None:
+    def note_call(self, call: PendingCall[Any, Any]) -> None:
         self._calls_in_flight[call] = time.monotonic()
         call.add_done_callback(self._calls_in_flight.pop)
 

@@ -1,7 +1,7 @@
 """Where the time went that a chatter spent waiting for peers."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from lumabri.telemetry import Tally
@@ -16,15 +16,9 @@ class Timing(NamedTuple):
 
 
 def charge(
-    tally: Tally, rows: int, timings: Iterable[Timing], sent_at: float, blocked_at: float
+    tally: Tally, timings: Sequence[Timing], sent_at: float, blocked_at: float, **counts: int
 ) -> None:
-    """Count a round trip that ends now, to one peer or to several at once."""
-    tally.add(round_trips=1, rows_sent=rows)
-    charge_time(tally, timings, sent_at, blocked_at)
-
-
-def charge_time(tally: Tally, timings: Iterable[Timing], sent_at: float, blocked_at: float) -> None:
-    """Count the wait for a call that ends now.
+    """Count the wait for a call that ends now, to one peer or to several at once.
 
     Only the time since `blocked_at` was lost, since the chatter had work of its own until then.
     It is divided as the slowest peer's time was; what the peer cannot account for is transfer.
@@ -32,13 +26,14 @@ def charge_time(tally: Tally, timings: Iterable[Timing], sent_at: float, blocked
     now = time.monotonic()
     rest_s = now - sent_at
     lost = (now - blocked_at) / rest_s if rest_s else 0
-    slowest = max(timings, key=sum, default=Timing(0, 0, rest_s))
-    compute_s = min(slowest.compute_s, rest_s)
-    queue_s = min(slowest.queue_s, rest_s - compute_s)
-    path_s = min(slowest.path_s, rest_s - compute_s - queue_s)
+    compute_s, queue_s, path_s = max(timings, key=sum) if timings else (0, 0, rest_s)
+    compute_s = min(compute_s, rest_s)
+    queue_s = min(queue_s, rest_s - compute_s)
+    path_s = min(path_s, rest_s - compute_s - queue_s)
     tally.add(
         peer_compute_s=lost * compute_s,
         peer_queue_s=lost * queue_s,
         round_trip_s=lost * path_s,
         transfer_s=lost * (rest_s - compute_s - queue_s - path_s),
+        **counts,
     )

@@ -2,15 +2,20 @@
 
 import random
 import time
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from operator import attrgetter
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from lumabri.bitset import Bitset
 from lumabri.engine.pack import Pack
 from lumabri.engine.pack.layout import ExpertLayout
-from lumabri.kernels import SLICES
+from lumabri.engine.seams import NO_EXPERT
+from lumabri.kernels import EVERY_SLICE, SLICES, MatrixShape
 from lumabri.swarm.peers.claims import Scrutiny, scrutiny_of
-from lumabri.swarm.peers.contact import Contact, Status
+from lumabri.swarm.peers.contact import Contact
 from lumabri.swarm.peers.division import (
     PEER_COST_S,
     Cost,
@@ -33,7 +38,9 @@ Offers = Iterable[tuple[Contact, Bitset]]
 
 ALL_SLICES = Bitset.below(SLICES)
 
-_FRESH_S = 0.5  # Working a division out costs as much as a call, so each is used this long.
+# Working a division out costs as much as a call. So each is used for between these two times,
+# and for long enough that dividing takes one part in this many of them.
+_LEAST_FRESH_S, _MOST_FRESH_S, _DIVIDING_RARITY = 0.5, 10.0, 300
 _MEMORY_S = 10.0  # After this long, a peer whose dense products were slow gets another chance.
 _RARITY = 20  # But no sooner than this many times what the call would take it.
 _HANDLING_BYTE_S = 1e-9  # This is for encrypting and copying.
@@ -45,10 +52,25 @@ class ExpertLoad(NamedTuple):
 
     layer: int
     rows: int
-    slots: Mapping[int, int]  # This is how many rows each expert gets.
+    experts: Bitset
+    slots: Sequence[int] = ()  # This is how many rows each expert gets, unless all get one.
+
+    @staticmethod
+    def of(layer: int, routes: NDArray[np.int32], experts: Bitset) -> "ExpertLoad":
+        slots = np.bincount(routes.ravel() - NO_EXPERT)[1:].tolist() if len(routes) > 1 else ()
+        return ExpertLoad(layer, len(routes), experts, slots)
 
     def work(self, layout: ExpertLayout) -> Work:
-        return expert_work(layout, self.layer, self.rows, len(self.slots), sum(self.slots.values()))
+        count = len(self.experts)
+        slots = sum(self.slots[expert] for expert in self.experts) if self.slots else count
+        return expert_work(layout, self.layer, self.rows, count, slots)
+
+
+class ProductPlan(NamedTuple):
+    """Who makes which slices of a product. Each peer comes with the time that it should take."""
+
+    peers: Sequence[tuple[Contact, range, float]]
+    own: Sequence[range]
 
 
 class Divider:
@@ -65,35 +87,38 @@ class Divider:
         verify: float | None = None,
     ) -> None:
         self.pack, self.table, self.own, self.split = pack, table, own, split
-        # While this is off, `experts` and `product` choose as few machines as can be.
-        self.is_on = split != "never"
         self._spread, self._verify = spread, verify
         self._teams: dict[Hashable, Team[Contact]] = {}
-        self._products: dict[Hashable, Sequence[Portion[Contact]]] = {}
-        self._fresh_until = 0.0
+        self._plans: dict[Hashable, ProductPlan] = {}
+        self._cleared_at = self._fresh_until = self._dividing_s = 0.0
 
     # Experts
 
-    def experts(self, load: ExpertLoad, offers: Callable[[], Offers]) -> Sequence[Portion[Contact]]:
-        """Among this machine and the peers of the `offers`, as far as they hold the experts."""
-        if not load.slots:
-            return ()
-        if self.split == "always":
-            return _in_turn(load, self._machines(load, offers()))
+    def experts(self, load: ExpertLoad, *, fewest: bool) -> Sequence[Portion[Contact]]:
+        """Among this machine and the ready peers, as far as they hold the experts."""
         self._expire()
-        team = self._teams.get(key := (load.layer, load.rows, self.is_on))
-        if team and Bitset(load.slots) <= team.held and _are_ready(team.machines):
+        team = self._teams.get(key := (load.layer, load.rows, fewest))
+        if team and load.experts <= team.held and load.experts and _are_ready(team.peers):
+            if len(team.machines) == 1:
+                return [Portion(team.machines[0], load.experts, 1)]
             return team.share_out(_fractions(load))
-        portions = self.divide_experts(load, offers(), fewest=not self.is_on).portions
+        if not load.experts:
+            return ()
+        began_s = time.thread_time()
+        offers = [offer for offer in self.table.offers(load.layer) if offer[0].is_ready]
+        if self.split == "always":
+            return _in_turn(load, self._machines(load, offers))
+        portions = self.divide_experts(load, offers, fewest=fewest).portions
         if portions and not self._spread:
             self._teams[key] = Team([portion.machine for portion in portions])
+            self._count_dividing(began_s)
         return portions
 
     def divide_experts(
         self, load: ExpertLoad, offers: Offers, *, calm: bool = False, fewest: bool = False
     ) -> Division[Contact]:
         """With `calm`, each peer's path is as quick as it has been at its best."""
-        needed, machines = Bitset(load.slots), self._machines(load, offers, calm=calm)
+        needed, machines = load.experts, self._machines(load, offers, calm=calm)
         own = machines[0]
         alone = timed([Portion(own, needed, 1)]) if needed <= own.held else None
         if alone and fewest:
@@ -105,13 +130,13 @@ class Divider:
 
     def cover_experts(self, load: ExpertLoad, offers: Offers) -> Division[Contact]:
         """The fewest peers, without this machine."""
-        return cover(Bitset(load.slots), self._machines(load, offers)[1:])
+        return cover(load.experts, self._machines(load, offers)[1:])
 
     def usual_load(self, layer: int, draw: int = 0) -> ExpertLoad:
         """One row, whose experts are drawn evenly, and are the same each time."""
         layout = self.pack.experts
         experts = random.Random(draw).sample(range(layout.count), layout.top_k)
-        return ExpertLoad(layer, 1, dict.fromkeys(experts, 1))
+        return ExpertLoad(layer, 1, Bitset(experts))
 
     def _machines(
         self, load: ExpertLoad, offers: Offers, *, calm: bool = False
@@ -138,33 +163,49 @@ class Divider:
 
     # Dense matrices
 
-    def product(self, matrix: str, rows: int) -> Sequence[Portion[Contact]]:
-        """Among this machine, which has every slice and comes last, and the ready peers."""
+    def product(self, matrix: str, slices: range, rows: int) -> ProductPlan:
+        """Among the ready peers and this machine, which has every slice."""
         self._expire()
-        portions = self._products.get(key := (matrix, rows, self.is_on))
-        if not portions or not _are_ready([portion.machine for portion in portions]):
-            portions = self.divide_product(matrix, rows, fewest=not self.is_on).portions
-            self._products[key] = portions
-        return portions
+        plan = self._plans.get(key := (matrix, slices, rows))
+        if not plan or not _are_ready([each[0] for each in plan.peers]):
+            began_s = time.thread_time()
+            division = self.divide_product(matrix, rows, fewest=self.split == "never")
+            plan = self._plans[key] = _plan(self.pack.matrices[matrix].shape, division, slices)
+            self._count_dividing(began_s)
+        return plan
 
     def divide_product(
         self, matrix: str, rows: int, *, calm: bool = False, fewest: bool = False
     ) -> Division[Contact]:
         layer, shape, *_ = self.pack.matrices[matrix]
-        work = product_work(self.pack.matrices[matrix], rows)
+        work = product_work(self.pack.matrices.cut(matrix, EVERY_SLICE), rows)
         own = Machine[Contact](None, ALL_SLICES, Cost(0, self.own.dense_s(work)))
-        is_worth_it = self.split == "always" or (not fewest and own.time.whole_s > PEER_COST_S)
-        offers = self.table.slice_offers(layer) if is_worth_it else ()
+        alone = timed([Portion(own, ALL_SLICES, 1)])
+        if self.split != "always" and (fewest or alone.total_s < PEER_COST_S):
+            return alone
         peers = [
             self._multiplier(contact, held, matrix, work, calm=calm)
-            for contact, held in offers
-            if contact.status is Status.READY and not contact.skewed
+            for contact, held in self.table.slice_offers(layer)
+            if contact.is_ready and not contact.skewed
         ]
         if self.split == "always":
             return lay_out(shape.edges, [own, *peers], [1 / (1 + len(peers))] * (1 + len(peers)))
-        return divide_slices(shape.edges, own, peers)
+        best = divide_slices(shape.edges, own._replace(time=Cost(0, self.own.share_s(work))), peers)
+        return best if best.peers and is_clearly_less(best.total_s, alone.total_s) else alone
 
-    def dense_s(self, contact: Contact, work: Work) -> float:
+    def stand_in(
+        self, matrix: str, slices: range, rows: int, holders: Iterable[Contact]
+    ) -> tuple[Contact, float] | None:
+        """The nearest of those for a share that has failed, and its time, if quicker than here."""
+        able = (contact for contact in holders if not contact.skewed)
+        if not (contact := min(able, key=lambda each: each.speed.latency.value, default=None)):
+            return None
+        work = product_work(self.pack.matrices.cut(matrix, slices), rows)
+        usual_s = contact.speed.latency.value + self._dense_s(contact, work)
+        is_quicker = self.split == "always" or usual_s <= self.own.dense_s(work)
+        return (contact, usual_s) if is_quicker else None
+
+    def _dense_s(self, contact: Contact, work: Work) -> float:
         """Until it has multiplied, a peer reads as fast as for its experts, if those are in RAM."""
         speed = contact.speed
         measured_s = speed.dense.predict_s(work)
@@ -186,21 +227,38 @@ class Divider:
         start_s = path_s + link.fixed_s + max(contact.busy_until - time.monotonic(), 0)
         check_s = self.own.dense_s(_in_a_batch(work)) / _CHECKED_AT_ONCE * self._is_checked(contact)
         handling = Cost(sizes[0] * _HANDLING_BYTE_S, sizes[1] * _HANDLING_BYTE_S + check_s)
-        whole_s = self.dense_s(contact, work) + link.whole_s
+        whole_s = self._dense_s(contact, work) + link.whole_s
         return Machine(contact, held, Cost(start_s, whole_s), link, handling)
 
     # Both
 
     def _expire(self) -> None:
         if (now := time.monotonic()) > self._fresh_until:
-            self._teams, self._products, self._fresh_until = {}, {}, now + _FRESH_S
+            self._teams, self._plans, self._dividing_s = {}, {}, 0
+            self._cleared_at, self._fresh_until = now, now + _LEAST_FRESH_S
+
+    def _count_dividing(self, began_s: float) -> None:
+        self._dividing_s += time.thread_time() - began_s
+        fresh_s = min(max(_DIVIDING_RARITY * self._dividing_s, _LEAST_FRESH_S), _MOST_FRESH_S)
+        self._fresh_until = self._cleared_at + fresh_s
 
     def _is_checked(self, contact: Contact) -> bool:
         return scrutiny_of(contact, self._verify) is Scrutiny.FULL
 
 
-def _are_ready(machines: Sequence[Machine[Contact]]) -> bool:
-    return all(not each.peer or each.peer.status is Status.READY for each in machines)
+def _are_ready(peers: Iterable[Contact]) -> bool:
+    return all(map(attrgetter("is_ready"), peers))
+
+
+def _plan(shape: MatrixShape, division: Division[Contact], asked: range) -> ProductPlan:
+    """A division is of all the slices, of which only some may be `asked` for."""
+    rest, peers = Bitset(asked), []
+    for machine, slices, fraction in division.portions:
+        for run in (slices & rest).runs():
+            if machine.peer and shape.outputs(run):
+                peers.append((machine.peer, run, machine.time.at(fraction)))
+                rest -= slices
+    return ProductPlan(peers, [run for run in rest.runs() if shape.outputs(run)])
 
 
 def _in_a_batch(work: Work) -> Work:
@@ -213,9 +271,9 @@ def _fractions(load: ExpertLoad) -> dict[int, float]:
 
     Reading an expert takes about as long as multiplying four rows by it.
     """
-    if load.rows == 1:
-        return dict.fromkeys(load.slots, 1 / len(load.slots))
-    sizes = {expert: max(rows, 4) for expert, rows in load.slots.items()}
+    if not load.slots:
+        return dict.fromkeys(load.experts, 1 / len(load.experts))
+    sizes = {expert: max(load.slots[expert], 4) for expert in load.experts}
     total = sum(sizes.values())
     return {e: sizes[e] / total for e in sorted(sizes, key=sizes.__getitem__, reverse=True)}
 
@@ -223,8 +281,8 @@ def _fractions(load: ExpertLoad) -> dict[int, float]:
 def _in_turn(load: ExpertLoad, machines: Sequence[Machine[Contact]]) -> list[Portion[Contact]]:
     """Each expert goes to whichever of its holders has fewest so far."""
     parts: list[list[int]] = [[] for _ in machines]
-    for expert in load.slots:
+    for expert in load.experts:
         holders = (own for own, each in zip(parts, machines, strict=True) if expert in each.held)
         min(holders, key=len, default=[]).append(expert)
     shares = zip(machines, parts, strict=True)
-    return [Portion(each, Bitset(own), len(own) / len(load.slots)) for each, own in shares if own]
+    return [Portion(each, Bitset(own), len(own) / len(load.experts)) for each, own in shares if own]

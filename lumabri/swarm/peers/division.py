@@ -119,6 +119,7 @@ class Team(Generic[Peer]):
 
     def __init__(self, machines: Sequence[Machine[Peer]]) -> None:
         self.machines, costs = machines, _in_company(machines)
+        self.peers = [machine.peer for machine in machines if machine.peer is not None]
         self.held = Bitset().union(*(machine.held for machine in machines))
         self._bits = [machine.held.bits for machine in machines]
         self._starts_s = [cost.fixed_s for cost in costs]

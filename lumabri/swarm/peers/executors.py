@@ -3,29 +3,39 @@
 import logging
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import grpc
+from numpy.typing import NDArray
 
 from lumabri.engine.fingerprint import Fingerprint, check_fingerprint, required
 from lumabri.engine.pack import Pack
 from lumabri.engine.seams import NO_EXPERT
 from lumabri.errors import BadInput, LumabriError, Unavailable
 from lumabri.rpc.expert_wire import Codec, decode_fingerprint, encode_fingerprint
-from lumabri.rpc.product_wire import has_outputs, row_count, slices_of
+from lumabri.rpc.product_wire import cut_of, decode_outputs
 from lumabri.rpc.status import Overloaded
 from lumabri.rpc.streams import PendingCall, StreamPool
 from lumabri.swarm.peers.backoff import Fault
 from lumabri.swarm.peers.contact import Contact, Status
+from lumabri.swarm.peers.costs import Timing
+from lumabri.swarm.peers.speed import TIMING_GAP_S
 from lumabri.swarm.peers.table import PeerTable
 from lumabri.swarm.peers.waiting import Stalled
-from lumabri.swarm.peers.work import Work, expert_work, product_work
+from lumabri.swarm.peers.work import expert_work, product_work
 from lumabri.v1.expert_pb2 import ExecReply, ExecRequest
 from lumabri.v1.expert_pb2_grpc import ExpertStub
 
 _log = logging.getLogger(__name__)
 
-PendingExec = PendingCall[ExecRequest, ExecReply]
+
+class Answer(NamedTuple):
+    result: NDArray[Any]  # It is sums, or a product.
+    timing: Timing
+
+
+PendingExec = PendingCall[ExecRequest, Answer]
 
 PROBE_CALLS = 5  # These fill most of a median's window, so one probe can change a peer's rank.
 _REPROBE_S, _LONGEST_REPROBE_S = 2.0, 600.0
@@ -43,7 +53,7 @@ class Executors:
         self.usual_work = expert_work(layout, layout.layers[0], 1, layout.top_k, layout.top_k)
         self.required = required(fingerprint, table.directory.settings.allow_codegen_skew)
         self.used_at = time.monotonic()
-        self._pools: dict[Contact, StreamPool[ExecRequest, ExecReply]] = {}
+        self._pools: dict[Contact, StreamPool[ExecRequest, Answer]] = {}
 
     def send(self, contact: Contact, request: ExecRequest) -> PendingExec:
         """Never blocks or raises. Its end is recorded in the contact before the caller sees it."""
@@ -86,7 +96,7 @@ class Executors:
         contact.probe_at = now + max(_REPROBE_S, pause_s)
 
 
-def put_off_probe_if_slow(contact: Contact) -> None:
+def _put_off_probe_if_slow(contact: Contact) -> None:
     """After a product. That times no expert, so the probes of a quick peer go on as before."""
     pause_s = min(_PROBE_RARITY * contact.speed.latency.value, _LONGEST_REPROBE_S)
     if pause_s > _REPROBE_S:
@@ -113,6 +123,7 @@ class _ExpertFarEnd:
 
     def __init__(self, executors: Executors, contact: Contact) -> None:
         self.name, self._executors, self._contact = contact.name, executors, contact
+        self._timed_at = {True: 0.0, False: 0.0}  # These are for products, and for experts.
 
     def open_stream(self, requests: Iterator[ExecRequest]) -> Any:
         stub = ExpertStub(self._executors.channel(self._contact))
@@ -121,29 +132,39 @@ class _ExpertFarEnd:
     def greet(self, metadata: Iterable[tuple[str, str | bytes]]) -> None:
         self._executors.greet(self._contact, metadata)
 
-    def answered(self, call: PendingExec, reply: ExecReply) -> None:
-        speed, request = self._contact.speed, call.request
-        if request.matrix:
-            rate, work = speed.dense, self._product_work(request, reply)
+    def answered(self, call: PendingExec, message: ExecReply) -> Answer:
+        request, executors, contact = call.request, self._executors, self._contact
+        result: NDArray[Any] | None
+        if is_product := bool(request.matrix):
+            cut = cut_of(request, executors.matrices)
+            rows = len(request.rows) // (cut.groups * cut.row_bytes)
+            result = decode_outputs(message, rows, cut.outputs)
         else:
-            rate, work = speed.experts, self._expert_work(request, reply)
-        times_s = call.elapsed_s, reply.compute_us / 1e6
-        speed.record_call(rate, work, *times_s, is_exact=call.was_awaited)
+            rows = len(request.rows) // executors.codec.row_bytes
+            result = executors.codec.decode_sums(message, rows)
+        if result is None:
+            raise Unavailable(f"{self.name} sent a reply of the wrong size, or not finite")
+        compute_s, ended_at = message.compute_us / 1e6, call.written_at + call.elapsed_s
+        if ended_at > self._timed_at[is_product] + TIMING_GAP_S or contact.executor.dialling:
+            self._timed_at[is_product] = ended_at
+            self._learn(call, rows, compute_s)
+        return Answer(
+            result, Timing(compute_s, message.queue_us / 1e6, contact.speed.latency.value)
+        )
 
-    def _expert_work(self, request: ExecRequest, reply: ExecReply) -> Work:
-        codec, slots = self._executors.codec, request.experts[:]
-        if not codec.answers(reply, rows := len(request.rows) // codec.row_bytes):
-            raise Unavailable(f"{self.name} sent a reply of the wrong size")
-        empty = slots.count(NO_EXPERT)
-        experts = len(set(slots)) - bool(empty)
-        return expert_work(self._executors.layout, request.layer, rows, experts, len(slots) - empty)
-
-    def _product_work(self, request: ExecRequest, reply: ExecReply) -> Work:
-        matrices, slices = self._executors.matrices, slices_of(request)
-        matrix, rows = matrices[request.matrix], row_count(request, matrices)
-        if not has_outputs(reply, rows * len(matrix.shape.outputs(slices))):
-            raise Unavailable(f"{self.name} sent a product of the wrong size, or not finite")
-        return product_work(matrix, rows, slices)
+    def _learn(self, call: PendingExec, rows: int, compute_s: float) -> None:
+        request, executors, contact = call.request, self._executors, self._contact
+        record = partial(contact.speed.record_call, is_exact=call.was_awaited)
+        if request.matrix:
+            work = product_work(cut_of(request, executors.matrices), rows)
+            record(contact.speed.dense, work, call.elapsed_s, compute_s)
+            _put_off_probe_if_slow(contact)
+            return
+        slots = [expert for expert in request.experts[:] if expert != NO_EXPERT]
+        work = expert_work(executors.layout, request.layer, rows, len(set(slots)), len(slots))
+        record(contact.speed.experts, work, call.elapsed_s, compute_s)
+        if not contact.executor.dialling:
+            executors.put_off_probe(contact, was_called=True)
 
     def failed(self, call: PendingExec, error: LumabriError) -> None:
         set_aside(self._contact, error)

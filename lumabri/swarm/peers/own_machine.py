@@ -26,10 +26,12 @@ class OwnMachine:
     def __init__(self, pack: Pack, ram_bytes: int, *, runs_experts: bool) -> None:
         self.ram_bytes = ram_bytes
         self.expert_rate, self.dense_rate = Rate(), Rate()
+        # Its share of a divided product is slower where it shares memory with a peer.
+        self.share_rate = Rate()
         self._meanwhile = defaultdict[int, RecentMedian](RecentMedian)
         self._pack, self._runs_experts, layout = pack, runs_experts, pack.experts
         self._held: dict[int, tuple[Bitset, bytes, float]] = {}
-        dense_bytes = sum(pack.dense_extent(layer).size for layer in range(pack.layer_count))
+        dense_bytes = pack.dense_bytes(range(pack.layer_count))
         cached = max(ram_bytes - dense_bytes, 0) / sum(map(layout.file_bytes, layout.layers))
         self._usual_expert_byte_s = RAM_BYTE_S + DISK_BYTE_S * max(1 - cached, 0)
 
@@ -59,16 +61,29 @@ class OwnMachine:
         return _predict_s(self.expert_rate, work, self._usual_expert_byte_s)
 
     def dense_s(self, work: Work) -> float:
-        return _predict_s(self.dense_rate, work, RAM_BYTE_S)
+        """While no peer works."""
+        return _predict_s(_fresher(self.dense_rate, self.share_rate), work, RAM_BYTE_S)
+
+    def share_s(self, work: Work) -> float:
+        """While peers multiply too."""
+        return _predict_s(_fresher(self.share_rate, self.dense_rate), work, RAM_BYTE_S)
 
     def record(self, rate: Rate, work: Work, compute_s: float) -> None:
         if work.read_bytes >= _LEAST_TIMED_BYTES:
             rate.record(work, compute_s)
 
 
+def _is_recent(rate: Rate) -> bool:
+    return time.monotonic() < rate.sampled_at + _MEMORY_S
+
+
+def _fresher(rate: Rate, other: Rate) -> Rate:
+    return other if _is_recent(other) and not _is_recent(rate) else rate
+
+
 def _predict_s(rate: Rate, work: Work, usual_byte_s: float) -> float:
     """A machine that seemed slow gets no share, so only forgetting that can measure it again."""
     measured_s = rate.predict_s(work, usual_byte_s)
-    if time.monotonic() < max(rate.read.sampled_at, rate.product.sampled_at) + _MEMORY_S:
+    if _is_recent(rate):
         return measured_s
     return min(measured_s, Rate().predict_s(work, usual_byte_s))

@@ -7,6 +7,9 @@ from collections import deque
 from lumabri.limits import KIB
 from lumabri.swarm.peers.work import Work
 
+TIMING_GAP_S = 0.01
+"""Of the calls that end within this time, one is learnt from. That costs a tenth of a call."""
+
 _WINDOW = 9
 # Up to the first number of rows for each weight, a call waits for memory. From the second on, it
 # waits for arithmetic. Until that is measured, it is taken to begin at the third.
@@ -45,6 +48,15 @@ class Rate:
 
     def __init__(self) -> None:
         self.read, self.product = RecentMedian(), RecentMedian()
+
+    @property
+    def is_due(self) -> bool:
+        """Whether a call that ends now is worth recording."""
+        return time.monotonic() > self.sampled_at + TIMING_GAP_S
+
+    @property
+    def sampled_at(self) -> float:
+        return max(self.read.sampled_at, self.product.sampled_at)
 
     def record(self, work: Work, compute_s: float) -> None:
         if work.read_bytes and work.rows <= _FEW_ROWS:

@@ -6,7 +6,6 @@ here is how long to bear a peer that is alive, and does not answer.
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 from lumabri.engine.seams import between_layers
@@ -66,8 +65,10 @@ class Wait:
 
     def result(self, pending: Pending[Result], patience_s: Callable[[], float]) -> Result:
         while True:
-            with suppress(TimeoutError):
+            try:
                 return pending.result(_LOOK_S)
+            except TimeoutError:
+                pass  # What is raised below has not been caused by this.
             between_layers.get()()
             self.check(patience_s)
 

@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 from lumabri.engine.pack.layout import ExpertLayout
-from lumabri.engine.pack.matrices import DenseMatrix
-from lumabri.kernels import EVERY_SLICE
+from lumabri.engine.pack.matrices import Cut
 
 
 class Work(NamedTuple):
@@ -20,8 +19,5 @@ def expert_work(layout: ExpertLayout, layer: int, rows: int, experts: int, slots
     return Work(experts * shape.size_bytes, slots / max(experts, 1), wire_bytes)
 
 
-def product_work(matrix: DenseMatrix, rows: int, slices: range = EVERY_SLICE) -> Work:
-    shape = matrix.shape
-    outputs = len(shape.outputs(slices))
-    wire_bytes = rows * (len(shape.inputs(slices)) * shape.row_bytes + 4 * outputs)
-    return Work(matrix.size_bytes * outputs / shape.edges[-1], rows, wire_bytes)
+def product_work(cut: Cut, rows: int) -> Work:
+    return Work(cut.size_bytes, rows, rows * (cut.groups * cut.row_bytes + 4 * cut.outputs))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from lumabri.engine.seams import Carry, Feed
 from lumabri.limits import MAX_SPAN_FEEDS
-from lumabri.swarm.peers.costs import charge_time
+from lumabri.swarm.peers.costs import charge
 from lumabri.swarm.spans.local_stage import LocalStage
 from lumabri.swarm.spans.plan import Route
 from lumabri.swarm.spans.remote_stage import Lost, RemoteStage
@@ -155,7 +155,7 @@ class Pipeline:
         """Time in which calls overlapped, or in which this machine worked, is not charged again."""
         blocked_at = max(self._accounted_until, call.sent_at)
         timings = [answer.timing] if answer.timing else []
-        charge_time(self._tally, timings, blocked_at if call.source else call.sent_at, blocked_at)
+        charge(self._tally, timings, blocked_at if call.source else call.sent_at, blocked_at)
         self._accounted_until = time.monotonic()
 
     def _run_here(self, stage: LocalStage, positions: _Positions) -> Answer:

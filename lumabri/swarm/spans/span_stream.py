@@ -64,9 +64,10 @@ class SpanStream:
         if self._contact.skewed:
             raise BadInput(f"{self.name} computes different bits")
 
-    def answered(self, call: PendingSpan, reply: SpanReply) -> None:
+    def answered(self, call: PendingSpan, message: SpanReply) -> SpanReply:
         """Whoever waits for a call deals with the rest of its reply."""
-        self.inbox = reply.inbox[:SECRET_BYTES]
+        self.inbox = message.inbox[:SECRET_BYTES]
+        return message
 
     def failed(self, call: PendingSpan, error: LumabriError) -> None: ...
 
