@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import grpc
 
+from lumabri.kernels.awake import AWAKE
 from lumabri.rpc.direct_call import CallEnded, cygrpc
 
 _log = logging.getLogger(__name__)
@@ -69,7 +70,8 @@ class _ServedCall:
     def receive(self) -> bytes | None:
         """Returns None once the client has finished, or gone."""
         receiving = cygrpc.ReceiveMessageOperation(0)
-        self._complete(_Batch.RECEIVE, receiving)
+        with AWAKE:
+            self._complete(_Batch.RECEIVE, receiving)
         message: bytes | None = receiving.message()
         return message
 

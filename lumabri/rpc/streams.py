@@ -17,6 +17,7 @@ from contextlib import suppress
 from typing import Any, Generic, Protocol, TypeVar
 
 from lumabri.errors import LumabriError, Unavailable
+from lumabri.kernels.awake import AWAKE
 from lumabri.rpc.direct_call import DIRECT, CallEnded, DirectCall, Event
 from lumabri.rpc.status import error_of
 
@@ -318,7 +319,8 @@ class _PooledStream(CallStream[Request, Reply]):
                 self._alarm.set()
             # Until now, another reader could have answered the call and begun the next.
             if not call.has_ended:
-                self._read_reply(deadline)
+                with AWAKE:
+                    self._read_reply(deadline)
         finally:
             self._deadline, self._unattended_at = math.inf, time.monotonic() + _UNATTENDED_S
             self._reading.release()

@@ -15,11 +15,13 @@ typedef enum {
     LK_BAD_PRODUCT
 } lk_status;
 
-/* cpu.c, pool.c */
+/* cpu.c, pool.c, awake.c */
 
 const char *lk_runnable_isas(void); /* fastest first, separated by spaces */
 const char *lk_compiler(void);
 void lk_set_threads(int count);
+void lk_begin_wait(void);
+void lk_end_wait(void);
 
 /* quantize.c */
 

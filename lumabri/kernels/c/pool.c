@@ -6,7 +6,6 @@
  */
 #include "pool.h"
 
-#include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -19,6 +18,9 @@
 /* Long enough to bridge the Python between two kernels. Short enough to leave the core to a peer
  * process on this machine while we wait for its reply. */
 enum { SPIN_NS = 60000 };
+
+/* After rouse_pool(): long enough for Python to turn a message into a job. */
+enum { ROUSED_NS = 200000 };
 
 static struct {
     task_function *run;
@@ -39,20 +41,28 @@ static struct {
 void lk_set_threads(int count) { pool.wanted = max_int(1, min_int(count, MAX_THREADS)); }
 int pool_threads(void) { return pool.wanted; }
 
-static int64_t now_ns(void) {
+int64_t now_ns(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec * 1000000000LL + time.tv_nsec;
 }
 
-/* One turn of a spin. Now and then it offers the core to whoever else wants it. */
-static void relax(unsigned turn) {
+void relax(unsigned turn) {
     if (turn % 256 == 255) sched_yield();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
     __asm__ volatile("yield");
 #endif
+}
+
+int start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int has_started = !pthread_create(thread, NULL, run, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return has_started;
 }
 
 static void drain(int thread) {
@@ -73,7 +83,7 @@ static unsigned await_job(unsigned last) {
             pool.sleepers++;
             sleep_while(&pool.epoch, epoch);
             pool.sleepers--;
-            sleep_at = now_ns() + SPIN_NS;
+            sleep_at = now_ns() + ROUSED_NS;
         }
     }
 }
@@ -90,17 +100,14 @@ static void *work(void *argument) {
     return NULL;
 }
 
-/* Workers take no signals. If one cannot start, the others do its share. */
+/* If one cannot start, the others do its share. */
 static void hire(int workers) {
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    while (pool.workers < workers) {
-        pthread_t worker;
-        if (!pthread_create(&worker, NULL, work, (void *)(intptr_t)++pool.workers))
-            pthread_detach(worker);
-    }
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    for (pthread_t worker; pool.workers < workers;)
+        start_thread(&worker, work, (void *)(intptr_t)++pool.workers);
+}
+
+void rouse_pool(void) {
+    if (pool.sleepers) wake_all(&pool.epoch);
 }
 
 void parallel(task_function *run, void *job, int count, int threads) {
@@ -117,7 +124,7 @@ void parallel(task_function *run, void *job, int count, int threads) {
         pool.shares[i].end = (int)((int64_t)count * (i + 1) / threads);
     }
     pool.epoch++;
-    if (pool.sleepers) wake_all(&pool.epoch);
+    rouse_pool();
     drain(0);
     pool.epoch++;
     for (unsigned turn = 0; pool.joined; turn++) relax(turn);

@@ -1,9 +1,20 @@
 /* Threads, and the floating-point mode that each of them must be in. */
 #pragma once
 
+#include <pthread.h>
+#include <stdint.h>
+
 /* Rounds to nearest and keeps denormals, whatever another library has set. Every kernel starts
  * with this. The mode stays, so numpy's steps between two kernels get it too. */
 void standard_floats(void);
+
+int64_t now_ns(void);
+
+/* One turn of a spin. Now and then it offers the core to whoever else wants it. */
+void relax(unsigned turn);
+
+/* One that takes no signals, and never ends. Returns whether it has started. */
+int start_thread(pthread_t *thread, void *(*run)(void *), void *argument);
 
 enum { MAX_THREADS = 256 };
 
@@ -11,6 +22,9 @@ enum { MAX_THREADS = 256 };
 typedef void task_function(void *job, int task, int thread);
 
 int pool_threads(void);
+
+/* Wakes the workers, so that they are ready for a job that is about to come. */
+void rouse_pool(void);
 
 /* Runs tasks 0 to count - 1 on at most `threads` threads, the caller's included. Tasks write
  * disjoint outputs, so who runs which cannot show in the result. */

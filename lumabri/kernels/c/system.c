@@ -6,6 +6,7 @@
 #if defined(__linux__)
 #include <limits.h>
 #include <linux/futex.h>
+#include <sched.h>
 #include <sys/auxv.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -18,8 +19,20 @@ void wake_all(atomic_uint *word) {
     syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
 }
 
+int give_way_to_all(pthread_t thread) {
+    return !pthread_setschedparam(thread, SCHED_IDLE, &(struct sched_param){0});
+}
+
+int current_core(void) { return sched_getcpu(); }
+
+void move_to_core(pthread_t thread, int core) {
+    cpu_set_t cores;
+    CPU_ZERO(&cores);
+    CPU_SET(core, &cores);
+    pthread_setaffinity_np(thread, sizeof cores, &cores);
+}
+
 #else
-#include <pthread.h>
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
@@ -37,6 +50,10 @@ void wake_all(atomic_uint *word) {
     pthread_cond_broadcast(&changed);
     pthread_mutex_unlock(&lock);
 }
+
+int give_way_to_all(pthread_t thread) { return (void)thread, 0; }
+int current_core(void) { return 0; }
+void move_to_core(pthread_t thread, int core) { (void)thread, (void)core; }
 
 #endif
 

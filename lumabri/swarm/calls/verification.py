@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import grpc
@@ -74,7 +75,8 @@ class Verification(grpc.UnaryUnaryClientInterceptor):
     def intercept_unary_unary(
         self, continuation: Callable[..., Any], client_call_details: Any, request: Any
     ) -> Any:
-        return _Witnessed(continuation(client_call_details, request), self._note)
+        pending = continuation(client_call_details, request)
+        return _Witnessed(pending, partial(self._note, draw_lot()))
 
     def take(self) -> tuple[list[Claim], set[Contact]]:
         """The claims since the last call, and the peers whose word was used without waiting."""
@@ -82,9 +84,9 @@ class Verification(grpc.UnaryUnaryClientInterceptor):
         self._claims, self._trusted = [], set()
         return taken
 
-    def _note(self, answer: ShareAnswer[Any]) -> None:
+    def _note(self, lot: float, answer: ShareAnswer[Any]) -> None:
         contact = answer.share.contact
-        scrutiny = scrutiny_of(contact, self._verify, draw_lot())
+        scrutiny = scrutiny_of(contact, self._verify, lot)
         if scrutiny is not Scrutiny.FULL:
             self._trusted.add(contact)
         if scrutiny is Scrutiny.NONE:
