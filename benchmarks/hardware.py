@@ -1,7 +1,8 @@
 """The figures that the simulation is told of this machine, with a pinned core for each machine.
 
 None comes from a reply of the model that is predicted. They are a core's speed on that model's
-weights, alone and beside another core; the time of a tiny model's layer; and a call's cost.
+weights, alone and beside another core; the time of a layer whose products are left out; and a
+call's cost.
 """
 
 import multiprocessing
@@ -14,20 +15,20 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
-import lumabri
 from lumabri import kernels
-from lumabri.engine.fixture import CONFIGS, real, write_fixture
+from lumabri.engine.fixture import real
 from lumabri.engine.fixture.random_pack import write_random_pack
 from lumabri.engine.pack import Pack
 from lumabri.engine.run.experts import LocalExperts
+from lumabri.engine.run.layers import LocalLayers
 from lumabri.engine.run.products import LocalProducts
-from lumabri.engine.seams import ProductCall
-from lumabri.settings import Settings
+from lumabri.engine.seams import Feed, ProductCall
 from lumabri.sizing.hardware import CallCost, Kernel, Machine
 from lumabri.store.folder import Folder
 from lumabri.swarm.peers.work import expert_work
@@ -38,7 +39,7 @@ from tests.support.swarm import Swarm
 
 CALLED = real.config_of("Granite-3.1-1B-A400M", 1) | {"vocab_size": 1024}
 READ_BYTES = 400e6  # This is more than the caches hold.
-EXPERT_ROWS, DENSE_ROWS, CALL_ROWS, CALLS = 16, 64, 64, 30
+EXPERT_ROWS, DENSE_ROWS, PROMPT_ROWS, CALL_ROWS, CALLS = 16, 64, 128, 64, 30
 
 
 @contextmanager
@@ -68,10 +69,23 @@ def timed(work):
     return time.perf_counter() - began
 
 
+class Hollow:
+    """Experts and products that answer at once, with zeros."""
+
+    def __init__(self, pack):
+        self._pack = pack
+
+    def start(self, call):
+        if isinstance(call, ProductCall):
+            outputs = self._pack.matrices.cut(call.matrix, call.slices).outputs
+            return partial(np.zeros, (call.row_count, outputs), np.float32)
+        return partial(np.zeros, (call.row_count, self._pack.experts.shape.width), np.int64)
+
+
 class Core:
     """One thread's kernels on a pack's weights. Each method gives seconds for a byte and a row."""
 
-    def __init__(self, pack_dir, folder, seed):
+    def __init__(self, pack_dir, seed):
         kernels.configure(None, 1)
         self._pack = pack = Pack(Folder(pack_dir, LASTING_HOME))
         self._experts, self._products = LocalExperts(pack), LocalProducts(pack)
@@ -79,9 +93,8 @@ class Core:
         self._calls = [random_call(pack, 1, seed * calls + n) for n in range(calls)]
         # The two cores take layers from opposite ends, so that neither reads for the other.
         self._layers = list(range(pack.layer_count + 1))[:: 1 if seed else -1]
-        tiny = write_fixture(folder / f"tiny{seed}", pack.family_name)
-        self._tiny_layers = CONFIGS[pack.family_name]["num_hidden_layers"]
-        self._tiny = lumabri.load(tiny, settings=Settings(folder, threads=1, speculate=False))
+        hollow = Hollow(pack)
+        self._hollow = LocalLayers(pack, hollow, products=hollow)
 
     def experts(self):
         time_s = timed(lambda: [self._experts.start(call)() for call in self._calls])
@@ -101,10 +114,17 @@ class Core:
         return self._multiply([self._pack.layer_count - 1], DENSE_ROWS)
 
     def layer(self):
-        """Seconds for a layer of the same family, whose weights are too small to count."""
-        with self._tiny.complete([1], max_new=16, temperature=0) as reply:
-            reply.read()
-            return 1 / reply.summary().decode_tok_s / self._tiny_layers
+        """Seconds for all in a layer that reads no weights."""
+        return min(self._run_hollow(1) for _ in range(3))
+
+    def row(self):
+        """What each further row adds to that."""
+        return (self._run_hollow(PROMPT_ROWS) - self.layer()) / (PROMPT_ROWS - 1)
+
+    def _run_hollow(self, rows):
+        carry = self._pack.ends().embed(np.arange(rows, dtype=np.int32))
+        feeds = [Feed(self._hollow.open(), rows)]
+        return timed(lambda: self._hollow.run(carry, feeds)) / self._pack.layer_count
 
     def _multiply(self, layers, rows):
         calls = [
@@ -175,8 +195,7 @@ class Gauge(ExitStack):
         first, second = sorted(os.sched_getaffinity(0))[:2]
         self._samples, swarm = defaultdict(list), self.enter_context(Swarm(folder))
         self._cores = [
-            self._start(core, Core, pack_dir, folder, seed)
-            for seed, core in enumerate((first, second))
+            self._start(core, Core, pack_dir, seed) for seed, core in enumerate((first, second))
         ]
         write_random_pack(CALLED, "q4", folder / "called")
         with pinned([second]):
@@ -192,7 +211,7 @@ class Gauge(ExitStack):
             together = statistics.mean(self._ask(self._cores, kind))
             self._samples[kind].append(alone)
             self._samples["crowding"].append(together / alone)
-        for figure in "experts_in_bulk", "dense_in_bulk", "layer":
+        for figure in "experts_in_bulk", "dense_in_bulk", "layer", "row":
             self._samples[figure] += self._ask(self._cores[:1], figure)
         self._samples["call"] += self._ask([self._caller], "cost")
 
@@ -224,5 +243,5 @@ def simulated(figures):
         Kernel(1 / figures[kind], figures[kind] / figures[f"{kind}_in_bulk"])
         for kind in ("experts", "dense")
     )
-    machine = Machine(1e12, experts, dense, layer_s=figures["layer"], crowding=figures["crowding"])
-    return machine, CallCost(*figures["call"])
+    rest = {"layer_s": figures["layer"], "row_s": figures["row"], "crowding": figures["crowding"]}
+    return Machine(1e12, experts, dense, **rest), CallCost(*figures["call"])

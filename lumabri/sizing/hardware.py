@@ -25,7 +25,9 @@ class Machine:
     experts: Kernel
     dense: Kernel
     disk_bytes_s: float = 2e9
-    layer_s: float = 0  # for all in a layer that reads no weights
+    # These are for all in a layer that reads no weights: for one row, and for each further one.
+    layer_s: float = 0
+    row_s: float = 0
     # A core that stands in for a machine is slowed by this factor while the other one works.
     crowding: float = 1
 
@@ -34,6 +36,10 @@ class Machine:
         """One that is as quick on all weights."""
         kernel = Kernel(bytes_s, prompt_gain)
         return cls(ram_bytes, kernel, kernel)
+
+    def rest_s(self, rows: int) -> float:
+        """Of one layer."""
+        return self.layer_s + (rows - 1) * self.row_s
 
     def experts_s(self, work: Work, resident: float = 1) -> float:
         """`resident` is the share of the weights that is in RAM."""

@@ -95,7 +95,7 @@ class LocalLayers:
         scale = int(pack.slice_bytes[layer].sum()) / sum(pack.matrices[n].size_bytes for n in names)
         shared = [name for name in names if is_shared_expert(name)]
         parts = [self._product(divider, name, rows, scale) for name in names if name not in shared]
-        parts.append(Spent(self._chatter.machine.layer_s * (layer < pack.layer_count)))
+        parts.append(Spent(self._chatter.machine.rest_s(rows) * (layer < pack.layer_count)))
         undisturbed = total([self._product(divider, name, rows, scale) for name in shared])
         if layer not in pack.experts.layers:
             return total([*parts, undisturbed])

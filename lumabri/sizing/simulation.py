@@ -120,5 +120,6 @@ class Simulation:
         donor, layout = self._donors.by_key[bytes.fromhex(leg.place)], self._pack.experts
         dense, active = self._pack.dense_bytes(leg.layers), self._pack.active_bytes(leg.layers)
         touched = (1 - (1 - layout.top_k / layout.count) ** rows) * layout.count / layout.top_k
-        dense_s = donor.machine.dense_s(Work(dense, rows)) + len(leg.layers) * donor.machine.layer_s
-        return dense_s + donor.experts_s(Work(touched * active, rows / touched))
+        rest_s = len(leg.layers) * donor.machine.rest_s(rows)
+        dense_s = donor.machine.dense_s(Work(dense, rows))
+        return rest_s + dense_s + donor.experts_s(Work(touched * active, rows / touched))

@@ -112,4 +112,5 @@ class View:
 def _measure(rate: Rate, time_s: Callable[[Work], float]) -> None:
     for work in Work(1, 1), Work(1, _MANY_ROWS):
         rate.record(work, time_s(work) + _INSTANT_S)
-    rate.read.sampled_at = math.inf  # It must not be forgotten, however slowly this runs.
+    for median in rate.read, rate.short_product, rate.product:
+        median.sampled_at = math.inf  # It must not be forgotten, however slowly this runs.

@@ -57,9 +57,9 @@ def cases_for(name):
 
 
 def fix(rate, byte_s):
-    for median in (rate.read, rate.product):
+    for median in (rate.read, rate.short_product, rate.product):
         median.value, median.sampled_at, median.add = byte_s, math.inf, lambda sample: None
-    rate.product.value = byte_s / 16
+    rate.short_product.value, rate.product.value = 0, byte_s / 16
 
 
 def with_the_model(holders, home, peers, **settings):

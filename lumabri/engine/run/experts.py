@@ -40,10 +40,16 @@ class LocalExperts:
             self._cache = ExpertCache(pack.store, layout, budget)
 
     def start(self, call: ExpertCall) -> Callable[[], Sums]:
-        """Reads from disk begin now. The arithmetic is done by whoever waits."""
+        """Reads from disk begin now. The arithmetic is done by whoever waits.
+
+        Mapped experts are checked now too, so that a first use does not pass for slow arithmetic.
+        """
         if self._cache is None:
             self._layout.check_shape(call)  # the kernel checks the values
-            return partial(self._run_mapped, call)
+            if not (needed := _needed(call)) <= self._mapped[call.layer]:
+                self._layout.check(call)
+                self._map(call.layer, needed)
+            return partial(self._tables[call.layer].run, call.rows, call.experts, call.gates)
         self._layout.check(call)
         request = self._cache.start(call.layer, sorted(_needed(call)))
         following = self._next_layer.get(call.layer)
@@ -80,12 +86,6 @@ class LocalExperts:
         """The store is its owner's to close."""
         if self._cache:
             self._cache.close()
-
-    def _run_mapped(self, call: ExpertCall) -> Sums:
-        if not (needed := _needed(call)) <= self._mapped[call.layer]:
-            self._layout.check(call)
-            self._map(call.layer, needed)
-        return self._tables[call.layer].run(call.rows, call.experts, call.gates)
 
     def _run_as_they_arrive(self, call: ExpertCall, cache: ExpertCache, request: Request) -> Sums:
         """The sums are integers, so the order of arrival changes no bit."""

@@ -73,7 +73,8 @@ class RemoteExperts:
         self, dispatch: _Dispatch, own: Callable[[], tuple[Rows, Sums]] | None, started_at: float
     ) -> Sums:
         rows, parts = len(dispatch.demand.whole.rows), []
-        self._divider.own.meanwhile(rows).add(time.perf_counter() - started_at)
+        if (meanwhile := self._divider.own.meanwhile(rows)).is_due:
+            meanwhile.add(time.perf_counter() - started_at)
         dispatch.gather(own and (lambda: parts.append(own())))
         if dispatch.missing:
             parts += self._make_up(dispatch)

@@ -29,7 +29,11 @@ class SplitProducts:
         self._matrices.check(call)
         plan = self._divider.product(call.matrix, call.slices, rows := call.row_count)
         if not plan.peers:
-            return self._start_here(call, self._machine.dense_rate)
+            rate = self._machine.dense_rate
+            is_timed = rate.is_due and self._divider.is_predictable(call.matrix)
+            if is_timed and not self._caller.executors.is_any_busy:
+                return self._start_timed(call, rate)
+            return self._own.start(call)
         if rows <= (limit := most_rows(self._matrices[call.matrix].shape)):
             return self._start(call, plan)
         first, *rest = call.cut(limit)
@@ -47,7 +51,8 @@ class SplitProducts:
             [Share(peer, demand(run), usual_s, True) for peer, run, usual_s in plan.peers]
         )
         rate = self._machine.share_rate
-        own = {run.start: self._start_here(call.share(shape, run), rate) for run in plan.own}
+        start = partial(self._start_timed, rate=rate) if rate.is_due else self._own.start
+        own = {run.start: start(call.share(shape, run)) for run in plan.own}
         return partial(self._finish, dispatch, own)
 
     def _finish(
@@ -62,9 +67,7 @@ class SplitProducts:
             results[run.start] = self._own.start(call.share(shape, run))()
         return np.concatenate([*map(results.get, sorted(results))], axis=1)
 
-    def _start_here(self, call: ProductCall, rate: Rate) -> Callable[[], Floats]:
-        if not rate.is_due:
-            return self._own.start(call)
+    def _start_timed(self, call: ProductCall, rate: Rate) -> Callable[[], Floats]:
         began = time.perf_counter()
         finish, starting_s = self._own.start(call), time.perf_counter() - began
 

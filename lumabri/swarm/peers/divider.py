@@ -72,6 +72,10 @@ class ProductPlan(NamedTuple):
     peers: Sequence[tuple[Contact, range, float]]
     own: Sequence[range]
 
+    @property
+    def is_ready(self) -> bool:
+        return all(peer.is_ready for peer, _, _ in self.peers)
+
 
 class Divider:
     """`split`, `spread` and `verify` are the settings. Any thread may use it."""
@@ -167,10 +171,20 @@ class Divider:
         """Among the ready peers and this machine, which has every slice."""
         self._expire()
         plan = self._plans.get(key := (matrix, slices, rows))
-        if not plan or not _are_ready([each[0] for each in plan.peers]):
+        if not plan or not plan.is_ready:
+            plan = self._plans[key] = self._plan_like_others(matrix, slices, rows)
+        return plan
+
+    def _plan_like_others(self, matrix: str, slices: range, rows: int) -> ProductPlan:
+        """Most layers have the same matrices, on the same peers."""
+        layer, shape, _, size_bytes = self.pack.matrices[matrix]
+        plan = self._plans.get(
+            key := (shape, size_bytes, slices, rows, *self.table.slice_offers(layer))
+        )
+        if not plan or not plan.is_ready:
             began_s = time.thread_time()
             division = self.divide_product(matrix, rows, fewest=self.split == "never")
-            plan = self._plans[key] = _plan(self.pack.matrices[matrix].shape, division, slices)
+            plan = self._plans[key] = _plan(shape, division, slices)
             self._count_dividing(began_s)
         return plan
 
@@ -181,7 +195,9 @@ class Divider:
         work = product_work(self.pack.matrices.cut(matrix, EVERY_SLICE), rows)
         own = Machine[Contact](None, ALL_SLICES, Cost(0, self.own.dense_s(work)))
         alone = timed([Portion(own, ALL_SLICES, 1)])
-        if self.split != "always" and (fewest or alone.total_s < PEER_COST_S):
+        if self.split != "always" and (
+            fewest or alone.total_s < PEER_COST_S or not self.is_predictable(matrix)
+        ):
             return alone
         peers = [
             self._multiplier(contact, held, matrix, work, calm=calm)
@@ -192,6 +208,10 @@ class Divider:
             return lay_out(shape.edges, [own, *peers], [1 / (1 + len(peers))] * (1 + len(peers)))
         best = divide_slices(shape.edges, own._replace(time=Cost(0, self.own.share_s(work))), peers)
         return best if best.peers and is_clearly_less(best.total_s, alone.total_s) else alone
+
+    def is_predictable(self, matrix: str) -> bool:
+        """A byte of a router that is kept in floats takes another time than a quantised one."""
+        return self.pack.quant == "f32" or not self.pack.matrices[matrix].shape.is_f32
 
     def stand_in(
         self, matrix: str, slices: range, rows: int, holders: Iterable[Contact]
@@ -206,11 +226,17 @@ class Divider:
         return (contact, usual_s) if is_quicker else None
 
     def _dense_s(self, contact: Contact, work: Work) -> float:
-        """Until it has multiplied, a peer reads as fast as for its experts, if those are in RAM."""
         speed = contact.speed
-        measured_s = speed.dense.predict_s(work)
-        if time.monotonic() < speed.dense.read.sampled_at + max(_MEMORY_S, _RARITY * measured_s):
+        if not (measured_s := speed.dense.predict_s(work)):
+            return self._guess_dense_s(contact, work)
+        memory_s = max(_MEMORY_S, _RARITY * measured_s)
+        if time.monotonic() < speed.dense.of(work).sampled_at + memory_s:
             return measured_s
+        return min(measured_s, self._guess_dense_s(contact, work))
+
+    def _guess_dense_s(self, contact: Contact, work: Work) -> float:
+        """A peer reads as fast as for its experts, if those are in RAM."""
+        speed = contact.speed
         if contact.holding and contact.holding.streamed:
             return self.own.dense_s(work)
         rate = speed.dense if speed.dense.product.value and work.rows > 1 else speed.experts

@@ -14,7 +14,7 @@ from lumabri.bitset import Bitset
 
 Peer = TypeVar("Peer")
 
-DISPATCH_S, TRANSPORT_S = 0.00035, 0.00025
+DISPATCH_S, TRANSPORT_S = 0.0003, 0.0001
 """The chatter's time for each peer in a call: while nobody computes, and while the peers do."""
 
 PEER_COST_S = DISPATCH_S + TRANSPORT_S

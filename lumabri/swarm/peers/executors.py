@@ -55,6 +55,10 @@ class Executors:
         self.used_at = time.monotonic()
         self._pools: dict[Contact, StreamPool[ExecRequest, Answer]] = {}
 
+    @property
+    def is_any_busy(self) -> bool:
+        return any(contact.awaited_s for contact in self._pools)
+
     def send(self, contact: Contact, request: ExecRequest) -> PendingExec:
         """Never blocks or raises. Its end is recorded in the contact before the caller sees it."""
         if (pool := self._pools.get(contact)) is None:

@@ -15,9 +15,9 @@ from lumabri.swarm.peers.work import Work
 # It is taken to be this quick until it has been measured.
 RAM_BYTE_S, DISK_BYTE_S = 1 / 10e9, 1 / 2e9
 
-_LEAST_TIMED_BYTES = MIB  # The time of a smaller share is mostly Python's.
+_LEAST_TIMED_BYTES = 4 * MIB  # Too much of a smaller share's time is Python's.
 _LISTING_S = 2.0
-_MEMORY_S = 5.0
+_MEMORY_S, _OUTDATED_S = 5.0, 60.0
 
 
 class OwnMachine:
@@ -62,28 +62,25 @@ class OwnMachine:
 
     def dense_s(self, work: Work) -> float:
         """While no peer works."""
-        return _predict_s(_fresher(self.dense_rate, self.share_rate), work, RAM_BYTE_S)
+        return _predict_s(_fresher(self.dense_rate, self.share_rate, work), work, RAM_BYTE_S)
 
     def share_s(self, work: Work) -> float:
         """While peers multiply too."""
-        return _predict_s(_fresher(self.share_rate, self.dense_rate), work, RAM_BYTE_S)
+        return _predict_s(_fresher(self.share_rate, self.dense_rate, work), work, RAM_BYTE_S)
 
     def record(self, rate: Rate, work: Work, compute_s: float) -> None:
         if work.read_bytes >= _LEAST_TIMED_BYTES:
             rate.record(work, compute_s)
 
 
-def _is_recent(rate: Rate) -> bool:
-    return time.monotonic() < rate.sampled_at + _MEMORY_S
-
-
-def _fresher(rate: Rate, other: Rate) -> Rate:
-    return other if _is_recent(other) and not _is_recent(rate) else rate
+def _fresher(rate: Rate, other: Rate, work: Work) -> Rate:
+    """The first, unless the other has timed such work much more lately."""
+    return other if other.of(work).sampled_at > rate.of(work).sampled_at + _OUTDATED_S else rate
 
 
 def _predict_s(rate: Rate, work: Work, usual_byte_s: float) -> float:
     """A machine that seemed slow gets no share, so only forgetting that can measure it again."""
     measured_s = rate.predict_s(work, usual_byte_s)
-    if _is_recent(rate):
+    if time.monotonic() < rate.of(work).sampled_at + _MEMORY_S:
         return measured_s
     return min(measured_s, Rate().predict_s(work, usual_byte_s))

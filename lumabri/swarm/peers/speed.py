@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import deque
 
 from lumabri.limits import KIB
 from lumabri.swarm.peers.work import Work
@@ -10,7 +9,9 @@ from lumabri.swarm.peers.work import Work
 TIMING_GAP_S = 0.01
 """Of the calls that end within this time, one is learnt from. That costs a tenth of a call."""
 
-_WINDOW = 9
+_WINDOW, _WIDEST_WINDOW = 9, 49
+# Matrices differ in speed, so a rate from a few calls would depend on which ones they were.
+_RATE_SPAN_S = 0.5
 # Up to the first number of rows for each weight, a call waits for memory. From the second on, it
 # waits for arithmetic. Until that is measured, it is taken to begin at the third.
 _FEW_ROWS, _MANY_ROWS, _USUAL_ROWS = 2, 8, 4
@@ -21,51 +22,73 @@ _DECAY = 0.9
 
 
 class RecentMedian:
-    """Of the last few samples, so that one hiccup does not lose a good peer. It starts at 0."""
+    """Of the last few samples, so that one hiccup does not lose a good peer. It starts at 0.
 
-    def __init__(self) -> None:
+    Earlier ones count too while they are younger than `span_s`. With those it is a mean, which
+    leaves out as many at each end as the median does.
+    """
+
+    def __init__(self, span_s: float = 0) -> None:
         self.value = 0.0
         self.sampled_at = -math.inf
-        self._samples: deque[float] = deque(maxlen=_WINDOW)
+        self._span_s = span_s
+        self._samples: list[tuple[float, float]] = []  # Each comes with its time.
 
     @property
     def least(self) -> float:
         """A loaded machine disturbs this less than it does the median."""
-        return min(self._samples.copy(), default=0.0)
+        return min(self._samples)[0] if self._samples else 0.0
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() > self.sampled_at + TIMING_GAP_S
 
     @property
     def is_settled(self) -> bool:
         return len(self._samples) > _WINDOW // 2
 
     def add(self, sample: float) -> None:
-        self._samples.append(sample)
-        ordered = sorted(self._samples.copy())
-        self.value, self.sampled_at = ordered[(len(ordered) - 1) // 2], time.monotonic()
+        now = time.monotonic()
+        samples = [*self._samples, (sample, now)][-_WIDEST_WINDOW:]
+        while len(samples) > _WINDOW and samples[0][1] <= now - self._span_s:
+            del samples[0]
+        self._samples, self.sampled_at = samples, now
+        first = min(len(samples) - 1, _WINDOW - 1) // 2
+        middle = sorted(samples)[first : max(first + 1, len(samples) - _WINDOW // 2)]
+        self.value = sum(each for each, _ in middle) / len(middle)
 
 
 class Rate:
     """The seconds for a byte of one kind of weights: to read it, and to multiply a row by it."""
 
     def __init__(self) -> None:
-        self.read, self.product = RecentMedian(), RecentMedian()
+        self.read = RecentMedian(_RATE_SPAN_S)
+        self.product = RecentMedian()
+        # Between few rows and many, either can be the limit, so such calls tell of no others.
+        self.short_product = RecentMedian()
+        self._recorded_at = -math.inf
 
     @property
     def is_due(self) -> bool:
         """Whether a call that ends now is worth recording."""
-        return time.monotonic() > self.sampled_at + TIMING_GAP_S
+        return time.monotonic() > self._recorded_at + TIMING_GAP_S
 
-    @property
-    def sampled_at(self) -> float:
-        return max(self.read.sampled_at, self.product.sampled_at)
+    def of(self, work: Work) -> RecentMedian:
+        """The measurement that such a call adds to."""
+        if work.rows <= _FEW_ROWS:
+            return self.read
+        return self.short_product if work.rows < _MANY_ROWS else self.product
 
     def record(self, work: Work, compute_s: float) -> None:
-        if work.read_bytes and work.rows <= _FEW_ROWS:
-            self.read.add(compute_s / work.read_bytes)
-        elif work.read_bytes and work.rows >= _MANY_ROWS:
-            self.product.add(compute_s / work.read_bytes / work.rows)
+        if work.read_bytes:
+            rows = work.rows if work.rows > _FEW_ROWS else 1
+            self.of(work).add(compute_s / work.read_bytes / rows)
+            self._recorded_at = time.monotonic()
 
     def predict_s(self, work: Work, usual_read_s: float = 0) -> float:
         """`usual_read_s` stands in until reading has been measured."""
+        if (median := self.of(work)) is self.short_product and median.value:
+            return work.read_bytes * work.rows * median.value
         read_s = self.read.value or usual_read_s
         product_s = min(self.product.value or read_s / _USUAL_ROWS, read_s)
         return work.read_bytes * max(read_s, work.rows * product_s)
@@ -94,7 +117,7 @@ class Speed:
 
         Unless `elapsed_s` `is_exact`, the reply lay unread for a while. To leave such calls out
         would count only the late ones, so each counts as a little quicker than usual, down
-        to half of the last exact time.
+        to half of what was usual at the last exact time.
         """
         compute_s = min(compute_s, elapsed_s)
         rate.record(work, compute_s)
@@ -106,7 +129,7 @@ class Speed:
             sample_s = max(rest_s - self.latency.value, rest_s / 8) / work.wire_bytes
             median, usual_s = self.wire_byte, self.wire_byte_s
         if is_exact:
-            self._floors_s[median] = sample_s / 2
+            self._floors_s[median] = min(sample_s, usual_s or sample_s) / 2
         else:
             floor_s = self._floors_s.setdefault(median, usual_s / 2)
             sample_s = min(sample_s, max(_DECAY * usual_s, floor_s))
