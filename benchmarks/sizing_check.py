@@ -56,24 +56,35 @@ def main():
 @click.argument("results", type=Path, default=splitting.RESULTS)
 def split(results):
     """The runs that benchmarks.splitting has made."""
-    rows = []
-    for name, run in json.loads(results.read_text()).items():
-        folder = splitting.random_pack(run["shape"], run["layers"], run["quant"])
-        pack, (rtt_s, bits_s) = Pack(Folder(folder, LASTING_HOME)), run["link"].values()
+    rows, runs = [], json.loads(results.read_text())
+    for name, run in runs.items():
         for phase in filter(run.get, ("decode", "prefill")):
-            machine, call = simulated(run["hardware"][phase])
-            origin, chatter = Donors(pack, are_near=True), Chatter(machine, has_model=True)
-            origin.join(machine, HoldOptions())
-            wired = Link(rtt_s, bits_s, bits_s, call=call)
-            for case, swarm in {
-                splitting.ALONE: alone(pack, machine),
-                splitting.LOOPBACK: Simulation(origin, chatter, Link(0, call=call)),
-                splitting.WIRED: Simulation(origin, chatter, wired),
-            }.items():
-                is_decode = phase == "decode"
-                tok_s = swarm.decode_tok_s() if is_decode else swarm.prompt_tok_s(run["prompt"])
+            for case, tok_s in predict(run, phase).items():
                 rows.append((name, f"{phase}, {case}", tok_s, run[phase][case]["tok_s"]))
     show(rows)
+    print("Predicted for decode, if neither core slowed the other:")
+    for name, run in runs.items():
+        tok_s = predict(run, "decode", crowding=1)
+        one_tok_s = tok_s.pop(splitting.ALONE)
+        print(name, *(f"{case}: {rate / one_tok_s:.2f}×" for case, rate in tok_s.items()), sep="; ")
+
+
+def predict(run, phase, **figures):
+    """Each case's tokens a second. `figures` stand in for those that were measured."""
+    folder = splitting.random_pack(run["shape"], run["layers"], run["quant"])
+    pack, (rtt_s, bits_s) = Pack(Folder(folder, LASTING_HOME)), run["link"].values()
+    machine, call = simulated(run["hardware"][phase] | figures)
+    origin, chatter = Donors(pack, are_near=True), Chatter(machine, has_model=True)
+    origin.join(machine, HoldOptions())
+    swarms = {
+        splitting.ALONE: alone(pack, machine),
+        splitting.LOOPBACK: Simulation(origin, chatter, Link(0, call=call)),
+        splitting.WIRED: Simulation(origin, chatter, Link(rtt_s, bits_s, bits_s, call=call)),
+    }
+    return {
+        case: swarm.decode_tok_s() if phase == "decode" else swarm.prompt_tok_s(run["prompt"])
+        for case, swarm in swarms.items()
+    }
 
 
 @main.command()

@@ -58,7 +58,7 @@ class CallCost(NamedTuple):
     byte_s: float  # at each end
 
 
-USUAL_CALL = CallCost(0.0004, 0.0003, 0.0003, 3e-9)
+USUAL_CALL = CallCost(0.00023, 0.00012, 0.00018, 2e-9)
 """As measured between two pinned cores, with their caches as cold as they are between layers."""
 
 

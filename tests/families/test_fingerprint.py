@@ -24,6 +24,7 @@ Q4_ANSWERS = {"quantize.Q4", "matmul.Q4", "experts.Q4"}
 NO_ARITHMETIC = {
     "lk_runnable_isas", "lk_compiler", "lk_set_threads", "lk_levels", "lk_check_call",
     "lk_known_answers", "lk_check_rows", "lk_pack_sums", "lk_unpack_sums",
+    "lk_begin_wait", "lk_end_wait",
     "lk_products",  # It only hands encoded rows to the code of `lk_matmul_groups`.
 }  # fmt: skip
 

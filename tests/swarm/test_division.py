@@ -126,7 +126,7 @@ class TestSlices:
         peers = [machine(name, ALL, 0.3, 100) for name in "abc"]
         division = divide_slices(EDGES, machine(None, ALL, 0, 100), peers)
         assert parts_of(division) == {"a": 0xFF, "b": 0xFF00, "c": 0xFF0000, None: 0xFF000000}
-        assert division.total_s == pytest.approx(0.027, abs=0.0005)
+        assert division.total_s == pytest.approx(0.0264)
 
     def test_a_peer_gets_no_more_than_its_stripe_and_the_others_make_up_for_it(self):
         peers = machine("small", 0xF, 0.3, 100), machine("large", ALL - 0xF, 0.3, 100)

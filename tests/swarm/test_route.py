@@ -38,8 +38,13 @@ def route(*legs):
 
 
 def test_a_near_peer_runs_experts_and_a_distant_one_the_span():
-    assert plan(estimates(1.6, a=place(1, 0.5)), LAYERS) == route(HERE)
+    assert plan(estimates(1.4, a=place(1, 0.5)), LAYERS) == route(HERE)
     assert plan(estimates(31, a=place(1, 30)), LAYERS) == route("a")
+
+
+def test_a_near_span_wins_where_calls_would_add_half_to_each_layer():
+    assert plan(estimates(2.2, a=place(1.45, 0.5)), LAYERS) == route("a")
+    assert plan(estimates(1.7, a=place(1.45, 0.5)), LAYERS) == route(HERE)
 
 
 def test_one_hop_beats_two_unless_the_two_are_much_quicker():
@@ -69,7 +74,7 @@ def test_a_gap_between_spans_runs_here():
 def test_experts_on_this_disk_beat_a_distant_span_but_not_near_experts():
     alone = {ALONE: place(1)}
     assert plan(estimates(31, a=place(1, 30), **alone), LAYERS) == route(ALONE)
-    assert plan(estimates(1.6, a=place(1, 0.5), **alone), LAYERS) == route(HERE)
+    assert plan(estimates(1.4, a=place(1, 0.5), **alone), LAYERS) == route(HERE)
 
 
 @pytest.mark.parametrize("reason", [{"always": True}, {"ram_bytes": 20 * GB}])
@@ -117,7 +122,9 @@ def test_no_other_route_is_quicker(peers, here_s):
     def time_s(names):
         hops_s = sum(places[name].hop_s for name, _ in itertools.groupby(names))
         layers_s = ((name, places[name].layer_s.get(i, math.inf)) for i, name in enumerate(names))
-        return hops_s + sum(s if n == HERE else s * (1 + MARGIN) + MARGIN_S for n, s in layers_s)
+        return hops_s + sum(
+            s if n == HERE else max(s * (1 + MARGIN), MARGIN_S) for n, s in layers_s
+        )
 
     legs = plan(Estimates(places, [1] * 5, 5), range(5))
     assert [layer for leg in legs for layer in leg.layers] == list(range(5))

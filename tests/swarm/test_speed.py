@@ -1,6 +1,8 @@
+from unittest.mock import Mock
+
 import pytest
 
-from lumabri.swarm.peers.speed import Speed
+from lumabri.swarm.peers.speed import Rate, Speed
 from lumabri.swarm.peers.work import Work
 from lumabri.swarm.trial import Trial
 
@@ -46,6 +48,38 @@ def test_replies_that_lay_unread_bring_a_latency_down_by_half_at_most():
     for _ in range(500):
         record(speed, ONE_ROW, 0.5, 0.001, is_exact=False)
     assert speed.latency.least == pytest.approx(0.001)
+
+
+def test_one_late_reply_does_not_prop_up_the_latency_of_those_that_lie_unread():
+    speed = Speed()
+    for elapsed_s in [0.002] * 8 + [0.1]:
+        record(speed, ONE_ROW, elapsed_s, 0.001)
+    for _ in range(500):
+        record(speed, ONE_ROW, 0.5, 0.001, is_exact=False)
+    assert speed.latency.value == pytest.approx(0.0005)
+
+
+def test_calls_with_a_few_rows_for_each_weight_are_learnt_from_and_tell_of_no_others():
+    rate, short_prompt = Rate(), Work(300e6, 3)
+    rate.record(ONE_ROW, 0.001)
+    before_s = rate.predict_s(PROMPT)
+    rate.record(short_prompt, 0.04)
+    assert rate.predict_s(short_prompt) == pytest.approx(0.04)
+    assert rate.predict_s(ONE_ROW) == pytest.approx(0.001)
+    assert rate.predict_s(PROMPT) == before_s
+
+
+def test_a_rate_is_the_mean_over_unlike_matrices_until_they_are_old(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("lumabri.swarm.peers.speed.time", Mock(monotonic=lambda: now[0]))
+    rate = Rate()
+    for compute_s in [0.001, 0.003] * 15 + [9, 0]:
+        rate.record(ONE_ROW, compute_s)
+    assert rate.predict_s(ONE_ROW) == pytest.approx(0.002)
+    now[0] += 1
+    for _ in range(5):
+        rate.record(ONE_ROW, 0.02)
+    assert rate.predict_s(ONE_ROW) == pytest.approx(0.02)
 
 
 def run(trial, passes, divided_s, undivided_s, rows=lambda number: 1):

@@ -17,13 +17,16 @@ import pytest
 
 from lumabri.engine.seams import NO_EXPERT, ProductCall
 from lumabri.errors import Tainted
+from lumabri.kernels import EVERY_SLICE
 from lumabri.rpc.dialer import Link
 from lumabri.store.source import Extent
 from lumabri.swarm.calls import dispatch
 from lumabri.swarm.peers import waiting
 from lumabri.swarm.peers.contact import Contact
+from lumabri.swarm.peers.own_machine import OwnMachine
 from lumabri.swarm.peers.prober import Prober
 from lumabri.swarm.peers.speed import Speed
+from lumabri.swarm.peers.work import Work
 from lumabri.swarm.trial import Trial
 from tests.support.experts_suite import random_call
 from tests.support.families import DESIGNS, FAMILIES, Zoo
@@ -186,6 +189,36 @@ def test_shares_follow_speed_and_the_chatter_takes_one(holders, tmp_path):
     assert quick.outputs > 1.5 * slow.outputs > 0
     assert quick.calls["experts"]
     assert {peer.idle for peer in chatter.swarm.view().peers} == {None}
+
+
+def test_a_router_in_floats_stays_whole_and_is_not_timed(holders, tmp_path):
+    chatter = with_the_model(holders, tmp_path / "chatter", [holders.holder()])
+    divider, pack = chatter.layers._routing.divider, chatter.pack
+    routers = {name for name, matrix in pack.matrices.items() if matrix.shape.is_f32}
+    assert routers
+    with mock.patch.object(divider.own, "record") as record:
+        for name in routers:
+            assert not divider.divide_product(name, 64).peers
+            chatter.swarm.crew.products.start(random_product(pack, name, rows=1)[1])()
+    record.assert_not_called()
+
+
+def test_alike_matrices_are_divided_once(holders, tmp_path):
+    chatter = with_the_model(holders, tmp_path / "chatter", [holders.holder()])
+    divider, matrices = chatter.layers._routing.divider, chatter.pack.matrices
+    first, second, *_ = (name for name in matrices if name.endswith(".qkv"))
+    with mock.patch.object(divider, "_expire"):
+        plan = divider.product(first, EVERY_SLICE, 1)
+        assert plan.peers
+        assert divider.product(second, EVERY_SLICE, 1) is plan
+
+
+def test_a_guess_at_a_prompts_time_does_not_outweigh_a_measurement(holders):
+    own, prompt = OwnMachine(holders.pack, 10**9, runs_experts=True), Work(30e6, 128)
+    own.record(own.dense_rate, Work(30e6, 1), 0.001)
+    own.record(own.share_rate, Work(30e6, 1), 0.001)
+    own.record(own.share_rate, prompt, 0.07)
+    assert own.dense_s(prompt) == pytest.approx(0.07)
 
 
 def test_a_peer_that_would_slow_a_reply_down_is_idle_and_the_view_says_why(holders, tmp_path):

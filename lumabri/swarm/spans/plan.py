@@ -14,7 +14,10 @@ ALONE = "alone"
 """On the chatter with no help, which is how it checks a span from its own disk."""
 
 MARGIN_S, MARGIN = 0.0015, 0.2
-"""To win against `HERE`, a place must save this much time in each layer, and this share besides."""
+"""A layer that is not `HERE` counts as taking this long at least, and this share longer.
+
+Times that are shorter are mostly noise, and a span that is lost costs a replay.
+"""
 
 _HORIZON_TOKENS = 256  # a move must pay for itself within this many
 _BULK = 0.25  # what a row of a replay costs, against a pass of its own
@@ -117,7 +120,7 @@ def _quickest(estimates: Estimates, layers: range, *, spans_first: bool) -> Rout
 
 
 def _weigh(place: str, layer_s: float) -> float:
-    return layer_s if place == HERE else layer_s * (1 + MARGIN) + MARGIN_S
+    return layer_s if place == HERE else max(layer_s * (1 + MARGIN), MARGIN_S)
 
 
 def _route_s(estimates: Estimates, route: Route) -> float:
