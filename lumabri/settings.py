@@ -105,6 +105,7 @@ class Settings:
     home: Path
 
     threads: int | None = _setting(_number(int, 1, 256))
+    stay_awake: bool = _setting(_switch, True)
     isa: str | None = _setting(str.lower)
     device: str = _setting(str.lower, "cpu")
     vram_gb: float | None = _setting(_number(float, 0, 1_000_000))

@@ -4,11 +4,15 @@ from lumabri.kernels.library import native
 
 
 class _Awake:
+    is_allowed = True  # This is the setting, for the whole process.
+
     def __enter__(self) -> None:
-        native.lib.lk_begin_wait()
+        if self.is_allowed:
+            native.lib.lk_begin_wait()
 
     def __exit__(self, *_: object) -> None:
-        native.lib.lk_end_wait()
+        if self.is_allowed:
+            native.lib.lk_end_wait()
 
 
 AWAKE = _Awake()

@@ -86,6 +86,6 @@ class Multiplier:
         out = np.empty((count, groups * shape.rows), np.float32)
         rows, into = pointer(np.ascontiguousarray(encoded)), pointer(out, "float[]")
         check(native.lib.lk_products(self._structs, groups, rows, count, into))
-        if groups > 1 < count:  # The kernel writes group after group.
+        if groups > 1 and count > 1:  # The kernel writes group after group.
             return out.reshape(groups, count, -1).swapaxes(0, 1).reshape(count, -1)
         return out

@@ -27,22 +27,23 @@ def encode_product(call: ProductCall) -> ExecRequest:
     )
 
 
-def cut_of(request: ExecRequest, matrices: Matrices) -> Cut:
-    first = request.first_slice
-    return matrices.cut(request.matrix, range(first, first + request.slice_count))
+def size_of(request: ExecRequest, matrices: Matrices) -> tuple[Cut, int]:
+    """Its slices' sizes, and its number of rows. Refuses a request of the wrong size."""
+    cut, size_bytes = matrices.cut(request.matrix, _slices_of(request)), len(request.rows)
+    rows, stray_bytes = divmod(size_bytes, cut.groups * cut.row_bytes)
+    if not 0 < rows <= (most := most_rows(matrices[request.matrix].shape)) or stray_bytes:
+        raise BadInput(
+            f"rows has {size_bytes} bytes; send 1 to {most} rows of "
+            f"{cut.row_bytes} bytes for each of {cut.groups} groups"
+        )
+    return cut, rows
 
 
 def decode_product(request: ExecRequest, matrices: Matrices) -> ProductCall:
-    """Refuses a request of the wrong size. Whoever computes it checks the values."""
-    name, rows, first = request.matrix, request.rows, request.first_slice
-    groups, row_bytes, *_ = matrices.cut(name, slices := range(first, first + request.slice_count))
-    count, stray_bytes = divmod(len(rows), groups * row_bytes)
-    if not 0 < count <= (most := most_rows(matrices[name].shape)) or stray_bytes:
-        raise BadInput(
-            f"rows has {len(rows)} bytes; send 1 to {most} rows of "
-            f"{row_bytes} bytes for each of {groups} groups"
-        )
-    return ProductCall(name, np.ndarray((groups, count, row_bytes), np.uint8, rows), slices)
+    """Checks the sizes. Whoever computes it checks the values."""
+    cut, rows = size_of(request, matrices)
+    encoded = np.ndarray((cut.groups, rows, cut.row_bytes), np.uint8, request.rows)
+    return ProductCall(request.matrix, encoded, _slices_of(request))
 
 
 def encode_outputs(outputs: Floats, queue_s: float, compute_s: float) -> ExecReply:
@@ -59,3 +60,7 @@ def decode_outputs(reply: ExecReply, rows: int, outputs: int) -> Floats | None:
     data = reply.outputs
     is_right = len(data) == 4 * rows * outputs and are_finite(data)
     return np.ndarray((rows, outputs), np.float32, data) if is_right else None
+
+
+def _slices_of(request: ExecRequest) -> range:
+    return range(request.first_slice, request.first_slice + request.slice_count)

@@ -61,7 +61,7 @@ class _SimulatedTable(PeerTable):
     """It has called every donor, and has no tracker."""
 
     def __init__(self, donors: Donors, link: Link) -> None:
-        self.contacts, layout = {}, donors.pack.experts
+        self.contacts, self.generation, layout = {}, 0, donors.pack.experts
         up_bytes = layout.shape.row_bytes
         wire_bytes = expert_work(layout, layout.layers[0], 1, 1, 1).wire_bytes
         bytes_s = link.path_s(up_bytes, wire_bytes - up_bytes) - link.path_s()

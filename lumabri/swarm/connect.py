@@ -10,6 +10,7 @@ from lumabri.engine.run.device import check_device, open_workers
 from lumabri.engine.run.expert_ram import divide_ram
 from lumabri.engine.seams import Experts
 from lumabri.errors import BadInput
+from lumabri.kernels.awake import AWAKE
 from lumabri.machine import spare_ram_bytes
 from lumabri.settings import Settings
 from lumabri.swarm.crew import Crew
@@ -98,6 +99,7 @@ def open_swarm(
         make_room(pack)
         ram = divide_ram(pack, settings)
         workers = stack.enter_context(closing(open_workers(pack, settings, ram.budget)))
+        AWAKE.is_allowed = settings.stay_awake
         executors = Executors(table, pack, fingerprint_of(pack))
         prober = Prober(executors, spans=uses_spans, dialling=uses_spans or experts != "local")
         stack.callback(prober.close)

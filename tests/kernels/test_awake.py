@@ -14,6 +14,16 @@ for wait_s in json.loads(sys.argv[1]):
     os.sched_setaffinity(0, {max(cores) if wait_s else min(cores)})
     with AWAKE:
         wait_s and time.sleep(wait_s)
+if not os.fork():
+    for core in [*cores] * 5:
+        os.sched_setaffinity(0, {core})
+        os.sched_setaffinity(0, cores)
+        with AWAKE:
+            pass
+        if os.sched_getaffinity(0) != cores:
+            os._exit(1)
+    os._exit(0)
+assert os.wait()[1] == 0, "a forked child was pinned in place of the spinner"
 print(json.dumps([
     {"cpu_s": user_s + system_s, "cores": sorted(os.sched_getaffinity(id))}
     for id, user_s, system_s in psutil.Process().threads()

@@ -47,6 +47,12 @@ def test_a_near_span_wins_where_calls_would_add_half_to_each_layer():
     assert plan(estimates(1.7, a=place(1.45, 0.5)), LAYERS) == route(HERE)
 
 
+def test_the_quicker_of_two_very_quick_holders_wins():
+    swarm = estimates(31, quick=place(0.3, 5.1), slow=place(1.2, 5))
+    assert plan(swarm, LAYERS) == route("quick")
+    assert worth_moving(swarm, route("slow"), route("quick"), rows=100)
+
+
 def test_one_hop_beats_two_unless_the_two_are_much_quicker():
     halves = {"b": place(1, 30, range(12)), "c": place(1, 30, range(12, 24))}
     assert plan(estimates(31, a=place(1.5, 30), **halves), LAYERS) == route("a")
@@ -119,12 +125,15 @@ _PLACES = st.builds(
 def test_no_other_route_is_quicker(peers, here_s):
     places = {HERE: Place(dict.fromkeys(range(5), here_s)), **peers}
 
+    def layer_s(name, layer):
+        if name == HERE:
+            return here_s
+        times_s = {n: peer.layer_s.get(layer, math.inf) * (1 + MARGIN) for n, peer in peers.items()}
+        return times_s[name] + max(MARGIN_S - min(times_s.values()), 0)
+
     def time_s(names):
         hops_s = sum(places[name].hop_s for name, _ in itertools.groupby(names))
-        layers_s = ((name, places[name].layer_s.get(i, math.inf)) for i, name in enumerate(names))
-        return hops_s + sum(
-            s if n == HERE else max(s * (1 + MARGIN), MARGIN_S) for n, s in layers_s
-        )
+        return hops_s + sum(map(layer_s, names, range(5)))
 
     legs = plan(Estimates(places, [1] * 5, 5), range(5))
     assert [layer for leg in legs for layer in leg.layers] == list(range(5))

@@ -16,18 +16,24 @@ import numpy as np
 import pytest
 
 from lumabri.engine.seams import NO_EXPERT, ProductCall
-from lumabri.errors import Tainted
+from lumabri.errors import BadInput, Tainted, Unavailable
 from lumabri.kernels import EVERY_SLICE
+from lumabri.kernels.awake import AWAKE
+from lumabri.peer.compute.ram_pool import CallRam
 from lumabri.rpc.dialer import Link
+from lumabri.rpc.status import Overloaded
 from lumabri.store.source import Extent
 from lumabri.swarm.calls import dispatch
 from lumabri.swarm.peers import waiting
 from lumabri.swarm.peers.contact import Contact
+from lumabri.swarm.peers.divider import Divider
+from lumabri.swarm.peers.executors import set_aside
 from lumabri.swarm.peers.own_machine import OwnMachine
 from lumabri.swarm.peers.prober import Prober
 from lumabri.swarm.peers.speed import Speed
 from lumabri.swarm.peers.work import Work
 from lumabri.swarm.trial import Trial
+from lumabri.v1.expert_pb2 import ExecRequest
 from tests.support.experts_suite import random_call
 from tests.support.families import DESIGNS, FAMILIES, Zoo
 from tests.support.holders import PROMPT, Holders
@@ -203,14 +209,72 @@ def test_a_router_in_floats_stays_whole_and_is_not_timed(holders, tmp_path):
     record.assert_not_called()
 
 
-def test_alike_matrices_are_divided_once(holders, tmp_path):
-    chatter = with_the_model(holders, tmp_path / "chatter", [holders.holder()])
-    divider, matrices = chatter.layers._routing.divider, chatter.pack.matrices
-    first, second, *_ = (name for name in matrices if name.endswith(".qkv"))
-    with mock.patch.object(divider, "_expire"):
-        plan = divider.product(first, EVERY_SLICE, 1)
-        assert plan.peers
-        assert divider.product(second, EVERY_SLICE, 1) is plan
+class TestKeptPlans:
+    @pytest.fixture(autouse=True)
+    def _keep_them_for_long(self, monkeypatch, holders, tmp_path):
+        monkeypatch.setattr("lumabri.swarm.peers.divider._LEAST_FRESH_S", 1000)
+        monkeypatch.setattr("lumabri.swarm.peers.divider._MOST_FRESH_S", 1000)
+        peer = holders.holder()
+        self.chatter = with_the_model(holders, tmp_path / "chatter", [peer])
+        self.table = self.chatter.swarm.table
+        self.contact = self.table.contacts[peer.id]
+
+    def plan(self, layer=0, is_any_busy=False):
+        name = [name for name in self.chatter.pack.matrices if name.endswith(".qkv")][layer]
+        divider = self.chatter.layers._routing.divider
+        return divider.product(name, EVERY_SLICE, 1, is_any_busy=is_any_busy)
+
+    def test_alike_matrices_are_divided_once(self, monkeypatch):
+        monkeypatch.setattr(Divider, "_expire", lambda _: None)
+        assert self.plan().peers
+        assert self.plan(1) is self.plan()
+
+    def test_a_busy_moment_does_not_idle_a_peer_afterwards(self):
+        with mock.patch.object(Contact, "busy_until", time.monotonic() + 1000):
+            assert not self.plan(is_any_busy=True).peers
+        assert self.plan().peers
+
+    def test_slices_that_a_peer_has_shed_are_not_sent_to_it(self):
+        assert self.plan().peers
+        self.contact.slices = {}
+        self.table._index()
+        assert not self.plan().peers
+
+    def test_a_peer_that_proves_skewed_gets_no_more(self):
+        assert self.plan().peers
+        self.contact.skewed = True
+        assert not self.plan().peers
+
+    def test_a_peer_that_recovers_gets_a_share_at_once(self):
+        with mock.patch.object(Prober, "_is_due", return_value=False):
+            wait_until(lambda: not self.contact.executor.dialling)
+            set_aside(self.contact, Overloaded("it was late"))
+            assert not self.plan().peers
+        wait_until(lambda: self.plan().peers)
+
+
+def test_calls_are_withdrawn_if_the_chatters_own_share_cannot_start(holders, tmp_path):
+    peer = holders.holder(rtt_s=0)
+    chatter = with_the_model(holders, tmp_path / "chatter", [peer])
+    contact, failing = chatter.swarm.table.contacts[peer.id], Unavailable("the disk has failed")
+    with mock.patch.object(Prober, "_is_due", return_value=False):
+        wait_until(lambda: not contact.executor.dialling)
+        peer.line.rtt_s = 30
+        own = mock.patch.object(chatter.swarm.crew.own.experts, "start", side_effect=failing)
+        with own, pytest.raises(Unavailable, match="disk"):
+            chatter.swarm.experts.start(random_call(chatter.pack, rows=8))
+        assert not contact.awaited_s
+
+
+def test_a_product_of_too_many_rows_is_refused_before_it_waits_for_ram(holders):
+    peer = holders.holder()
+    chatter, name = holders.chatter(peer, spans="never"), next(iter(holders.pack.matrices))
+    rows = bytes(20_000 * holders.pack.matrices[name].shape.row_bytes)
+    request = ExecRequest(matrix=name, slice_count=32, rows=rows)
+    executors, contact = chatter.layers._routing.executors, chatter.swarm.table.contacts[peer.id]
+    no_ram = mock.patch.object(CallRam, "for_messages", side_effect=Overloaded("no RAM"))
+    with no_ram, pytest.raises(BadInput, match="send 1 to 2048 rows"):
+        executors.send(contact, request).result(60)
 
 
 def test_a_guess_at_a_prompts_time_does_not_outweigh_a_measurement(holders):
@@ -354,3 +418,12 @@ def test_a_product_that_is_not_finite_or_too_short_is_made_here(holders, spoil):
     peer.executor.batcher.run = run
     assert chatter.reply() == holders.local_reply()
     assert chatter.counts.failovers
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_a_chatter_stays_awake_only_if_the_setting_lets_it(holders, monkeypatch, is_on):
+    monkeypatch.setattr(AWAKE, "is_allowed", True)
+    chatter = holders.chatter(holders.holder(), spans="never", stay_awake=is_on)
+    with mock.patch("lumabri.kernels.awake.native") as native:
+        assert chatter.reply() == holders.local_reply()
+    assert native.lib.lk_begin_wait.called == is_on

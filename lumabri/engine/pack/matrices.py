@@ -51,7 +51,8 @@ class Matrices(dict[str, DenseMatrix]):
     def check(self, call: ProductCall) -> Cut:
         """Refuse a call of the wrong shape. Whoever computes it checks the values."""
         cut, rows = self.cut(call.matrix, call.slices), call.rows
-        if rows.dtype != np.uint8 or rows.ndim != 3 or rows.shape[::2] != cut[:2] or not rows.size:
+        shape = cut.groups, rows.size // (cut.groups * cut.row_bytes), cut.row_bytes
+        if rows.dtype != np.uint8 or rows.shape != shape or not rows.size:
             raise BadInput(
                 f"the call's shape is wrong; send rows of {cut.row_bytes} bytes, "
                 f"as many for each of {cut.groups} groups"

@@ -139,7 +139,8 @@ class Batcher:
 
     def _turn(self, chatter: Hashable, call: Call) -> tuple[Result, float]:
         with self._lock:
-            if queued := _QueuedCall(call) if self._busy else None:
+            queued = _QueuedCall(call) if self._busy else None
+            if queued:
                 self._queues.setdefault(chatter, deque()).append(queued)
             self._busy = True
         if queued:

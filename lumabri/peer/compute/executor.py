@@ -17,6 +17,7 @@ from lumabri.engine.fingerprint import fingerprint_of
 from lumabri.engine.pack import Pack
 from lumabri.engine.run.device import open_workers
 from lumabri.engine.run.products import LocalProducts
+from lumabri.kernels.awake import AWAKE
 from lumabri.peer.compute import fitness
 from lumabri.peer.compute.allotment import Allotment, extents_of
 from lumabri.peer.compute.batcher import Batcher, rows_that_fit
@@ -69,6 +70,7 @@ class Executor:
         bring: Callable[[Sequence[Extent]], None] | None = None,
     ) -> None:
         kernels.configure(settings.isa, settings.threads)
+        AWAKE.is_allowed = settings.stay_awake
         self.version = version
         self._bring = bring or (lambda extents: store.fetch(*extents))
         self.pack = pack = Pack(store)

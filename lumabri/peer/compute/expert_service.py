@@ -16,7 +16,7 @@ from lumabri.kernels import SLICES
 from lumabri.peer.compute.batcher import Batcher, Call, Timed
 from lumabri.peer.compute.ram_pool import CallRam, answer_each
 from lumabri.rpc.expert_wire import Codec, decode_fingerprint, encode_fingerprint
-from lumabri.rpc.product_wire import cut_of, decode_product, encode_outputs
+from lumabri.rpc.product_wire import decode_product, encode_outputs, size_of
 from lumabri.rpc.sources import caller, source_of
 from lumabri.v1.expert_pb2 import ExecReply, ExecRequest
 from lumabri.v1.expert_pb2_grpc import ExpertServicer
@@ -56,8 +56,8 @@ class ExpertService(ExpertServicer):
         """Beside the request are its decoded copy, and then its sums or their encodings."""
         size_bytes = request.ByteSize()
         if request.matrix:
-            cut = cut_of(request, self._pack.matrices)
-            reply_bytes = size_bytes // (cut.groups * cut.row_bytes) * 4 * cut.outputs
+            cut, rows = size_of(request, self._pack.matrices)
+            reply_bytes = 4 * rows * cut.outputs
             return self._ram.for_messages(source, size_bytes, 3 * (size_bytes + reply_bytes))
         sum_count = size_bytes // self._codec.row_bytes * self._codec.width
         return self._ram.for_messages(source, size_bytes, size_bytes + 16 * sum_count)

@@ -55,9 +55,8 @@ class RamPool:
         loan = Loan(self, source, min(size_bytes, self._source_bytes))
         with self._lock:
             is_first = not self._waiting and loan.size_bytes <= self._free_bytes
-            if granted := (is_first and self._is_within_share(loan)) or self._wait(
-                loan, patience_s
-            ):
+            granted = (is_first and self._is_within_share(loan)) or self._wait(loan, patience_s)
+            if granted:
                 self._count(source, loan.size_bytes)
         if not granted:
             raise Overloaded(

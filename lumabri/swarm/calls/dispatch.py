@@ -65,16 +65,18 @@ class Dispatch(Generic[D]):
             self.missing |= missing
             self.send(shares)
 
-    def gather(self, meanwhile: Callable[[], object] | None = None) -> None:
+    def __enter__(self) -> None:
+        """An error in the `with` block withdraws the calls that are in flight."""
+
+    def __exit__(self, error: object, *_: object) -> None:
+        for share, pending, _wait in self._pending if error else ():
+            pending.cancel(late=False)
+            share.contact.busy_until = 0
+
+    def gather(self) -> None:
         """Wait until each part that was sent is in `answers` or in `missing`."""
-        try:
-            if meanwhile:
-                meanwhile()
+        with self:
             self._await_all()
-        except BaseException:
-            for _, pending, _ in self._pending:
-                pending.cancel(late=False)
-            raise
 
     def retry(self) -> None:
         """Deal the missing parts again, even to peers that have failed."""
@@ -97,8 +99,8 @@ class Dispatch(Generic[D]):
             share.contact.busy_until = 0
             self._pending.popleft()
         if timings or self._failed:
-            times = timings, self._sent_at, blocked_at
-            charge(self._caller.tally, *times, round_trips=1, rows_sent=rows_sent)
+            tally = self._caller.tally
+            charge(tally, timings, self._sent_at, blocked_at, round_trips=1, rows_sent=rows_sent)
 
     def _shares(self, demand: D, rank: Rank) -> tuple[list[Share[D]], Bitset]:
         return deal(self._caller.divider, demand, rank, self._here)

@@ -45,12 +45,15 @@ class RemoteExperts:
         portions, here = divider.experts(load, fewest=self._fewest), divider.own.experts(load.layer)
         dispatch = Dispatch(demand, self._caller, here)
         dispatch.send(shares_of(portions, demand, here))
-        own, rest = None, demand.parts
+        own, mine, rest = None, None, demand.parts
         for machine, experts, _ in portions:
             rest -= experts
             if machine.peer is None:
-                own = self._start_here(demand.only(experts), load._replace(experts=experts))
+                mine = experts
         dispatch.deal(rest)
+        if mine:
+            with dispatch:
+                own = self._start_here(demand.only(mine), load._replace(experts=mine))
         return partial(self._finish, dispatch, own, time.perf_counter())
 
     def _start_here(
@@ -72,10 +75,12 @@ class RemoteExperts:
     def _finish(
         self, dispatch: _Dispatch, own: Callable[[], tuple[Rows, Sums]] | None, started_at: float
     ) -> Sums:
-        rows, parts = len(dispatch.demand.whole.rows), []
+        rows = len(dispatch.demand.whole.rows)
         if (meanwhile := self._divider.own.meanwhile(rows)).is_due:
             meanwhile.add(time.perf_counter() - started_at)
-        dispatch.gather(own and (lambda: parts.append(own())))
+        with dispatch:
+            parts = [own()] if own else []
+        dispatch.gather()
         if dispatch.missing:
             parts += self._make_up(dispatch)
         for answer in dispatch.answers:

@@ -27,11 +27,11 @@ class SplitProducts:
 
     def start(self, call: ProductCall) -> Callable[[], Floats]:
         self._matrices.check(call)
-        plan = self._divider.product(call.matrix, call.slices, rows := call.row_count)
+        rows, is_any_busy = call.row_count, self._caller.executors.is_any_busy
+        plan = self._divider.product(call.matrix, call.slices, rows, is_any_busy=is_any_busy)
         if not plan.peers:
             rate = self._machine.dense_rate
-            is_timed = rate.is_due and self._divider.is_predictable(call.matrix)
-            if is_timed and not self._caller.executors.is_any_busy:
+            if rate.is_due and not is_any_busy and self._divider.is_predictable(call.matrix):
                 return self._start_timed(call, rate)
             return self._own.start(call)
         if rows <= (limit := most_rows(self._matrices[call.matrix].shape)):
@@ -52,20 +52,22 @@ class SplitProducts:
         )
         rate = self._machine.share_rate
         start = partial(self._start_timed, rate=rate) if rate.is_due else self._own.start
-        own = {run.start: start(call.share(shape, run)) for run in plan.own}
+        with dispatch:
+            own = {run.start: start(call.share(shape, run)) for run in plan.own}
         return partial(self._finish, dispatch, own)
 
     def _finish(
         self, dispatch: Dispatch[ProductDemand], own: dict[int, Callable[[], Floats]]
     ) -> Floats:
-        results: dict[int, Floats] = {}  # These go by their first slice.
-        dispatch.gather(lambda: results.update([(first, own[first]()) for first in own]))
+        with dispatch:
+            results = {first_slice: finish() for first_slice, finish in own.items()}
+        dispatch.gather()
         for answer in dispatch.answers:
             results[answer.share.demand.slices.start] = answer.result
         call, _, shape, _ = dispatch.demand
         for run in dispatch.missing.runs():
             results[run.start] = self._own.start(call.share(shape, run))()
-        return np.concatenate([*map(results.get, sorted(results))], axis=1)
+        return np.concatenate([results[first] for first in sorted(results)], axis=1)
 
     def _start_timed(self, call: ProductCall, rate: Rate) -> Callable[[], Floats]:
         began = time.perf_counter()

@@ -147,6 +147,10 @@ class Contact:
         return f"{self.name}: {self.hindrance}"
 
     @property
+    def is_awaited(self) -> bool:
+        return bool(self._calls_in_flight)
+
+    @property
     def awaited_s(self) -> float:
         """For how long the oldest call to its executor has been in flight, or 0 if none is."""
         now = time.monotonic()

@@ -45,6 +45,7 @@ _MEMORY_S = 10.0  # After this long, a peer whose dense products were slow gets 
 _RARITY = 20  # But no sooner than this many times what the call would take it.
 _HANDLING_BYTE_S = 1e-9  # This is for encrypting and copying.
 _CHECKED_AT_ONCE = 64
+_IS_READY = attrgetter("is_ready")
 
 
 class ExpertLoad(NamedTuple):
@@ -74,7 +75,7 @@ class ProductPlan(NamedTuple):
 
     @property
     def is_ready(self) -> bool:
-        return all(peer.is_ready for peer, _, _ in self.peers)
+        return all(peer.is_ready and not peer.skewed for peer, _, _ in self.peers)
 
 
 class Divider:
@@ -94,6 +95,8 @@ class Divider:
         self._spread, self._verify = spread, verify
         self._teams: dict[Hashable, Team[Contact]] = {}
         self._plans: dict[Hashable, ProductPlan] = {}
+        self._plans_by_shape: dict[Hashable, ProductPlan] = {}
+        self._generation = table.generation
         self._cleared_at = self._fresh_until = self._dividing_s = 0.0
 
     # Experts
@@ -102,7 +105,7 @@ class Divider:
         """Among this machine and the ready peers, as far as they hold the experts."""
         self._expire()
         team = self._teams.get(key := (load.layer, load.rows, fewest))
-        if team and load.experts <= team.held and load.experts and _are_ready(team.peers):
+        if team and load.experts <= team.held and load.experts and all(map(_IS_READY, team.peers)):
             if len(team.machines) == 1:
                 return [Portion(team.machines[0], load.experts, 1)]
             return team.share_out(_fractions(load))
@@ -167,24 +170,28 @@ class Divider:
 
     # Dense matrices
 
-    def product(self, matrix: str, slices: range, rows: int) -> ProductPlan:
-        """Among the ready peers and this machine, which has every slice."""
+    def product(self, matrix: str, slices: range, rows: int, *, is_any_busy: bool) -> ProductPlan:
+        """Among the ready peers and this machine, which has every slice.
+
+        A plan that was made while peers had other calls is used only when they have again.
+        """
         self._expire()
-        plan = self._plans.get(key := (matrix, slices, rows))
+        plan = self._plans.get(key := (matrix, slices, rows, is_any_busy))
         if not plan or not plan.is_ready:
-            plan = self._plans[key] = self._plan_like_others(matrix, slices, rows)
+            plan = self._plans[key] = self._plan_like_others(*key)
         return plan
 
-    def _plan_like_others(self, matrix: str, slices: range, rows: int) -> ProductPlan:
+    def _plan_like_others(
+        self, matrix: str, slices: range, rows: int, is_any_busy: bool
+    ) -> ProductPlan:
         """Most layers have the same matrices, on the same peers."""
         layer, shape, _, size_bytes = self.pack.matrices[matrix]
-        plan = self._plans.get(
-            key := (shape, size_bytes, slices, rows, *self.table.slice_offers(layer))
-        )
+        key = shape, size_bytes, slices, rows, is_any_busy, *self.table.slice_offers(layer)
+        plan = self._plans_by_shape.get(key)
         if not plan or not plan.is_ready:
             began_s = time.thread_time()
             division = self.divide_product(matrix, rows, fewest=self.split == "never")
-            plan = self._plans[key] = _plan(shape, division, slices)
+            plan = self._plans_by_shape[key] = _plan(shape, division, slices)
             self._count_dividing(began_s)
         return plan
 
@@ -259,8 +266,10 @@ class Divider:
     # Both
 
     def _expire(self) -> None:
-        if (now := time.monotonic()) > self._fresh_until:
-            self._teams, self._plans, self._dividing_s = {}, {}, 0
+        now, generation = time.monotonic(), self.table.generation
+        if now > self._fresh_until or generation != self._generation:
+            self._teams, self._plans, self._plans_by_shape = {}, {}, {}
+            self._generation, self._dividing_s = generation, 0
             self._cleared_at, self._fresh_until = now, now + _LEAST_FRESH_S
 
     def _count_dividing(self, began_s: float) -> None:
@@ -272,15 +281,12 @@ class Divider:
         return scrutiny_of(contact, self._verify) is Scrutiny.FULL
 
 
-def _are_ready(peers: Iterable[Contact]) -> bool:
-    return all(map(attrgetter("is_ready"), peers))
-
-
 def _plan(shape: MatrixShape, division: Division[Contact], asked: range) -> ProductPlan:
     """A division is of all the slices, of which only some may be `asked` for."""
-    rest, peers = Bitset(asked), []
+    wanted, peers = Bitset(asked), []
+    rest = wanted
     for machine, slices, fraction in division.portions:
-        for run in (slices & rest).runs():
+        for run in (slices & wanted).runs():
             if machine.peer and shape.outputs(run):
                 peers.append((machine.peer, run, machine.time.at(fraction)))
                 rest -= slices

@@ -14,13 +14,12 @@ from lumabri.engine.pack import Pack
 from lumabri.engine.seams import NO_EXPERT
 from lumabri.errors import BadInput, LumabriError, Unavailable
 from lumabri.rpc.expert_wire import Codec, decode_fingerprint, encode_fingerprint
-from lumabri.rpc.product_wire import cut_of, decode_outputs
+from lumabri.rpc.product_wire import decode_outputs, size_of
 from lumabri.rpc.status import Overloaded
 from lumabri.rpc.streams import PendingCall, StreamPool
 from lumabri.swarm.peers.backoff import Fault
 from lumabri.swarm.peers.contact import Contact, Status
 from lumabri.swarm.peers.costs import Timing
-from lumabri.swarm.peers.speed import TIMING_GAP_S
 from lumabri.swarm.peers.table import PeerTable
 from lumabri.swarm.peers.waiting import Stalled
 from lumabri.swarm.peers.work import expert_work, product_work
@@ -57,7 +56,7 @@ class Executors:
 
     @property
     def is_any_busy(self) -> bool:
-        return any(contact.awaited_s for contact in self._pools)
+        return any(contact.is_awaited for contact in self._pools)
 
     def send(self, contact: Contact, request: ExecRequest) -> PendingExec:
         """Never blocks or raises. Its end is recorded in the contact before the caller sees it."""
@@ -127,7 +126,6 @@ class _ExpertFarEnd:
 
     def __init__(self, executors: Executors, contact: Contact) -> None:
         self.name, self._executors, self._contact = contact.name, executors, contact
-        self._timed_at = {True: 0.0, False: 0.0}  # These are for products, and for experts.
 
     def open_stream(self, requests: Iterator[ExecRequest]) -> Any:
         stub = ExpertStub(self._executors.channel(self._contact))
@@ -139,18 +137,16 @@ class _ExpertFarEnd:
     def answered(self, call: PendingExec, message: ExecReply) -> Answer:
         request, executors, contact = call.request, self._executors, self._contact
         result: NDArray[Any] | None
-        if is_product := bool(request.matrix):
-            cut = cut_of(request, executors.matrices)
-            rows = len(request.rows) // (cut.groups * cut.row_bytes)
-            result = decode_outputs(message, rows, cut.outputs)
+        if request.matrix:
+            cut, rows = size_of(request, executors.matrices)
+            result, rate = decode_outputs(message, rows, cut.outputs), contact.speed.dense
         else:
             rows = len(request.rows) // executors.codec.row_bytes
-            result = executors.codec.decode_sums(message, rows)
+            result, rate = executors.codec.decode_sums(message, rows), contact.speed.experts
         if result is None:
             raise Unavailable(f"{self.name} sent a reply of the wrong size, or not finite")
-        compute_s, ended_at = message.compute_us / 1e6, call.written_at + call.elapsed_s
-        if ended_at > self._timed_at[is_product] + TIMING_GAP_S or contact.executor.dialling:
-            self._timed_at[is_product] = ended_at
+        compute_s = message.compute_us / 1e6
+        if rate.is_due or contact.executor.dialling:
             self._learn(call, rows, compute_s)
         return Answer(
             result, Timing(compute_s, message.queue_us / 1e6, contact.speed.latency.value)
@@ -160,7 +156,7 @@ class _ExpertFarEnd:
         request, executors, contact = call.request, self._executors, self._contact
         record = partial(contact.speed.record_call, is_exact=call.was_awaited)
         if request.matrix:
-            work = product_work(cut_of(request, executors.matrices), rows)
+            work = product_work(*size_of(request, executors.matrices))
             record(contact.speed.dense, work, call.elapsed_s, compute_s)
             _put_off_probe_if_slow(contact)
             return

@@ -114,6 +114,7 @@ class Prober:
         return contact.probe_at <= now and not is_quiet
 
     def _probe(self, contact: Contact) -> None:
+        was_ready = contact.is_ready
         try:
             self._check_offer(contact)
             if contact.status is Status.DOWN:
@@ -127,6 +128,7 @@ class Prober:
             self._executors.put_off_probe(contact, was_called=False)
             contact.probed = True
             contact.experts_backoff.recover()
+            self._table.generation += not was_ready
         finally:
             contact.executor.dialling = False
             self._table.notify()

@@ -6,9 +6,8 @@ import time
 from lumabri.limits import KIB
 from lumabri.swarm.peers.work import Work
 
-TIMING_GAP_S = 0.01
-"""Of the calls that end within this time, one is learnt from. That costs a tenth of a call."""
-
+# Learning from a call adds a tenth to its cost, so only one is learnt from in this time.
+_TIMING_GAP_S = 0.01
 _WINDOW, _WIDEST_WINDOW = 9, 49
 # Matrices differ in speed, so a rate from a few calls would depend on which ones they were.
 _RATE_SPAN_S = 0.5
@@ -41,7 +40,7 @@ class RecentMedian:
 
     @property
     def is_due(self) -> bool:
-        return time.monotonic() > self.sampled_at + TIMING_GAP_S
+        return time.monotonic() > self.sampled_at + _TIMING_GAP_S
 
     @property
     def is_settled(self) -> bool:
@@ -53,8 +52,9 @@ class RecentMedian:
         while len(samples) > _WINDOW and samples[0][1] <= now - self._span_s:
             del samples[0]
         self._samples, self.sampled_at = samples, now
-        first = min(len(samples) - 1, _WINDOW - 1) // 2
-        middle = sorted(samples)[first : max(first + 1, len(samples) - _WINDOW // 2)]
+        middle = sorted(samples)
+        for _ in range(_WINDOW // 2):
+            middle = middle[1:-1] or middle[:1]
         self.value = sum(each for each, _ in middle) / len(middle)
 
 
@@ -71,7 +71,7 @@ class Rate:
     @property
     def is_due(self) -> bool:
         """Whether a call that ends now is worth recording."""
-        return time.monotonic() > self._recorded_at + TIMING_GAP_S
+        return time.monotonic() > self._recorded_at + _TIMING_GAP_S
 
     def of(self, work: Work) -> RecentMedian:
         """The measurement that such a call adds to."""

@@ -32,6 +32,7 @@ class PeerTable:
         self.bans = directory.bans
         self.contacts: dict[str, Contact] = {}  # These are by id, the longest unlisted first.
         self.closed = False
+        self.generation = 0  # It grows when holdings change, and when a peer becomes ready.
         self._standings = Standings(directory, version)
         self._listed: Sequence[Peer] = ()
         self._by_layer: dict[int, list[tuple[Contact, Bitset]]] = {}
@@ -141,6 +142,7 @@ class PeerTable:
             for layer, slices in contact.slices.items():
                 slices_by_layer[layer].append((contact, slices))
         self._by_layer, self._slices_by_layer = by_layer, slices_by_layer
+        self.generation += 1
 
 
 def _forget_departed(contacts: dict[str, Contact]) -> bool:

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
@@ -14,9 +15,9 @@ ALONE = "alone"
 """On the chatter with no help, which is how it checks a span from its own disk."""
 
 MARGIN_S, MARGIN = 0.0015, 0.2
-"""A layer that is not `HERE` counts as taking this long at least, and this share longer.
+"""A layer that is not `HERE` counts as this share longer, and on no holder as under this time.
 
-Times that are shorter are mostly noise, and a span that is lost costs a replay.
+Shorter times are mostly noise, and a span that is lost costs a replay.
 """
 
 _HORIZON_TOKENS = 256  # a move must pay for itself within this many
@@ -56,6 +57,20 @@ class Estimates:
     # What a visit to the second place saves of its hop, if the first forwards to it.
     savings_s: Mapping[tuple[str, str], float] = field(default_factory=dict)
 
+    def weighed_s(self, place: str, layer: int) -> float:
+        """A layer's time at a place, with the margins."""
+        layer_s = self.places[place].layer_s[layer]
+        return layer_s if place == HERE else layer_s * (1 + MARGIN) + self._handicaps_s[layer]
+
+    @cached_property
+    def _handicaps_s(self) -> Mapping[int, float]:
+        """All holders of a layer get the same, so that the quickest still stands out."""
+        handicaps_s = defaultdict[int, float](float)
+        for name, place in self.places.items():
+            for layer, layer_s in place.layer_s.items() if name != HERE else ():
+                handicaps_s[layer] = max(handicaps_s[layer], MARGIN_S - layer_s * (1 + MARGIN))
+        return handicaps_s
+
 
 def plan(estimates: Estimates, layers: range, rest: Route = ()) -> Route | None:
     """The quickest way through `layers`, if there is any. `rest` takes care of the others."""
@@ -86,7 +101,7 @@ def worth_moving(estimates: Estimates, current: Route, best: Route, rows: int) -
     if gain_s < MARGIN * now_s + MARGIN_S:
         return False
     new = tuple(leg for leg in best if leg not in current)
-    row_s = sum(_leg_s(estimates, leg) - estimates.places[leg.place].hop_s for leg in new)
+    row_s = sum(estimates.places[leg.place].layer_s[i] for leg in new for i in leg.layers)
     return gain_s * _HORIZON_TOKENS > _BULK * rows * row_s + fetch_s(estimates, new)
 
 
@@ -108,7 +123,7 @@ def _quickest(estimates: Estimates, layers: range, *, spans_first: bool) -> Rout
                     if sender in paths
                 )
                 time_s, path = min(ways, key=lambda way: way[0])
-                time_s += _weigh(name, place.layer_s[layer])
+                time_s += estimates.weighed_s(name, layer)
                 time_s += _LAST_RESORT_S * (spans_first and name in (HERE, ALONE))
                 reached[name] = time_s, (*path, name)
         if not (paths := reached):
@@ -119,20 +134,17 @@ def _quickest(estimates: Estimates, layers: range, *, spans_first: bool) -> Rout
     return tuple(legs)
 
 
-def _weigh(place: str, layer_s: float) -> float:
-    return layer_s if place == HERE else max(layer_s * (1 + MARGIN), MARGIN_S)
-
-
 def _route_s(estimates: Estimates, route: Route) -> float:
     hops = pairwise(leg.place for leg in route)
     saved_s = sum(estimates.savings_s.get(hop, 0) for hop in hops)
-    return sum(_leg_s(estimates, leg, weighed=True) for leg in route) - saved_s
+    return sum(_leg_s(estimates, leg) for leg in route) - saved_s
 
 
-def _leg_s(estimates: Estimates, leg: Leg, *, weighed: bool = False) -> float:
+def _leg_s(estimates: Estimates, leg: Leg) -> float:
     place = estimates.places.get(leg.place, Place({}))
-    times_s = (place.layer_s.get(layer, math.inf) for layer in leg.layers)
-    return place.hop_s + sum(_weigh(leg.place, s) if weighed else s for s in times_s)
+    if not all(layer in place.layer_s for layer in leg.layers):
+        return math.inf
+    return place.hop_s + sum(estimates.weighed_s(leg.place, layer) for layer in leg.layers)
 
 
 def _bytes_here(estimates: Estimates, route: Route) -> int:
