@@ -210,7 +210,7 @@ class Gauge(ExitStack):
             [alone] = self._ask(self._cores[:1], kind)
             together = statistics.mean(self._ask(self._cores, kind))
             self._samples[kind].append(alone)
-            self._samples["crowding"].append(together / alone)
+            self._samples[f"{kind}_crowding"].append(together / alone)
         for figure in "experts_in_bulk", "dense_in_bulk", "layer", "row":
             self._samples[figure] += self._ask(self._cores[:1], figure)
         self._samples["call"] += self._ask([self._caller], "cost")
@@ -240,8 +240,12 @@ class Gauge(ExitStack):
 def simulated(figures):
     """The machine, with RAM to spare, and the cost of its calls."""
     experts, dense = (
-        Kernel(1 / figures[kind], figures[kind] / figures[f"{kind}_in_bulk"])
+        Kernel(
+            1 / figures[kind],
+            figures[kind] / figures[f"{kind}_in_bulk"],
+            figures[f"{kind}_crowding"],
+        )
         for kind in ("experts", "dense")
     )
-    rest = {"layer_s": figures["layer"], "row_s": figures["row"], "crowding": figures["crowding"]}
-    return Machine(1e12, experts, dense, **rest), CallCost(*figures["call"])
+    machine = Machine(1e12, experts, dense, layer_s=figures["layer"], row_s=figures["row"])
+    return machine, CallCost(*figures["call"])

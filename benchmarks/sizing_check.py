@@ -64,7 +64,7 @@ def split(results):
     show(rows)
     print("Predicted for decode, if neither core slowed the other:")
     for name, run in runs.items():
-        tok_s = predict(run, "decode", crowding=1)
+        tok_s = predict(run, "decode", experts_crowding=1, dense_crowding=1)
         one_tok_s = tok_s.pop(splitting.ALONE)
         print(name, *(f"{case}: {rate / one_tok_s:.2f}×" for case, rate in tok_s.items()), sep="; ")
 

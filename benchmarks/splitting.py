@@ -62,6 +62,9 @@ def _chat(pipe, pack_dir, home, threads, invitation):
         own = Pack(Folder(pack_dir, LASTING_HOME))
         with mock.patch.object(connect, "Pack", return_value=own):
             model = lumabri.connect(invitation, settings=settings)
+        # Its share of the experts varies, so earlier rounds would not have checked them all.
+        for layer in own.experts.layers:
+            model.swarm.crew.own.experts.load(layer, range(own.experts.count))
         wait_until(lambda: _is_warm(model), "the origin to read its weights", 120)
     else:
         model = lumabri.load(pack_dir, settings=settings)

@@ -14,6 +14,12 @@ class Kernel(NamedTuple):
     # Many rows share each read of the weights, until arithmetic is the limit. This is how many
     # times as fast as one at a time they then go.
     prompt_gain: float = 12
+    # A core that stands in for a machine reads this many times slower while the other one works.
+    crowding: float = 1
+
+    def slowdown(self, rows: float) -> float:
+        """From crowding, which does not slow arithmetic."""
+        return max(self.crowding / max(1, rows / self.prompt_gain), 1)
 
     def time_s(self, work: Work) -> float:
         return work.read_bytes * max(1, work.rows / self.prompt_gain) / self.bytes_s
@@ -28,8 +34,6 @@ class Machine:
     # These are for all in a layer that reads no weights: for one row, and for each further one.
     layer_s: float = 0
     row_s: float = 0
-    # A core that stands in for a machine is slowed by this factor while the other one works.
-    crowding: float = 1
 
     @classmethod
     def reading(cls, ram_bytes: float, bytes_s: float, prompt_gain: float = 12) -> "Machine":

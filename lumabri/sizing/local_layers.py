@@ -101,10 +101,11 @@ class LocalLayers:
             return total([*parts, undisturbed])
         shared_bytes = scale * sum(pack.matrices[name].size_bytes for name in shared)
         shared_s = self._chatter.dense_s(Work(shared_bytes, rows), self._held_bytes)
-        draw = random.Random(layer)
+        draw, layout = random.Random(layer), pack.experts
+        slowdown = self._chatter.machine.experts.slowdown(rows * layout.top_k / layout.count)
         for _ in range(draws):
             own_s, shares = self._experts(divider, layer, rows, draw)
-            busy = self._call(own_s + shared_s, shares) if shares else None
+            busy = self._call(own_s + shared_s, shares, slowdown) if shares else None
             time_s, trips = busy or total([Spent(own_s), undisturbed])
             parts.append(Spent(time_s / draws, trips / draws))
         return total(parts)
@@ -129,7 +130,7 @@ class LocalLayers:
                     shares.append(Share(compute_s, up_bytes, work.wire_bytes - up_bytes))
                 else:
                     own_s += self._chatter.dense_s(work, self._held_bytes)
-        return self._call(own_s, shares)
+        return self._call(own_s, shares, self._chatter.machine.dense.slowdown(rows))
 
     def _experts(
         self, divider: Divider, layer: int, rows: int, draw: random.Random
@@ -150,9 +151,7 @@ class LocalLayers:
                 own_s += self._chatter.experts_s(work, self._pack)
         return own_s, shares
 
-    def _call(self, own_s: float, shares: Sequence[Share]) -> Spent:
-        if own_s and shares:  # Crowding lasts only while both work.
-            both_s = min(own_s, max(share.compute_s for share in shares))
-            lost_s = (self._chatter.machine.crowding - 1) * both_s
-            return Spent(call_s(self._link, own_s, shares) + lost_s, 1)
-        return Spent(call_s(self._link, own_s, shares), bool(shares))
+    def _call(self, own_s: float, shares: Sequence[Share], slowdown: float) -> Spent:
+        """The `slowdown` lasts only while both the chatter and a peer work."""
+        both_s = min(own_s, max((share.compute_s for share in shares), default=0))
+        return Spent(call_s(self._link, own_s, shares) + (slowdown - 1) * both_s, bool(shares))

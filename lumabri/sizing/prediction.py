@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from lumabri.engine.pack import Pack
 from lumabri.errors import BadInput
 from lumabri.peer.compute.budget import HoldOptions
-from lumabri.peer.compute.fitness import NEAR_S
+from lumabri.peer.compute.nearness import NEAR_S
 from lumabri.sizing.donors import Donors
 from lumabri.sizing.hardware import CHATTER, Link, Machine
 from lumabri.sizing.simulation import Simulation

@@ -84,7 +84,8 @@ class View:
         self._chatter = chatter
         self._pack = pack = donors.pack
         self._table = table = _SimulatedTable(donors, link)
-        self._own = OwnMachine(pack, int(chatter.machine.ram_bytes), runs_experts=chatter.has_model)
+        ram_bytes, read_bytes_s = int(chatter.machine.ram_bytes), chatter.machine.experts.bytes_s
+        self._own = OwnMachine(pack, ram_bytes, read_bytes_s, runs_experts=chatter.has_model)
         dense_bytes = int(pack.slice_bytes.sum())
         _measure(self._own.expert_rate, lambda work: chatter.experts_s(work, pack))
         _measure(self._own.dense_rate, lambda work: chatter.dense_s(work, dense_bytes))

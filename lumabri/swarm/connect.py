@@ -8,6 +8,7 @@ from lumabri.engine.fingerprint import fingerprint_of
 from lumabri.engine.pack import Pack
 from lumabri.engine.run.device import check_device, open_workers
 from lumabri.engine.run.expert_ram import divide_ram
+from lumabri.engine.run.read_speed import read_speed_bytes_s
 from lumabri.engine.seams import Experts
 from lumabri.errors import BadInput
 from lumabri.kernels.awake import AWAKE
@@ -99,6 +100,8 @@ def open_swarm(
         make_room(pack)
         ram = divide_ram(pack, settings)
         workers = stack.enter_context(closing(open_workers(pack, settings, ram.budget)))
+        ram_bytes = spare_ram_bytes(settings)
+        read_bytes_s = read_speed_bytes_s(pack, ram_bytes)
         AWAKE.is_allowed = settings.stay_awake
         executors = Executors(table, pack, fingerprint_of(pack))
         prober = Prober(executors, spans=uses_spans, dialling=uses_spans or experts != "local")
@@ -106,7 +109,7 @@ def open_swarm(
         divider = Divider(
             pack,
             table,
-            OwnMachine(pack, spare_ram_bytes(settings), runs_experts=experts != "remote"),
+            OwnMachine(pack, ram_bytes, read_bytes_s, runs_experts=experts != "remote"),
             split="never" if experts == "local" else settings.split,
             spread=settings.spread,
             verify=settings.verify,

@@ -5,6 +5,8 @@ from typing import cast
 
 from lumabri.engine.fingerprint import fingerprint_of
 from lumabri.engine.pack import Pack, is_pack
+from lumabri.engine.run.read_speed import read_speed_bytes_s
+from lumabri.machine import spare_ram_bytes
 from lumabri.store.source import Store
 from lumabri.swarm.peers.divider import Divider
 from lumabri.swarm.peers.executors import Executors
@@ -33,7 +35,8 @@ def first_look(table: PeerTable) -> SwarmView | None:
     executors = Executors(table, pack, fingerprint_of(pack))
     with closing(Prober(executors, spans=False, dialling=True)) as prober:
         table.wait(prober.is_done, lambda: REPAIR_S)
-    divider = Divider(pack, table, OwnMachine(pack, 0, runs_experts=False))
+    read_bytes_s = read_speed_bytes_s(pack, spare_ram_bytes(table.directory.settings))
+    divider = Divider(pack, table, OwnMachine(pack, 0, read_bytes_s, runs_experts=False))
     route = (Leg(range(pack.layer_count), HERE),)
     newcomer = Viewpoint(route, Estimator(divider, experts="auto", spans="never"))
     return Snapshot(table, pack, remote.manifest, newcomer).view()

@@ -7,7 +7,7 @@ import pytest
 
 from lumabri.peer.compute.budget import HoldOptions
 from lumabri.sizing.donors import Donors
-from lumabri.sizing.hardware import CallCost, Link, Machine
+from lumabri.sizing.hardware import CallCost, Kernel, Link, Machine
 from lumabri.sizing.local_layers import Share, call_s
 from lumabri.sizing.simulation import Simulation, alone, token_bytes
 from lumabri.sizing.view import Chatter
@@ -92,7 +92,7 @@ def test_peers_work_at_once_but_share_the_chatters_time_and_link():
     ("rtt_s", "crowding", "least", "most"), [(0, 1, 1.5, 2), (100, 1, 1, 1), (0, 3, 1, 1)]
 )
 def test_a_second_machine_is_used_only_where_it_helps(pack, rtt_s, crowding, least, most):
-    machine = replace(Machine.reading(1e9, 1e5), crowding=crowding)
+    machine = Machine(1e9, kernel := Kernel(1e5, crowding=crowding), kernel)
     swarm = simulated(pack, machine, [None], stripes=True)
     both = Simulation(swarm, Chatter(machine, has_model=True), Link(rtt_s, call=NO_COST))
     assert least <= round(both.decode_tok_s() / alone(pack, machine).decode_tok_s(), 6) <= most

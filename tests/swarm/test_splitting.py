@@ -277,8 +277,16 @@ def test_a_product_of_too_many_rows_is_refused_before_it_waits_for_ram(holders):
         executors.send(contact, request).result(60)
 
 
+@pytest.mark.parametrize(("read_bytes_s", "takes_the_span"), [(1e5, True), (1e12, False)])
+def test_the_first_route_goes_by_this_machines_own_speed(holders, read_bytes_s, takes_the_span):
+    peer = holders.holder(rtt_s=0)
+    with mock.patch("lumabri.swarm.connect.read_speed_bytes_s", return_value=read_bytes_s):
+        chatter = holders.chatter(peer, experts="local", spans="auto")
+    assert (chatter.places == [peer.id]) == takes_the_span
+
+
 def test_a_guess_at_a_prompts_time_does_not_outweigh_a_measurement(holders):
-    own, prompt = OwnMachine(holders.pack, 10**9, runs_experts=True), Work(30e6, 128)
+    own, prompt = OwnMachine(holders.pack, 10**9, 10e9, runs_experts=True), Work(30e6, 128)
     own.record(own.dense_rate, Work(30e6, 1), 0.001)
     own.record(own.share_rate, Work(30e6, 1), 0.001)
     own.record(own.share_rate, prompt, 0.07)

@@ -17,8 +17,9 @@ from lumabri.engine.fingerprint import fingerprint_of
 from lumabri.engine.pack import Pack
 from lumabri.engine.run.device import open_workers
 from lumabri.engine.run.products import LocalProducts
+from lumabri.engine.run.read_speed import read_speed_bytes_s
 from lumabri.kernels.awake import AWAKE
-from lumabri.peer.compute import fitness
+from lumabri.peer.compute import nearness
 from lumabri.peer.compute.allotment import Allotment, extents_of
 from lumabri.peer.compute.batcher import Batcher, rows_that_fit
 from lumabri.peer.compute.budget import HoldOptions, spare_room
@@ -77,8 +78,8 @@ class Executor:
         layout = pack.experts
         self._disk = DonorDisk(store, settings, earlier_keys) if isinstance(store, Mirror) else None
         room = spare_room(settings, self._disk)
-        is_near = settings.stripes and fitness.tracker_round_trip_s(settings) < fitness.NEAR_S
-        speed_bytes_s = fitness.read_speed_bytes_s(pack, room.ram_bytes)
+        is_near = settings.stripes and nearness.tracker_round_trip_s(settings) < nearness.NEAR_S
+        speed_bytes_s = read_speed_bytes_s(pack, room.ram_bytes)
         allotment = Allotment(pack, version, holding, room, speed_bytes_s, is_near=is_near)
         self._allotment = allotment
         self._budget = limits = allotment.limits

@@ -12,8 +12,7 @@ from lumabri.store.source import Extent
 from lumabri.swarm.peers.speed import Rate, RecentMedian
 from lumabri.swarm.peers.work import Work
 
-# It is taken to be this quick until it has been measured.
-RAM_BYTE_S, DISK_BYTE_S = 1 / 10e9, 1 / 2e9
+DISK_BYTE_S = 1 / 2e9  # Its disk is taken to be this quick until calls have been timed.
 
 _LEAST_TIMED_BYTES = 4 * MIB  # Too much of a smaller share's time is Python's.
 _LISTING_S = 2.0
@@ -21,10 +20,15 @@ _MEMORY_S, _OUTDATED_S = 5.0, 60.0
 
 
 class OwnMachine:
-    """`ram_bytes` is for weights. Unless it `runs_experts`, it has none to offer."""
+    """`ram_bytes` is for weights. Unless it `runs_experts`, it has none to offer.
 
-    def __init__(self, pack: Pack, ram_bytes: int, *, runs_experts: bool) -> None:
-        self.ram_bytes = ram_bytes
+    `read_bytes_s` stands in until calls have been timed, which on a span they never are.
+    """
+
+    def __init__(
+        self, pack: Pack, ram_bytes: int, read_bytes_s: float, *, runs_experts: bool
+    ) -> None:
+        self.ram_bytes, self._usual_byte_s = ram_bytes, 1 / read_bytes_s
         self.expert_rate, self.dense_rate = Rate(), Rate()
         # Its share of a divided product is slower where it shares memory with a peer.
         self.share_rate = Rate()
@@ -33,7 +37,7 @@ class OwnMachine:
         self._held: dict[int, tuple[Bitset, bytes, float]] = {}
         dense_bytes = pack.dense_bytes(range(pack.layer_count))
         cached = max(ram_bytes - dense_bytes, 0) / sum(map(layout.file_bytes, layout.layers))
-        self._usual_expert_byte_s = RAM_BYTE_S + DISK_BYTE_S * max(1 - cached, 0)
+        self._usual_expert_byte_s = self._usual_byte_s + DISK_BYTE_S * max(1 - cached, 0)
 
     def experts(self, layer: int) -> Bitset:
         """Those that are on its disk."""
@@ -62,11 +66,15 @@ class OwnMachine:
 
     def dense_s(self, work: Work) -> float:
         """While no peer works."""
-        return _predict_s(_fresher(self.dense_rate, self.share_rate, work), work, RAM_BYTE_S)
+        return _predict_s(
+            _fresher(self.dense_rate, self.share_rate, work), work, self._usual_byte_s
+        )
 
     def share_s(self, work: Work) -> float:
         """While peers multiply too."""
-        return _predict_s(_fresher(self.share_rate, self.dense_rate, work), work, RAM_BYTE_S)
+        return _predict_s(
+            _fresher(self.share_rate, self.dense_rate, work), work, self._usual_byte_s
+        )
 
     def record(self, rate: Rate, work: Work, compute_s: float) -> None:
         if work.read_bytes >= _LEAST_TIMED_BYTES:

@@ -1,22 +1,13 @@
-"""What an executor measures of itself at its start, for the tracker to place it by."""
+"""How fast this machine reads weights, before it has run any."""
 
 import math
 import time
-from contextlib import suppress
 
 import numpy as np
 
 from lumabri.engine.pack import Pack
-from lumabri.errors import Unavailable
 from lumabri.kernels import Matrix
 from lumabri.kernels.tiles import BLOCK, matrix_bytes
-from lumabri.rpc.address import Scope, scope
-from lumabri.rpc.dialer import connect
-from lumabri.rpc.invitation import parse_trackers
-from lumabri.settings import Settings
-
-NEAR_S = 0.001
-"""A wired LAN has a shorter round trip than this. Wi-Fi and a VPN have a longer one."""
 
 _SAMPLES = 5  # The best counts, so that a busy moment does not.
 _MOST_TRIAL_BYTES = 48_000_000  # This is more than most processors' caches hold.
@@ -36,20 +27,3 @@ def read_speed_bytes_s(pack: Pack, ram_bytes: int) -> int:
         matrix(row)
         best_s = min(best_s, time.perf_counter() - began)
     return math.ceil(weights.nbytes / best_s)
-
-
-def tracker_round_trip_s(settings: Settings) -> float:
-    """To the first tracker that answers. A TCP handshake shows the path, and not its load."""
-    for invitation in parse_trackers(settings.tracker) if settings.tracker else ():
-        with suppress(Unavailable):
-            connection, address = connect(invitation.address)
-            connection.close()
-            if scope(address.host) is Scope.MACHINE:
-                return 0
-            times_s: list[float] = []
-            while len(times_s) < _SAMPLES:
-                began = time.perf_counter()
-                with connect(address)[0]:
-                    times_s.append(time.perf_counter() - began)
-            return min(times_s)
-    return math.inf
