@@ -90,7 +90,7 @@ def test_coverage_is_repaired_and_a_restarted_tracker_moves_nobody(
         high.kill()
         wait_until(lambda: len(shares()[0] | shares()[2]) == total, "the repair")
         assert chatter.reply().logits_sha256 == local_reply.logits_sha256
-    assert sum(donor.log().count("running ") for donor in (low, spare)) == 3
+    assert sum(donor.log().count("INFO running ") for donor in (low, spare)) == 3
 
 
 def test_an_origin_and_an_expert_node_each_run_half(swarm, pack_dir, local_reply):

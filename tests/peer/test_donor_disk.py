@@ -42,7 +42,7 @@ def stored(cache):
 def wait_for_loads(donor, count):
     def loaded():
         assert donor.process.poll() is None, donor.log()
-        return donor.log().count("running ") == count
+        return donor.log().count("INFO running ") == count
 
     wait_until(loaded, "the donor to load")
 
