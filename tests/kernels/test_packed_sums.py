@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lumabri.kernels.library import ffi, native
 from lumabri.kernels.packed_sums import pack_sums, unpack_sums
 from lumabri.rpc.expert_wire import Codec
 
@@ -61,6 +62,7 @@ def test_bytes_of_any_other_size_or_count_are_refused():
     assert not any(are_packed_sums(packed[:end], 70) for end in range(len(packed)))
     assert not are_packed_sums(packed + b"\0", 70)
     assert not any(are_packed_sums(packed, count) for count in (0, 69, 71))
+    assert not native.lib.lk_unpack_sums(packed, len(packed), 2**32 - 1, ffi.NULL)
     assert not are_packed_sums((2**32 - 1).to_bytes(4, "little") + packed[4:], 70)
     assert not are_packed_sums((32).to_bytes(4, "little") + bytes([57]) + bytes(4 * 57), 32)
 

@@ -260,8 +260,10 @@ class TestLies:
         assert chatter.reply() == holders.local_reply()
         assert chatter.places == [honest.id]
 
-    def test_a_peer_is_not_blamed_for_rejecting_what_a_liar_made(self, holders):
+    def test_a_peer_is_not_blamed_for_rejecting_what_a_liar_made(self, holders, monkeypatch):
         """Nor for a second reply's call, which is sound and fails along with the stream."""
+        # The holder that is kept waiting seems slow, which must not be what moves the route.
+        monkeypatch.setattr("lumabri.swarm.spans.routing.worth_moving", lambda *_: False)
         fronts, backs = ([holders.holder(half) for _ in "ab"] for half in ((0, 1), (2, 3)))
         chatter, prompts = checked(holders, *fronts, *backs), [[n, *PROMPT[:9]] for n in (1, 2)]
         liar, back = by_use(chatter, *fronts)[0], by_use(chatter, *backs)[0]
@@ -280,7 +282,7 @@ class TestLies:
         assert chatter.reply(prompt=prompts[1]) == holders.local_reply(prompt=prompts[1])
         reader.join()
         assert first.logits_sha256 == holders.local_reply(prompt=prompts[0])
-        assert (chatter.banned, chatter.counts.failovers) == ({liar.id}, 0)
+        assert (chatter.banned, chatter.places[-1]) == ({liar.id}, back.id)
         assert chatter.counts.failovers == 0
 
     def test_a_lie_in_a_shared_prompt_serves_no_later_reply(self, holders, twins, gate):
