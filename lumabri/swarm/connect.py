@@ -16,7 +16,6 @@ from lumabri.machine import spare_ram_bytes
 from lumabri.settings import Settings
 from lumabri.swarm.crew import Crew
 from lumabri.swarm.layers import SwarmLayers
-from lumabri.swarm.peers.contact import Status
 from lumabri.swarm.peers.directory import Directory
 from lumabri.swarm.peers.divider import Divider
 from lumabri.swarm.peers.executors import Executors
@@ -133,7 +132,7 @@ def _await_probes(prober: Prober, table: PeerTable, estimator: Estimator, pack: 
         return  # The model is all here, so the reply can start, and move if peers prove quicker.
 
     def has_peer() -> bool:
-        return any(contact.status is Status.READY for contact in table.contacts.values())
+        return any(contact.is_ready for contact in table.contacts.values())
 
     table.wait(prober.is_done, lambda: _FIRST_PROBES_S)
     if estimator.spans_mode != "never":

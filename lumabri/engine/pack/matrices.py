@@ -48,7 +48,7 @@ class Matrices(dict[str, DenseMatrix]):
         super().__init__(matrices)
         self.cut = lru_cache(_KEPT_CUTS)(self._cut)  # Each call looks its own up several times.
 
-    def check(self, call: ProductCall) -> Cut:
+    def check(self, call: ProductCall) -> None:
         """Refuse a call of the wrong shape. Whoever computes it checks the values."""
         cut, rows = self.cut(call.matrix, call.slices), call.rows
         shape = cut.groups, rows.size // (cut.groups * cut.row_bytes), cut.row_bytes
@@ -57,7 +57,6 @@ class Matrices(dict[str, DenseMatrix]):
                 f"the call's shape is wrong; send rows of {cut.row_bytes} bytes, "
                 f"as many for each of {cut.groups} groups"
             )
-        return cut
 
     def _cut(self, name: str, slices: range) -> Cut:
         """Refuses any but some slices of a matrix that have outputs."""

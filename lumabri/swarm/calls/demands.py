@@ -56,7 +56,7 @@ class ProductDemand(NamedTuple):
 
     @property
     def parts(self) -> Bitset:
-        return Bitset.below(len(self.slices)).shifted(self.slices.start)
+        return Bitset(self.slices)
 
     def only(self, parts: Bitset) -> "ProductDemand":
         """The parts must be consecutive, as those of a peer's share are."""

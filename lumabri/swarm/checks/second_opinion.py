@@ -86,7 +86,7 @@ class SecondOpinion:
             ]
 
         def attempt() -> bool:
-            if any(contact.status is Status.READY for contact in expected()):
+            if any(contact.is_ready for contact in expected()):
                 dispatch.retry()
                 dispatch.gather()
             return not dispatch.missing

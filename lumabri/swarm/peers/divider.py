@@ -3,7 +3,6 @@
 import random
 import time
 from collections.abc import Hashable, Iterable, Sequence
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -45,7 +44,6 @@ _MEMORY_S = 10.0  # After this long, a peer whose dense products were slow gets 
 _RARITY = 20  # But no sooner than this many times what the call would take it.
 _HANDLING_BYTE_S = 1e-9  # This is for encrypting and copying.
 _CHECKED_AT_ONCE = 64
-_IS_READY = attrgetter("is_ready")
 
 
 class ExpertLoad(NamedTuple):
@@ -103,14 +101,14 @@ class Divider:
 
     def experts(self, load: ExpertLoad, *, fewest: bool) -> Sequence[Portion[Contact]]:
         """Among this machine and the ready peers, as far as they hold the experts."""
+        if not load.experts:
+            return ()
         self._expire()
         team = self._teams.get(key := (load.layer, load.rows, fewest))
-        if team and load.experts <= team.held and load.experts and all(map(_IS_READY, team.peers)):
+        if team and load.experts <= team.held and all(peer.is_ready for peer in team.peers):
             if len(team.machines) == 1:
                 return [Portion(team.machines[0], load.experts, 1)]
             return team.share_out(_fractions(load))
-        if not load.experts:
-            return ()
         began_s = time.thread_time()
         offers = [offer for offer in self.table.offers(load.layer) if offer[0].is_ready]
         if self.split == "always":

@@ -18,7 +18,7 @@ from lumabri.rpc.product_wire import decode_outputs, size_of
 from lumabri.rpc.status import Overloaded
 from lumabri.rpc.streams import PendingCall, StreamPool
 from lumabri.swarm.peers.backoff import Fault
-from lumabri.swarm.peers.contact import Contact, Status
+from lumabri.swarm.peers.contact import Contact
 from lumabri.swarm.peers.costs import Timing
 from lumabri.swarm.peers.table import PeerTable
 from lumabri.swarm.peers.waiting import Stalled
@@ -170,5 +170,5 @@ class _ExpertFarEnd:
         set_aside(self._contact, error)
 
     def abandoned(self, call: PendingExec) -> None:
-        if self._contact.status is Status.READY:
+        if self._contact.is_ready:
             set_aside(self._contact, Overloaded(f"{self.name} was late"))

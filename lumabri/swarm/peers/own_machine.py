@@ -66,24 +66,20 @@ class OwnMachine:
 
     def dense_s(self, work: Work) -> float:
         """While no peer works."""
-        return _predict_s(
-            _fresher(self.dense_rate, self.share_rate, work), work, self._usual_byte_s
-        )
+        return self._product_s(work, self.dense_rate, self.share_rate)
 
     def share_s(self, work: Work) -> float:
         """While peers multiply too."""
-        return _predict_s(
-            _fresher(self.share_rate, self.dense_rate, work), work, self._usual_byte_s
-        )
+        return self._product_s(work, self.share_rate, self.dense_rate)
 
     def record(self, rate: Rate, work: Work, compute_s: float) -> None:
         if work.read_bytes >= _LEAST_TIMED_BYTES:
             rate.record(work, compute_s)
 
-
-def _fresher(rate: Rate, other: Rate, work: Work) -> Rate:
-    """The first, unless the other has timed such work much more lately."""
-    return other if other.of(work).sampled_at > rate.of(work).sampled_at + _OUTDATED_S else rate
+    def _product_s(self, work: Work, rate: Rate, other: Rate) -> float:
+        """By `rate`, unless the other has timed such work much more lately."""
+        is_outdated = other.of(work).sampled_at > rate.of(work).sampled_at + _OUTDATED_S
+        return _predict_s(other if is_outdated else rate, work, self._usual_byte_s)
 
 
 def _predict_s(rate: Rate, work: Work, usual_byte_s: float) -> float:

@@ -61,7 +61,7 @@ class Prober:
             self._wanted = self._shortlist()
             table.notify()
         for contact in self._wanted:  # An idle chatter makes no call that would show this.
-            if contact.status is Status.READY and (link := contact.executor.link) and link.is_lost:
+            if contact.is_ready and (link := contact.executor.link) and link.is_lost:
                 set_aside(contact, Unavailable(f"lost the connection to {contact.name}"))
         room = _PROBES_AT_ONCE - sum(contact.executor.dialling for contact in self._wanted)
         for contact in [contact for contact in self._wanted if self._is_due(contact)][:room]:
@@ -94,7 +94,7 @@ class Prober:
         surplus = sorted(set(healthy).difference(best), key=lambda contact: contact.probe_at)
         for contact in surplus:
             is_idle = contact.probe_at < now and not (contact.executor.in_use or contact.awaited_s)
-            if contact.status is Status.READY and is_idle:
+            if contact.is_ready and is_idle:
                 contact.probe_at = now + _SPARE_S
                 contact.executor.hang_up()
         for contact in best:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from lumabri.bitset import Bitset
 from lumabri.store.source import Extent
-from lumabri.swarm.peers.contact import Contact, Status
+from lumabri.swarm.peers.contact import Contact
 from lumabri.swarm.peers.divider import Divider
 from lumabri.swarm.peers.division import PEER_COST_S, Division
 from lumabri.swarm.peers.own_machine import DISK_BYTE_S
@@ -63,7 +63,7 @@ class Estimator:
         places = {HERE: self._here(in_use)}
         for contact in self._table.contacts.values() if self.spans_mode != "never" else ():
             is_kept = contact.id in in_use and not contact.barred
-            if (is_kept or contact.status is Status.READY) and (span := self.span(contact)):
+            if (is_kept or contact.is_ready) and (span := self.span(contact)):
                 places[contact.id] = span
         holders = [contact for contact in self._table.contacts.values() if contact.id in places]
         always, savings_s = self.spans_mode == "always", self.hops.savings_s(holders)
